@@ -1,0 +1,14 @@
+"""The one error type that users are meant to see."""
+
+from importlib.util import find_spec
+
+
+class MoeEdgeError(Exception):
+    """Something the user can fix. The message names the cause and the remedy."""
+
+
+def require_torch(task: str) -> None:
+    if find_spec("torch") is None:
+        raise MoeEdgeError(
+            f"{task} needs the 'convert' extra. In the moeedge checkout, run: pip install '.[convert]'"
+        )

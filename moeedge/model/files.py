@@ -1,0 +1,37 @@
+"""Reading text and JSON files, with errors that name the file."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from moeedge.errors import MoeEdgeError
+
+T = TypeVar("T")
+
+MAX_TEXT_BYTES = 64 << 20
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, with or without a BOM, and with any line ending."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise MoeEdgeError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise MoeEdgeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > MAX_TEXT_BYTES:
+        raise MoeEdgeError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Use a shorter file.")
+    return text
+
+
+def parse_json(text: str, kind: type[T], where: str, remedy: str) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise MoeEdgeError(f"{where} is not valid: {error}. {remedy}") from None
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    return parse_json(read_text(path), kind, str(path), "Restore the file, or download the model again.")

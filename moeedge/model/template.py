@@ -1,0 +1,90 @@
+"""Turning messages into tokens through the checkpoint's chat template."""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
+
+from moeedge.errors import MoeEdgeError
+from moeedge.model.text import TextSettings
+
+Message = Mapping[str, Any]
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, settings: TextSettings) -> None:
+        self._tokenizer, self._settings = tokenizer, settings
+        controls = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
+        self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+
+    def encode(self, messages: Sequence[Message], *, open_answer: bool = True) -> list[int]:
+        """A control token spelled out in a message stays text, so it cannot end or forge a turn."""
+        _check(messages)
+        fence = secrets.token_hex(16)
+        fenced = [
+            {**message, "content": self._control.sub(rf"{fence}\g<0>{fence}", message["content"])}
+            for message in messages
+        ]
+        ids: list[int] = []
+        for index, piece in enumerate(self._render(fenced, open_answer).split(fence)):
+            tokenizer = self._literal_tokenizer if index % 2 else self._tokenizer
+            ids += tokenizer.encode(piece, add_special_tokens=False).ids
+        return ids
+
+    def _render(self, messages: Sequence[Message], open_answer: bool) -> str:
+        if self._settings.chat_template is None:
+            raise MoeEdgeError("This model has no chat template. Use `generate`, or `run --raw`.")
+        try:
+            return self._template.render(
+                self._settings.template_tokens, messages=messages, add_generation_prompt=open_answer
+            )
+        except Exception as error:  # A template is the model's own program, and can fail in any way.
+            raise MoeEdgeError(f"The model's chat template failed: {error}. Check the messages.") from None
+
+    @cached_property
+    def _template(self) -> Template:
+        """Templates are written for transformers, so these are its settings and helpers."""
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False} | style)
+        helpers = {"raise_exception": _reject, "strftime_now": lambda form: datetime.now().strftime(form)}
+        return sandbox.from_string(self._settings.chat_template or "", helpers)
+
+    @cached_property
+    def _literal_tokenizer(self) -> Tokenizer:
+        tokenizer: Tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise MoeEdgeError("The text is not valid Unicode. Pass it as UTF-8.") from None
+
+
+def _check(messages: Sequence[Message]) -> None:
+    def is_message(message: object) -> bool:
+        return isinstance(message, Mapping) and all(isinstance(message.get(k), str) for k in ("role", "content"))
+
+    if not messages or not all(map(is_message, messages)):
+        raise MoeEdgeError('Messages must be a list like [{"role": "user", "content": "Hello"}].')
+    for message in messages:
+        check_unicode(message["content"])
+        if not re.fullmatch(r"\w+", message["role"]):
+            raise MoeEdgeError(f"{message['role']!r} is not a role. Use 'system', 'user' or 'assistant'.")
+
+
+def _reject(message: str) -> NoReturn:
+    raise TemplateError(message)
