@@ -1,0 +1,1 @@
+"""What moeedge writes to disk: quantised weights, manifests and the folders that hold them."""

@@ -1,0 +1,88 @@
+"""Reading a folder that moeedge wrote. Every byte is checked against the manifest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from moeedge.errors import MoeEdgeError
+from moeedge.model.spec import layer_of
+from moeedge.model.text import TOKENIZER, parse_tokenizer
+from moeedge.store.manifest import FileEntry, read_manifest
+from moeedge.store.weights import Stored, from_tensors
+
+SELF_CHECK = "self-check.safetensors"
+
+# Small enough to be hashed while it is still in the core's cache.
+_READ_BYTES = 1 << 18
+
+
+def part_name(layer: int | None) -> str:
+    """Weights are stored one file per layer, and one for the embedding and the head."""
+    return "outer" if layer is None else f"layer-{layer:03}"
+
+
+def weights_file(layer: int | None) -> str:
+    return f"weights/{part_name(layer)}.safetensors"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = read_manifest(path)
+
+    def size(self) -> int:
+        return sum(entry.size for entry in self.manifest.files.values())
+
+    def entry(self, name: str) -> FileEntry:
+        entry, path = self.manifest.files.get(name), self.path / name
+        if entry is None or not path.is_file():
+            raise self.damaged(name, "is missing")
+        if (size := path.stat().st_size) != entry.size:
+            raise self.damaged(name, f"has {size} bytes, not {entry.size}")
+        return entry
+
+    def read_into(self, name: str, buffer: NDArray[np.uint8]) -> None:
+        entry, digest = self.entry(name), xxhash.xxh3_64()
+        with (self.path / name).open("rb", buffering=0) as file:
+            rest = buffer.data
+            while count := file.readinto(rest[:_READ_BYTES]):
+                digest.update(rest[:count])
+                rest = rest[count:]
+        if digest.hexdigest() != entry.xxh3:
+            raise self.damaged(name, "does not match its checksum")
+
+    def read(self, name: str) -> bytes:
+        buffer = np.empty(self.entry(name).size, np.uint8)
+        self.read_into(name, buffer)
+        return buffer.tobytes()
+
+    def read_tensors(self, name: str) -> dict[str, NDArray[Any]]:
+        return safetensors.numpy.load(self.read(name))
+
+    def read_tokenizer(self) -> Tokenizer:
+        return parse_tokenizer(self.read(TOKENIZER).decode(), self.path / TOKENIZER)
+
+    def weight_reader(self) -> Callable[[str], Stored]:
+        """Reads a quantised model's weights by name, holding one file at a time."""
+        tensors_in = lru_cache(maxsize=1)(self.read_tensors)
+
+        def read(name: str) -> Stored:
+            file = weights_file(layer_of(name))
+            try:
+                return from_tensors(tensors_in(file), name)
+            except KeyError:
+                raise self.damaged(file, f"lacks {name}") from None
+
+        return read
+
+    def damaged(self, name: str, fault: str) -> MoeEdgeError:
+        return MoeEdgeError(f"{self.path / name} {fault}. Copy the {self.manifest.kind} again, or remake it.")
