@@ -1,0 +1,81 @@
+"""The input transform, x / s and then a rotation of each group, and the search for s (AWQ)."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from moeedge.store.weights import GROUP, HADAMARD
+
+_HADAMARD = torch.from_numpy(HADAMARD)
+
+# How strongly large activations are moved into the weights; 0 only evens out the weights' columns.
+_STRENGTHS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5)
+# A dead or wild channel may move its scale only this far from the typical one.
+_MAX_SPREAD = 1e4
+# Transformed weights get this RMS, which puts their FP16 scales far from both ends of FP16's range.
+_TARGET_RMS = 1 / 16
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Pads the last axis to whole groups, and mixes each group so that no outlier stands alone."""
+    x = _pad_to_groups(x)
+    return (x.reshape(-1, GROUP) @ _HADAMARD).reshape(x.shape)
+
+
+def transform_weight(weight: Tensor, scale: Tensor) -> Tensor:
+    return rotate(weight * scale)
+
+
+def transform_hessian(hessian: Tensor, scale: Tensor) -> Tensor:
+    return rotate(rotate(hessian / scale).T / scale)
+
+
+def column_energy(weight: Tensor) -> Tensor:
+    return weight.square().mean(0)
+
+
+def flat_scale(energy: Tensor) -> Tensor:
+    return _normalise(torch.ones_like(energy), energy)
+
+
+def awq_scale(energy: Tensor, hessian: Tensor) -> Tensor:
+    """The candidate with the least expected output error, after rotation and compensated rounding."""
+    activity, evenness = _relative(hessian.diagonal()), _relative(energy)
+    candidates = torch.stack([activity ** (s / 2) / evenness ** ((1 - s) / 2) for s in _STRENGTHS])
+    return _normalise(candidates[_expected_errors(candidates, energy, hessian).argmin()], energy)
+
+
+def _expected_errors(scales: Tensor, energy: Tensor, hessian: Tensor) -> Tensor:
+    """A rotated group rounds with white noise in proportion to its weights' energy. What compensation
+    leaves of that noise is given by the pivots of the group's Hessian."""
+    groups = _pad_to_groups(scales, 1.0).unflatten(1, (-1, GROUP))
+    noise = _pad_to_groups(scales.square() * energy).unflatten(1, (-1, GROUP)).mean(2)
+    padded = _pad_to_groups(_pad_to_groups(hessian).T).double()
+    blocks = torch.stack([padded[at : at + GROUP, at : at + GROUP] for at in range(0, len(padded), GROUP)])
+    rotation = (_HADAMARD / groups[:, :, None, :]).double()
+    pivots = torch.linalg.cholesky(damp(rotation @ blocks @ rotation.mT)).diagonal(dim1=-2, dim2=-1)
+    return (noise * pivots.square().sum(2)).sum(1)
+
+
+def damp(hessians: Tensor, share: float = 0.01) -> Tensor:
+    """In place. Keeps the Hessian positive definite, and the rounding from trusting it too far."""
+    diagonal = hessians.diagonal(dim1=-2, dim2=-1)
+    diagonal += share * diagonal.mean(-1, keepdim=True) + 1e-20
+    return hessians
+
+
+def _pad_to_groups(x: Tensor, value: float = 0.0) -> Tensor:
+    missing = -x.shape[-1] % GROUP
+    return pad(x, (0, missing), value=value) if missing else x
+
+
+def _relative(values: Tensor) -> Tensor:
+    typical = values.median().clamp(min=1e-30)
+    return (values / typical).clamp(1 / _MAX_SPREAD, _MAX_SPREAD)
+
+
+def _normalise(scale: Tensor, energy: Tensor) -> Tensor:
+    rms = float((scale.square() * energy).mean().sqrt())
+    return scale * (_TARGET_RMS / rms) if rms else scale
