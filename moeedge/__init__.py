@@ -1,0 +1,27 @@
+"""Quantise a Mixture-of-Experts model per expert, and run it fast on small machines."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from moeedge.errors import MoeEdgeError
+
+if TYPE_CHECKING:
+    from moeedge.loading import load
+    from moeedge.runtime.generation import Generation, Token
+    from moeedge.runtime.model import Model
+
+__all__ = ["Generation", "Model", "MoeEdgeError", "Token", "load"]
+
+# Imported on first use, so that `moeedge --help` need not wait for NumPy.
+_HOMES = {
+    "load": "loading",
+    "Generation": "runtime.generation",
+    "Token": "runtime.generation",
+    "Model": "runtime.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'moeedge' has no attribute '{name}'")
+    return getattr(import_module(f"moeedge.{_HOMES[name]}"), name)

@@ -1,5 +1,6 @@
-"""The one error type that users are meant to see."""
+"""What users are told: errors that they can fix, and notes on what is happening."""
 
+import sys
 from importlib.util import find_spec
 
 
@@ -12,3 +13,7 @@ def require_torch(task: str) -> None:
         raise MoeEdgeError(
             f"{task} needs the 'convert' extra. In the moeedge checkout, run: pip install '.[convert]'"
         )
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

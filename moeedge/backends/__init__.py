@@ -19,14 +19,17 @@ class Backend(Protocol):
     context: int
     description: str
 
-    def read(self, tokens: Sequence[int], position: int) -> None:
-        """Runs the layers on tokens that follow the first `position` in the cache, dropping any later."""
+    def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
+        """Runs the layers on tokens that follow the first `position` in the cache, dropping any later.
 
-    def logits(self, rows: slice) -> NDArray[np.float32]:
-        """[tokens, vocab] for these of the tokens last read."""
+        Only the last `wanted` of them can then be asked about.
+        """
+
+    def logits(self) -> NDArray[np.float32]:
+        """[wanted, vocab]"""
 
     def routes(self) -> list[NDArray[np.int32]]:
-        """For each routed layer, [tokens, top_k]: the experts of the tokens last read."""
+        """For each routed layer, the experts chosen: [wanted, top_k]."""
 
     def bytes_per_token(self, position: int) -> int:
         """The weights and cache that decoding a token at this position reads."""

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from moeedge.errors import MoeEdgeError
-from moeedge.model.text import TextSettings
+from moeedge.model.text import TextSettings, encode_start
 
 Message = Mapping[str, Any]
 
@@ -26,8 +26,9 @@ class ChatTemplate:
         controls = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
         self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
 
-    def encode(self, messages: Sequence[Message], *, open_answer: bool = True) -> list[int]:
-        """A control token spelled out in a message stays text, so it cannot end or forge a turn."""
+    def encode(self, messages: Sequence[Message], limit: int, *, open_answer: bool = True) -> list[int]:
+        """The first `limit` tokens. A control token spelled out in a message stays text, so it cannot
+        end or forge a turn."""
         _check(messages)
         fence = secrets.token_hex(16)
         fenced = [
@@ -37,7 +38,9 @@ class ChatTemplate:
         ids: list[int] = []
         for index, piece in enumerate(self._render(fenced, open_answer).split(fence)):
             tokenizer = self._literal_tokenizer if index % 2 else self._tokenizer
-            ids += tokenizer.encode(piece, add_special_tokens=False).ids
+            ids += encode_start(tokenizer, piece, limit - len(ids), add_special_tokens=False)
+            if len(ids) == limit:
+                break
         return ids
 
     def _render(self, messages: Sequence[Message], open_answer: bool) -> str:
@@ -56,7 +59,9 @@ class ChatTemplate:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        sandbox.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False} | style)
+        sandbox.filters["tojson"] = lambda value, **style: json.dumps(
+            value, **{"ensure_ascii": False} | style
+        )
         helpers = {"raise_exception": _reject, "strftime_now": lambda form: datetime.now().strftime(form)}
         return sandbox.from_string(self._settings.chat_template or "", helpers)
 
@@ -76,7 +81,9 @@ def check_unicode(text: str) -> None:
 
 def _check(messages: Sequence[Message]) -> None:
     def is_message(message: object) -> bool:
-        return isinstance(message, Mapping) and all(isinstance(message.get(k), str) for k in ("role", "content"))
+        return isinstance(message, Mapping) and all(
+            isinstance(message.get(k), str) for k in ("role", "content")
+        )
 
     if not messages or not all(map(is_message, messages)):
         raise MoeEdgeError('Messages must be a list like [{"role": "user", "content": "Hello"}].')

@@ -65,11 +65,13 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return parse_tokenizer(read_text(folder / TOKENIZER), folder / TOKENIZER)
 
 
-def encode_start(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
+def encode_start(
+    tokenizer: Tokenizer, text: str, count: int, *, add_special_tokens: bool = True
+) -> list[int]:
     """The first `count` tokens, in time and memory that follow `count` and not the text."""
     length = 4 * count + 1024
     while True:
-        ids: list[int] = tokenizer.encode(text[:length]).ids
+        ids: list[int] = tokenizer.encode(text[:length], add_special_tokens=add_special_tokens).ids
         # The margin keeps clear of the tokens that the cut may have changed.
         if length >= len(text) or len(ids) > count + 64:
             return ids[:count]

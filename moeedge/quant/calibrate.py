@@ -74,7 +74,9 @@ class LayerStatistics:
 
 
 class _Watcher(Reference):
-    def __init__(self, spec: Spec, read: Reader, batch: Sequence[Sequence[int]], seen: LayerStatistics) -> None:
+    def __init__(
+        self, spec: Spec, read: Reader, batch: Sequence[Sequence[int]], seen: LayerStatistics
+    ) -> None:
         super().__init__(spec, read, batch)
         self._seen = seen
 

@@ -41,7 +41,7 @@ def read_sequences(paths: list[Path], tokenizer: Tokenizer, settings: TextSettin
         for document in _read_documents(path):
             if document.messages and settings.chat_template:
                 messages = [{"role": m.role, "content": m.content} for m in document.messages]
-                tokens = template.encode(messages, open_answer=False)
+                tokens = template.encode(messages, MAX_TOKENS + 1, open_answer=False)
             else:
                 text = document.text or "\n\n".join(message.content for message in document.messages or [])
                 tokens = encode_start(tokenizer, text, MAX_TOKENS + 1)

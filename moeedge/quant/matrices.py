@@ -36,7 +36,9 @@ def quantise_head(weight: Tensor, bits: int, hessian: Tensor | None) -> Matrix:
     """In runs of rows, so that a large vocabulary takes no more memory than a layer."""
     scale = choose_input_scale(column_energy(weight), hessian)
     source = None if hessian is None else lambda: hessian
-    jobs = [Job(f"head part {i}", rows, bits, source, scale) for i, rows in enumerate(weight.split(_HEAD_ROWS))]
+    jobs = [
+        Job(f"head part {i}", rows, bits, source, scale) for i, rows in enumerate(weight.split(_HEAD_ROWS))
+    ]
     parts = quantise_matrices(jobs)
     codes = np.concatenate([parts[job.name].codes for job in jobs])
     return Matrix(bits, codes, np.concatenate([parts[job.name].scales for job in jobs]), scale.numpy())

@@ -33,7 +33,12 @@ _CHECK_TOKENS = 8
 
 
 def quantize(
-    folder: Path, origin: Origin, out: Path, method: Method, bits: Literal[4, 8], calibration_file: Path | None
+    folder: Path,
+    origin: Origin,
+    out: Path,
+    method: Method,
+    bits: Literal[4, 8],
+    calibration_file: Path | None,
 ) -> None:
     checkpoint = Checkpoint(folder)
     spec, tokenizer = checkpoint.spec, read_tokenizer(folder)
@@ -74,7 +79,14 @@ def quantize(
         output.write(TOKENIZER, tokenizer.to_str().encode())
         recipe = Recipe(method, bits, sum(map(len, sequences)), reports)
         output.finish(
-            Manifest(kind="quantised model", origin=origin, spec=spec, text=text, recipe=recipe, int8=frozenset(int8))
+            Manifest(
+                kind="quantised model",
+                origin=origin,
+                spec=spec,
+                text=text,
+                recipe=recipe,
+                int8=frozenset(int8),
+            )
         )
 
 

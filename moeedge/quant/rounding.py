@@ -36,7 +36,9 @@ def _best_clipped(groups: Tensor, widest: Tensor) -> Tensor:
     units, errors = groups / widest, []
     for clip in _CLIPS:
         scaled = units / clip
-        errors.append(torch.linalg.vector_norm(scaled.round().clamp_(*code_range(4)).sub_(scaled), dim=1) * clip)
+        errors.append(
+            torch.linalg.vector_norm(scaled.round().clamp_(*code_range(4)).sub_(scaled), dim=1) * clip
+        )
     return widest * clips[torch.stack(errors, dim=1).argmin(1), None]
 
 
@@ -45,7 +47,9 @@ def round_nearest(weight: Tensor, steps: Tensor, bits: int) -> Tensor:
     return scaled.round_().clamp_(*code_range(bits)).flatten(1).to(torch.int8)
 
 
-def round_compensated(weights: list[Tensor], steps: list[Tensor], hessians: list[Tensor], bits: int) -> list[Tensor]:
+def round_compensated(
+    weights: list[Tensor], steps: list[Tensor], hessians: list[Tensor], bits: int
+) -> list[Tensor]:
     """GPTQ on a batch of matrices of one shape: each column's error is made up by those still unrounded.
 
     With H = L L^T, the output error is |E L|^2. Column j of E L holds only columns j and later of E,

@@ -1,0 +1,1 @@
+"""Generating text on any back end. Nothing here needs torch."""

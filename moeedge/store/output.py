@@ -55,7 +55,9 @@ def new_output(path: Path, kind: Kind) -> Iterator[Output]:
     try:
         lock = FileLock(work / "lock").acquire(timeout=0)
     except Timeout:
-        raise MoeEdgeError(f"Another moeedge command is writing {path}. Wait, or choose another -o.") from None
+        raise MoeEdgeError(
+            f"Another moeedge command is writing {path}. Wait, or choose another -o."
+        ) from None
 
     def tidy() -> None:
         if old.exists() and not path.exists():

@@ -23,23 +23,27 @@ def dequantising(read: Callable[[str], Stored]) -> Reader:
 class ReferenceBackend:
     """Keeps every weight that it has used in float32."""
 
-    def __init__(self, spec: Spec, read: Reader, *, quantised: bool, context: int, threads: int | None) -> None:
+    def __init__(
+        self, spec: Spec, read: Reader, *, quantised: bool, context: int, threads: int | None
+    ) -> None:
         if threads:
             torch.set_num_threads(threads)
         self.spec, self.context = spec, context
         self.description = f"reference (float32 torch, {torch.get_num_threads()} threads)"
         self._read, self._quantised, self._cache = cache(read), quantised, Cache()
 
-    def read(self, tokens: Sequence[int], position: int) -> None:
-        self._cache.length = position
-        self._ops = Reference(self.spec, self._read, [tokens], cache=self._cache, two_step_head=self._quantised)
+    def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
+        self._cache.length, self._first = position, len(tokens) - wanted
+        self._ops = Reference(
+            self.spec, self._read, [tokens], cache=self._cache, two_step_head=self._quantised
+        )
         self._residual = run_body(self._ops, self.spec)
 
-    def logits(self, rows: slice) -> NDArray[np.float32]:
-        return self._ops.logits(self._residual[rows]).numpy()
+    def logits(self) -> NDArray[np.float32]:
+        return self._ops.logits(self._residual[self._first :]).numpy()
 
     def routes(self) -> list[NDArray[np.int32]]:
-        return [experts.int().numpy() for experts in self._ops.routes]
+        return [experts[self._first :].int().numpy() for experts in self._ops.routes]
 
     def bytes_per_token(self, position: int) -> int:
         values = self.spec.vocab * self.spec.hidden + position * self.spec.cached_per_position

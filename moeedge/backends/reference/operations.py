@@ -58,7 +58,9 @@ class Reference:
         x = self.normalise(x, norm)
         return [self.multiply(x, matrix) for matrix in matrices]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, mixer: Attention, names: LayerNames) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mixer: Attention, names: LayerNames
+    ) -> Tensor:
         query, key, value = (x.unflatten(1, (-1, mixer.head_dim)) for x in (query, key, value))
         if mixer.qk_norm:
             query, key = self.normalise(query, names.query_norm), self.normalise(key, names.key_norm)
@@ -105,7 +107,9 @@ class Reference:
         """Every quantised product passes here, where calibration watches it. `gate` is for the watcher."""
         return x @ self.read(matrix).T
 
-    def _attend_one(self, query: Tensor, key: Tensor, value: Tensor, mixer: Attention, names: LayerNames) -> Tensor:
+    def _attend_one(
+        self, query: Tensor, key: Tensor, value: Tensor, mixer: Attention, names: LayerNames
+    ) -> Tensor:
         start = self._cache.length if self._cache else 0
         angles = torch.from_numpy(rope_table(mixer, start, start + len(query)))
         query, key = _turn(query, angles), _turn(key, angles)

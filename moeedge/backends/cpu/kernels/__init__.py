@@ -1,0 +1,4 @@
+"""The CPU kernels. They take shapes as arguments, so one compiled set serves every model.
+
+A token's arithmetic never depends on the tokens beside it, nor on the number of threads.
+"""

@@ -1,0 +1,70 @@
+"""The CPU kernels behind the runtime's interface."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeedge.backends.cpu.compiler import load_kernels
+from moeedge.backends.cpu.isa import Isa, choose_isa
+from moeedge.backends.cpu.kernels.attention import scratch_floats
+from moeedge.backends.cpu.recorder import HEAD_CHUNK, Recorder
+from moeedge.backends.cpu.threads import Threads, default_threads
+from moeedge.backends.cpu.weights import Weights
+from moeedge.model.decoder import run_body
+from moeedge.model.rope import rope_table
+from moeedge.store.folder import Folder
+from moeedge.store.weights import RESCORED_ROWS
+
+
+class CpuBackend:
+    def __init__(self, bundle: Folder, *, context: int, threads: int | None, isa: Isa | None = None) -> None:
+        isa, threads, spec = isa or choose_isa(), threads or default_threads(), bundle.manifest.spec
+        self.spec, self.context = spec, context
+        self.description = f"cpu ({isa.name}, {threads} thread{'s' * (threads > 1)})"
+        self._weights = Weights(bundle, threads)
+        # Attention needs the most scratch memory: more than a tile of any router's scores.
+        team = Threads(load_kernels(isa), threads, scratch_floats(isa, context))
+        self._recorder = recorder = Recorder(spec, self._weights, isa, context, threads)
+        self._residual = run_body(recorder, spec)
+        self._run_body = team.link(recorder.take_calls())
+        self._head_inputs = recorder.rows("head inputs", spec.hidden)
+        self._logits = recorder.logits(self._head_inputs)
+        self._run_head = team.link(recorder.take_calls())
+        self._wanted = slice(0)
+
+    def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
+        recorder, count = self._recorder, len(tokens)
+        # The kernels trust these, so a caller's slip must stop here.
+        assert 0 <= wanted <= count and 0 <= position <= self.context - count
+        assert min(tokens) >= 0 and max(tokens) < self.spec.vocab
+        recorder.tokens[:count] = tokens
+        recorder.all_rows[:], recorder.wanted_rows[:] = (
+            (0, count, position),
+            (count - wanted, wanted, position),
+        )
+        for mixer, angles in recorder.angles.items():
+            angles[:count] = rope_table(mixer, position, position + count)
+        self._wanted = slice(count - wanted, count)
+        self._run_body()
+
+    def logits(self) -> NDArray[np.float32]:
+        residual = self._residual[self._wanted]
+        logits = np.empty((len(residual), self.spec.vocab), np.float32)
+        for start in range(0, len(residual), HEAD_CHUNK):
+            rows = residual[start : start + HEAD_CHUNK]
+            self._head_inputs[: len(rows)], self._recorder.head_rows[:] = rows, (0, len(rows), 0)
+            self._run_head()
+            logits[start : start + len(rows)] = self._logits[: len(rows)]
+        return logits
+
+    def routes(self) -> list[NDArray[np.int32]]:
+        return [experts[self._wanted].astype(np.int32) for experts in self._recorder.routes]
+
+    def bytes_per_token(self, position: int) -> int:
+        regions = self._weights.regions
+        streamed = sum(each.size * each.weight.share for each in regions.values() if each.kind != "table")
+        looked_up = (1 + min(RESCORED_ROWS, self.spec.vocab)) * regions[self.spec.head].columns
+        return int(streamed) + looked_up + 2 * position * self.spec.cached_per_position

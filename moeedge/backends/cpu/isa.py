@@ -1,0 +1,137 @@
+"""What differs between instruction sets. The kernels are written once, on top of this."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from moeedge.backends.cpu.emit import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    VOID,
+    Value,
+    builder,
+    constant,
+    intrinsic,
+    minimum,
+    select,
+    vector,
+)
+from moeedge.errors import MoeEdgeError
+
+ISA_VARIABLE = "MOEEDGE_CPU_ISA"
+
+
+class Isa:
+    """The portable path, which asks nothing of the processor. The others replace parts of it.
+
+    A dot product sums four bytes into each 32-bit lane. Without an instruction for that, each lane
+    holds two 16-bit sums. They may wrap on the way: a group's true sums fit, as 32 * 8 * 127 < 2^15.
+    """
+
+    name = "portable"
+    features: tuple[str, ...] = ()
+    lanes = 4  # Of 32 bits, in one register.
+    tile_sizes: tuple[int, ...] = (1, 2, 4)  # Tokens whose sums stay in registers at once.
+    wide_sums = False
+
+    @property
+    def tile(self) -> int:
+        return self.tile_sizes[-1]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def start_word(self, first_pairs: Value, second_pairs: Value) -> Value:
+        """A lane that already holds these sums, for its first two bytes and its last two."""
+        return first_pairs + second_pairs if self.wide_sums else first_pairs & 0xFFFF | second_pairs << 16
+
+    def dot(self, sums: Value, unsigned: Value, signed: Value) -> Value:
+        weights, inputs = unsigned.view(I16), signed.view(I16)
+        low, high = (weights & 0xFF) * (inputs << 8).shift_signed(8), (weights >> 8) * inputs.shift_signed(8)
+        return (sums.view(I16) + low + high).view(I32)
+
+    def total(self, sums: Value) -> Value:
+        return sums if self.wide_sums else (sums << 16).shift_signed(16) + sums.shift_signed(16)
+
+    def from_half(self, halves: Value) -> Value:
+        bits = halves.to(I32)
+        magnitude = ((bits & 0x7FFF) << 13).view(F32) * 2.0**112
+        magnitude = select(magnitude > 65504.0, float("inf"), magnitude)
+        return (magnitude.view(I32) | bits & -(1 << 31)).view(F32)
+
+    def to_half(self, floats: Value) -> Value:
+        bits = floats.view(I32)
+        rebased = ((bits & 0x7FFFFFFF).view(F32) * 2.0**-112).view(I32)
+        return (minimum((rebased + 0x1000) >> 13, 0x7C00) | bits >> 16 & 0x8000).to(I16)
+
+    def pause(self) -> None:
+        """Tells the processor that this thread is only waiting."""
+
+
+class Avx2(Isa):
+    name = "avx2"
+    features: tuple[str, ...] = ("avx2", "fma", "f16c")
+    lanes = 8
+    tile_sizes: tuple[int, ...] = (1, 2, 3, 4, 5, 6)
+
+    def dot(self, sums: Value, unsigned: Value, signed: Value) -> Value:
+        pairs = intrinsic(
+            "llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), unsigned.view(I8).ir, signed.view(I8).ir
+        )
+        # LLVM would regroup a chain of additions and run out of registers. An empty asm hides the chain.
+        added = (sums.view(I16) + Value(pairs)).ir
+        return Value(
+            builder().asm(ir.FunctionType(added.type, [added.type]), "", "=x,0", [added], True)
+        ).view(I32)
+
+    def total(self, sums: Value) -> Value:
+        ones = constant(1, I16, 16)
+        return Value(intrinsic("llvm.x86.avx2.pmadd.wd", vector(I32, 8), sums.view(I16).ir, ones.ir))
+
+    def from_half(self, halves: Value) -> Value:
+        return halves.view(F16).to(F32)
+
+    def to_half(self, floats: Value) -> Value:
+        return floats.to(F16).view(I16)
+
+    def pause(self) -> None:
+        intrinsic("llvm.x86.sse2.pause", VOID)
+
+
+class Avx512Vnni(Avx2):
+    name = "avx512-vnni"
+    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    lanes = 16
+    tile_sizes = (1, 2, 4, 8, 12)
+    wide_sums = True
+
+    def dot(self, sums: Value, unsigned: Value, signed: Value) -> Value:
+        operands = (operand.view(I32).ir for operand in (sums, unsigned, signed))
+        return Value(intrinsic("llvm.x86.avx512.vpdpbusd.512", vector(I32, 16), *operands))
+
+    def total(self, sums: Value) -> Value:
+        return sums
+
+
+FASTEST_FIRST: tuple[Isa, ...] = (Avx512Vnni(), Avx2(), Isa())
+
+
+@cache
+def runs_here(isa: Isa) -> bool:
+    host = llvm.get_host_cpu_features()
+    return all(host.get(feature) for feature in isa.features)
+
+
+def choose_isa() -> Isa:
+    usable = {isa.name: isa for isa in FASTEST_FIRST if runs_here(isa)}
+    name = os.environ.get(ISA_VARIABLE, "").strip().lower() or next(iter(usable))
+    if name not in usable:
+        raise MoeEdgeError(f"{ISA_VARIABLE} is '{name}', and this processor runs only: {', '.join(usable)}.")
+    return usable[name]

@@ -1,0 +1,93 @@
+"""What a kernel is, and the records that most of them read."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from moeedge.backends.cpu.emit import F32, I8, I64, Index, Pointer, Value, float_intrinsic, select
+from moeedge.backends.cpu.isa import Isa
+from moeedge.backends.cpu.kernels.maths import sum_of_squares
+from moeedge.backends.cpu.layout import PANEL, group_bytes
+from moeedge.backends.cpu.records import Record, integer, pointer
+from moeedge.store.weights import GROUP
+
+
+class Kernel(Record):
+    """Its fields are its arguments. Its tasks may run in any order, on any thread."""
+
+    all: ClassVar[list[type[Kernel]]] = []
+
+    def __init_subclass__(cls) -> None:
+        Kernel.all.append(cls)
+
+    def tasks(self, isa: Isa) -> Index:
+        return 1
+
+    def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
+        """`scratch` is this thread's own float32 memory."""
+        raise NotImplementedError
+
+
+class Batch(Record):
+    """The rows to work on. Row 0 is the token at `position`."""
+
+    first = integer()
+    count = integer()
+    position = integer()
+
+
+class Rows(Record):
+    """A float32 vector for each token, with zeros after it up to a whole group."""
+
+    data = pointer(F32)
+    stride = integer()
+    width = integer()
+
+    def row(self, token: Index) -> Pointer:
+        return self.data + token * self.stride
+
+    def inverse_rms(self, isa: Isa, token: Value, eps: Value) -> Value:
+        return inverse_rms(isa, self.row(token), self.width, eps)
+
+
+def inverse_rms(isa: Isa, row: Pointer, width: Value, eps: Value) -> Value:
+    root = float_intrinsic("sqrt", sum_of_squares(isa, row, width) / width.to(F32) + eps)
+    return select(root < float("inf"), 1.0 / root, float("nan"))  # An overflow must not pass as zeros.
+
+
+class Matrix(Record):
+    factors = pointer(F32)  # For each input: the norm's gain over the AWQ scale.
+    bits = integer()
+    rows = integer()
+    groups = integer()
+    column = integer()  # Where its outputs start, in a row that several matrices fill.
+
+    def panels(self, row: Index) -> Pointer:
+        start = (self.factors + self.groups * GROUP).view(I8)
+        return start + row // PANEL * self.groups * group_bytes(self.bits)
+
+
+class Plan(Record):
+    """Which tokens each matrix of a bank multiplies.
+
+    Each pair of a token and a matrix has a slot. A tile is `isa.tile` slots with one matrix, and a
+    segment is all of one matrix's tiles. Segments are in the order of their matrices.
+    """
+
+    totals = pointer(I64)  # Segments, then tiles.
+    segment_starts = pointer(I64)  # Each one's first tile, and one more entry for the end.
+    tile_matrices = pointer(I64)
+    tile_counts = pointer(I64)
+    slot_tokens = pointer(I64)
+    slot_gates = pointer(F32)
+
+    @property
+    def segments(self) -> Value:
+        return self.totals[0]
+
+    @property
+    def tiles(self) -> Value:
+        return self.totals[1]
+
+    def matrix_of(self, segment: Value) -> Value:
+        return self.tile_matrices[self.segment_starts[segment]]

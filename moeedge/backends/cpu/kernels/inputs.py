@@ -1,0 +1,81 @@
+"""Turning a matrix's inputs into INT8: scale, rotate, and round each group."""
+
+from __future__ import annotations
+
+from moeedge.backends.cpu.emit import (
+    F32,
+    I8,
+    I32,
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    constant,
+    fma,
+    loop,
+    maximum,
+    when,
+)
+from moeedge.backends.cpu.isa import Isa
+from moeedge.backends.cpu.kernels.base import Kernel, Matrix, Plan, Rows
+from moeedge.backends.cpu.kernels.maths import ROUNDER
+from moeedge.backends.cpu.records import pointer, real, record
+from moeedge.store.weights import GROUP
+
+
+class InputGroup:
+    """One group of one tile: each slot's codes, then each slot's start word, then each slot's scale."""
+
+    def __init__(self, isa: Isa, inputs: Pointer, index: Index) -> None:
+        self.codes = inputs + index * self.size(isa)
+        self.starts = (self.codes + isa.tile * GROUP).view(I32)
+        self.scales = (self.starts + isa.tile).view(F32)
+
+    @staticmethod
+    def size(isa: Isa) -> int:
+        return isa.tile * (GROUP + 8)
+
+
+def store_group(isa: Isa, x: Value, into: InputGroup, slot: Value) -> None:
+    x = _hadamard(x)
+    # Compared as integers, a NaN is the largest, so it reaches the scale and then the logits.
+    peak = (x.view(I32) & 0x7FFFFFFF).fold(maximum).view(F32)
+    rounded = fma(x, 127.0 / maximum(peak, 1e-30), ROUNDER).view(I32)
+    into.codes[slot * GROUP] = rounded.to(I8)
+    into.scales[slot] = peak * (1 / 127)
+    # INT4 weights are stored 8 too high, so each sum starts that much too low.
+    offsets = (rounded.fold(lanes=4) << 16).shift_signed(16) * -8
+    first, second, third, fourth = (offsets.pick([lane]) for lane in range(4))
+    into.starts[slot] = isa.start_word(first + second, third + fourth)
+
+
+def _hadamard(x: Value) -> Value:
+    for distance in (1, 2, 4, 8, 16, 32):
+        signs = constant([-1 if lane & distance else 1 for lane in range(GROUP)], F32)
+        x = fma(x, signs, x.pick(lane ^ distance for lane in range(GROUP)))
+    return x
+
+
+class Prepare(Kernel):
+    """Fills every slot of a plan. Each matrix has its own AWQ scales, and so its own inputs."""
+
+    source = record(Rows)
+    eps = real()  # Of the norm that comes first, or 0 if none does.
+    plan = record(Plan)
+    matrices = record(Matrix)
+    inputs = pointer(I8)
+
+    def tasks(self, isa: Isa) -> Index:
+        return self.plan.tiles
+
+    def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
+        matrix = self.matrices.at(self.plan.tile_matrices[task])
+        factors, groups, inputs = matrix.factors, matrix.groups, self.inputs
+        for slot in loop(self.plan.tile_counts[task]):
+            token = self.plan.slot_tokens[task * isa.tile + slot]
+            row, scale = self.source.row(token), Variable(constant(1, F32))
+            with when(self.eps > 0):
+                scale.value = self.source.inverse_rms(isa, token, self.eps)
+            for group in loop(groups):
+                x = row.load(group * GROUP, GROUP) * scale.value * factors.load(group * GROUP, GROUP)
+                store_group(isa, x, InputGroup(isa, inputs, task * groups + group), slot)

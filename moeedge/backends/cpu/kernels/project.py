@@ -1,0 +1,136 @@
+"""Quantised products over a plan. They differ in how they share out the work and where results go."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from moeedge.backends.cpu.emit import (
+    I8,
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    ceil_div,
+    constant,
+    fma,
+    loop,
+    minimum,
+    when,
+)
+from moeedge.backends.cpu.isa import Isa
+from moeedge.backends.cpu.kernels.base import Kernel, Matrix, Plan, Rows
+from moeedge.backends.cpu.kernels.inputs import InputGroup, store_group
+from moeedge.backends.cpu.kernels.maths import exp
+from moeedge.backends.cpu.kernels.multiply import STRIP, multiply
+from moeedge.backends.cpu.records import Record, integer, pointer, record
+from moeedge.store.weights import GROUP
+
+
+class Product(Record):
+    """A bank of matrices, and their prepared inputs."""
+
+    plan = record(Plan)
+    matrices = record(Matrix)
+    inputs = pointer(I8)
+
+    def matrix(self, segment: Value) -> Matrix:
+        return self.matrices.at(self.plan.matrix_of(segment))
+
+    def strip(
+        self, isa: Isa, segment: Value, row: Value, rows: Value, upcoming: Pointer, scratch: Pointer
+    ) -> Iterator[tuple[Value, Value, Pointer]]:
+        """Multiplies these rows by a segment's inputs, and yields each (tile, slot, products)."""
+        matrix, starts = self.matrix(segment), self.plan.segment_starts
+        for tile in loop(starts[segment + 1], start=starts[segment]):
+            inputs, count = (
+                InputGroup(isa, self.inputs, tile * matrix.groups).codes,
+                self.plan.tile_counts[tile],
+            )
+            multiply(
+                isa, matrix.bits, matrix.panels(row), rows, matrix.groups, inputs, count, scratch, upcoming
+            )
+            for slot in loop(count):
+                yield tile, slot, scratch + slot * STRIP
+
+
+class Project(Kernel):
+    """Stores the products of a few matrices side by side."""
+
+    product = record(Product)
+    target = record(Rows)
+
+    def tasks(self, isa: Isa) -> Index:
+        strips = Variable(0)
+        for segment in loop(self.product.plan.segments):
+            strips.value += ceil_div(self.product.matrix(segment).rows, STRIP)
+        return strips.value
+
+    def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
+        product, strip = self.product, Variable(task)
+        for segment in loop(product.plan.segments):
+            matrix, row = product.matrix(segment), strip.value * STRIP
+            with when((row >= 0) & (row < matrix.rows)):
+                rows, upcoming = minimum(matrix.rows - row, STRIP), matrix.panels(row + STRIP)
+                for tile, slot, products in product.strip(isa, segment, row, rows, upcoming, scratch):
+                    token = product.plan.slot_tokens[tile * isa.tile + slot]
+                    target = self.target.row(token) + (matrix.column + row)
+                    for at in loop(rows, step=GROUP):
+                        target[at] = products.load(at, GROUP)
+            strip.value -= ceil_div(matrix.rows, STRIP)
+
+
+class GateUp(Kernel):
+    """The first half of every chosen expert, down to the INT8 inputs of its second half."""
+
+    product = record(Product)
+    downs = record(Matrix)
+    hidden = pointer(I8)
+
+    def tasks(self, isa: Isa) -> Index:
+        return self.product.plan.segments * self.downs.groups
+
+    def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
+        product, groups = self.product, self.downs.groups
+        segment, group = task // groups, task % groups
+        factors = self.downs.at(product.plan.matrix_of(segment)).factors + group * GROUP
+        for line in range(0, GROUP, 16):
+            (factors + line).prefetch()
+        following = minimum(task + 1, self.tasks(isa) - 1)
+        upcoming = product.matrix(following // groups).panels(following % groups * STRIP)
+        for tile, slot, products in product.strip(
+            isa, segment, group * STRIP, constant(STRIP), upcoming, scratch
+        ):
+            for at in loop(GROUP, step=2 * isa.lanes):
+                gate, up = products.load(at, 2 * isa.lanes), products.load(at + GROUP, 2 * isa.lanes)
+                products[at] = gate * up * factors.load(at, 2 * isa.lanes) / (1.0 + exp(0.0 - gate))
+            store_group(
+                isa, products.load(0, GROUP), InputGroup(isa, self.hidden, tile * groups + group), slot
+            )
+
+
+class Accumulate(Kernel):
+    """Adds each product, times its gate, to its token's row.
+
+    A task owns some columns of every row, so the order of the additions is fixed and none needs a lock.
+    """
+
+    product = record(Product)
+    target = record(Rows)
+    columns = integer()  # In a task: a multiple of GROUP, up to STRIP.
+
+    def tasks(self, isa: Isa) -> Index:
+        return ceil_div(self.product.matrices.rows, self.columns)
+
+    def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
+        product, plan, row = self.product, self.product.plan, task * self.columns
+        rows = minimum(product.matrices.rows - row, self.columns)
+        for segment in loop(plan.segments):
+            following = segment + 1
+            upcoming = product.matrix(following % plan.segments).panels(
+                row + following // plan.segments * rows
+            )
+            for tile, slot, products in product.strip(isa, segment, row, rows, upcoming, scratch):
+                index = tile * isa.tile + slot
+                target, gate = self.target.row(plan.slot_tokens[index]) + row, plan.slot_gates[index]
+                for at in loop(rows, step=GROUP):
+                    target[at] = fma(products.load(at, GROUP), gate, target.load(at, GROUP))

@@ -1,0 +1,80 @@
+"""Laying a quantised model's weights out as the CPU kernels read them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeedge.backends.cpu.layout import HALF_PANEL, PANEL, Region, file_size, regions
+from moeedge.model.spec import FINAL_NORM, LayerNames
+from moeedge.store.manifest import Manifest
+from moeedge.store.weights import DRAFT_HEAD, GROUP, Matrix, Stored, Table, dequantise
+
+
+def pack_file(manifest: Manifest, layer: int | None, read: Callable[[str], Stored]) -> NDArray[np.uint8]:
+    in_file = regions(manifest, layer)
+    data = np.zeros(file_size(in_file), np.uint8)
+    for name, region in in_file.items():
+        parts = pack_weight(read(name), region, _gain(manifest, layer, name, region, read))
+        data[region.offset : region.offset + region.size] = np.concatenate([_bytes(part) for part in parts])
+    return data
+
+
+def pack_weight(weight: Stored, region: Region, gain: NDArray[np.float32] | float) -> list[NDArray[Any]]:
+    if isinstance(weight, Matrix):
+        # The kernels' Hadamard transform only adds and subtracts, so its 1/8 goes here.
+        factors = _pad(gain / weight.input_scale / np.float32(8), region.columns)
+        return [factors, _panels(weight, region)]
+    if isinstance(weight, Table):
+        return [_pad(weight.codes, region.rows, region.columns), weight.scales]
+    if region.kind == "router":
+        halves = _pad((weight * gain).astype(np.float16), region.rows, region.columns)
+        return [halves.reshape(-1, HALF_PANEL, region.columns).transpose(0, 2, 1)]
+    return [_pad(weight * gain, region.columns)]
+
+
+def _gain(
+    manifest: Manifest, layer: int | None, name: str, region: Region, read: Callable[[str], Stored]
+) -> NDArray[np.float32] | float:
+    """What multiplies this weight's input, once that has been divided by its RMS."""
+    if layer is None:
+        scale = manifest.spec.logit_scale
+        return dequantise(read(FINAL_NORM)) * scale if name == DRAFT_HEAD else scale
+    if region.weight.role in ("query", "key", "value"):
+        return dequantise(read(LayerNames(layer).mixer_norm))
+    if region.weight.role == "gate_up" or region.kind == "router":
+        return dequantise(read(LayerNames(layer).bank_norm))
+    return 1.0
+
+
+def _panels(matrix: Matrix, region: Region) -> NDArray[np.uint8]:
+    """[panel, group]: sixteen steps, each with four inputs of every row, and then the scales."""
+    groups = region.columns // GROUP
+    codes = _order_rows(matrix.codes, region).view(np.uint8) + np.uint8(1 << matrix.bits - 1)
+    steps = codes.view(np.uint32).reshape(-1, PANEL, groups, GROUP // 4)
+    if matrix.bits == 4:
+        steps = steps[:, : PANEL // 2] | steps[:, PANEL // 2 :] << 4
+    scales = _order_rows(np.broadcast_to(matrix.scales, (len(matrix.scales), groups)), region)
+    parts = steps.transpose(0, 2, 3, 1), scales.reshape(-1, PANEL, groups).transpose(0, 2, 1)
+    return np.concatenate([_bytes(part).reshape(len(steps) * groups, -1) for part in parts], axis=1)
+
+
+def _order_rows(rows: NDArray[Any], region: Region) -> NDArray[Any]:
+    """Gate and up rows alternate by the group, so that one strip gives a whole group of hidden units."""
+    if region.weight.role != "gate_up":
+        return _pad(rows, region.rows, rows.shape[1])
+    halves = _pad(rows.reshape(2, -1, rows.shape[1]), 2, region.rows // 2, rows.shape[1])
+    return halves.reshape(2, -1, GROUP, rows.shape[1]).swapaxes(0, 1).reshape(region.rows, -1)
+
+
+def _pad(array: NDArray[Any], *shape: int) -> NDArray[Any]:
+    if array.shape == shape:
+        return array
+    return np.pad(array, [(0, want - have) for have, want in zip(array.shape, shape, strict=True)])
+
+
+def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

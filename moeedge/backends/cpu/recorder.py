@@ -1,0 +1,228 @@
+"""The decoder's operations, recorded once as a list of kernel calls that serves any number of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from moeedge.backends import CHUNK
+from moeedge.backends.cpu.isa import Isa
+from moeedge.backends.cpu.kernels.attention import PAGE, Attend, Heads, Remember
+from moeedge.backends.cpu.kernels.base import Batch, Kernel, Matrix, Plan, Rows
+from moeedge.backends.cpu.kernels.inputs import InputGroup, Prepare
+from moeedge.backends.cpu.kernels.multiply import STRIP
+from moeedge.backends.cpu.kernels.project import Accumulate, GateUp, Product, Project
+from moeedge.backends.cpu.kernels.route import Choices, Gather, Route
+from moeedge.backends.cpu.kernels.tables import CLASSES, Embed, Rescore, Shortlist, Table
+from moeedge.backends.cpu.layout import HALF_PANEL
+from moeedge.backends.cpu.records import Content, Heap, Packed, aligned_zeros
+from moeedge.backends.cpu.threads import Call
+from moeedge.backends.cpu.weights import Weights
+from moeedge.model.spec import EMBEDDING, FINAL_NORM, Attention, Bank, LayerNames, Spec, layer_of
+from moeedge.store.weights import DRAFT_HEAD, GROUP, round_up
+
+# Tokens whose logits are computed at once.
+HEAD_CHUNK = 48
+
+Floats = NDArray[np.float32]
+
+
+class Routing(NamedTuple):
+    plan: Packed
+    tiles: int  # The most that it can have.
+
+
+class Recorder:
+    """Rows are views of buffers that every layer reuses. Norms' gains are already in the weights."""
+
+    def __init__(self, spec: Spec, weights: Weights, isa: Isa, context: int, threads: int) -> None:
+        self._spec, self._weights, self._isa, self._threads = spec, weights, isa, threads
+        self._heap, self._calls = Heap(), list[Call]()
+        self._buffer = cache(self._new_buffer)
+        self._unrouted: dict[tuple[int, int], Routing] = {}
+        self._pages = aligned_zeros(
+            (-(-context // PAGE), sum(_cached(x.mixer) for x in spec.layers)), np.float16
+        )
+        self._page_used = 0
+
+        # What the caller fills in before a run, and reads after it.
+        self.tokens = np.zeros(CHUNK, np.int64)
+        self.angles: dict[Attention, Floats] = {}
+        self.all_rows, self.wanted_rows, self.head_rows = (
+            np.zeros(len(Batch.fields), np.int64) for _ in range(3)
+        )
+        self.routes: list[NDArray[np.int64]] = []
+        self._batch = self.all_rows
+
+    def take_calls(self) -> list[Call]:
+        calls, self._calls = self._calls, []
+        return calls
+
+    def embed(self) -> Floats:
+        x, scale = self.rows("residual", self._spec.hidden), float(self._spec.embedding_scale)
+        table = self._table(EMBEDDING)
+        self._call(
+            Embed, batch=self._batch, tokens=self.tokens, table=table, scale=scale, target=self._pack(x)
+        )
+        return x
+
+    def linear(self, x: Floats, norm: str, matrices: Sequence[str]) -> Sequence[Floats]:
+        regions = [self._weights.regions[name] for name in matrices]
+        target = self.rows("projected", sum(region.rows for region in regions))
+        product = self._prepare(x, matrices, self._to_all(len(matrices)), normalise=True)
+        self._call(Project, product=product, target=self._pack(target))
+        parts = np.split(target, np.cumsum([region.rows for region in regions[:-1]]), axis=1)
+        return [part[:, : region.weight.shape[0]] for part, region in zip(parts, regions, strict=True)]
+
+    def attend(
+        self, query: Floats, key: Floats, value: Floats, mixer: Attention, names: LayerNames
+    ) -> Floats:
+        heads = self._heap.pack(
+            Heads,
+            cache=self._pages[0, self._page_used :],
+            page_stride=self._pages.shape[1],
+            kv_heads=mixer.kv_heads,
+            sharing=mixer.heads // mixer.kv_heads,
+            head_dim=mixer.head_dim,
+            padded_dim=round_up(mixer.head_dim, HALF_PANEL),
+        )
+        self._page_used += _cached(mixer)
+        self._call(
+            Remember,
+            batch=self._batch,
+            heads=heads,
+            queries=self._pack(query),
+            keys=self._pack(key),
+            values=self._pack(value),
+            angles=self.angles.setdefault(mixer, np.zeros((CHUNK, mixer.head_dim), np.float32)),
+            query_gains=self._weights[names.query_norm] if mixer.qk_norm else 0,
+            key_gains=self._weights[names.key_norm] if mixer.qk_norm else 0,
+            eps=self._eps(mixer.qk_norm),
+        )
+        if layer_of(names.prefix) == len(self._spec.layers) - 1:
+            self._batch = self.wanted_rows  # Nothing reads the other tokens again.
+        mixed = self.rows("mixed", query.shape[1])
+        queries, target = self._pack(query), self._pack(mixed)
+        self._call(
+            Attend, batch=self._batch, heads=heads, queries=queries, target=target, scale=float(mixer.scale)
+        )
+        return mixed
+
+    def add_linear(self, residual: Floats, x: Floats, matrix: str) -> Floats:
+        return self._accumulate(residual, self._prepare(x, [matrix], self._to_all(1), normalise=False))
+
+    def route(self, x: Floats, bank: Bank, names: LayerNames) -> Routing:
+        assert bank.router
+        self.routes.append(np.zeros((CHUNK, bank.active), np.int64))
+        choices = self._choices(
+            self.routes[-1], self._buffer("gates", CHUNK * bank.active, np.float32), bank.experts
+        )
+        self._call(
+            Route,
+            batch=self._batch,
+            source=self._pack(x),
+            eps=self._eps(True),
+            router=self._weights[names.router],
+            depth=self._weights.regions[names.router].columns,
+            renormalise=bank.router.renormalise,
+            choices=choices,
+        )
+        return self._gather("experts", choices, bank.active, bank.experts)
+
+    def add_experts(self, x: Floats, routing: Routing | None, bank: Bank, names: LayerNames) -> Floats:
+        routing, experts = routing or self._to_all(1), range(bank.experts)
+        product = self._prepare(x, [names.gate_up(expert) for expert in experts], routing, normalise=True)
+        downs = self._matrices([names.down(expert) for expert in experts])
+        hidden = self._inputs("hidden", routing, bank.width)
+        self._call(GateUp, product=product, downs=downs, hidden=hidden)
+        return self._accumulate(x, self._heap.pack(Product, plan=routing.plan, matrices=downs, inputs=hidden))
+
+    def logits(self, x: Floats) -> Floats:
+        self._batch, vocab = self.head_rows, self._spec.vocab
+        logits = aligned_zeros((HEAD_CHUNK, round_up(vocab, CLASSES) + 16), np.float32)[:, :vocab]
+        product = self._prepare(x, [DRAFT_HEAD], self._to_all(1), normalise=True)
+        self._call(Project, product=product, target=self._pack(logits))
+        shared = {
+            "batch": self._batch,
+            "logits": self._pack(logits),
+            "thresholds": np.zeros(HEAD_CHUNK, np.int32),
+        }
+        self._call(Shortlist, **shared)
+        table, gains = self._table(self._spec.head), self._weights[FINAL_NORM]
+        self._call(Rescore, source=self._pack(x), eps=self._eps(True), gains=gains, table=table, **shared)
+        return logits
+
+    def rows(self, purpose: str, width: int) -> Floats:
+        # The odd cache line at the end keeps a column of rows from crowding into a few cache sets.
+        shape = CHUNK + self._isa.tile, round_up(width, GROUP) + 16
+        return self._buffer(f"{purpose} {width}", shape, np.float32)[:, :width]
+
+    def _prepare(self, x: Floats, matrices: Sequence[str], routing: Routing, *, normalise: bool) -> Packed:
+        inputs = self._inputs("inputs", routing, x.shape[1])
+        product = {"plan": routing.plan, "matrices": self._matrices(matrices), "inputs": inputs}
+        self._call(Prepare, source=self._pack(x), eps=self._eps(normalise), **product)
+        return self._heap.pack(Product, **product)
+
+    def _accumulate(self, residual: Floats, product: Packed) -> Floats:
+        columns = STRIP if residual.shape[1] >= 4 * STRIP * self._threads else GROUP
+        self._call(Accumulate, product=product, target=self._pack(residual), columns=columns)
+        return residual
+
+    def _to_all(self, matrices: int) -> Routing:
+        """The plan that sends every token to every matrix. It is made once in a run."""
+        key = id(self._batch), matrices
+        if key not in self._unrouted:
+            chosen = np.tile(np.arange(matrices, dtype=np.int64), (CHUNK, 1))
+            choices = self._choices(chosen, np.ones(chosen.shape, np.float32), matrices)
+            self._unrouted[key] = self._gather(str(key), choices, matrices, matrices)
+        return self._unrouted[key]
+
+    def _choices(self, chosen: NDArray[np.int64], gates: Floats, among: int) -> Packed:
+        return self._heap.pack(Choices, matrices=chosen, gates=gates, each=chosen.shape[1], among=among)
+
+    def _gather(self, purpose: str, choices: Packed, each: int, among: int) -> Routing:
+        tiles = CHUNK * each // self._isa.tile + among
+        # Every list in a plan fits in as many words as it has slots.
+        lists = self._buffer(purpose, (len(Plan.fields), tiles * self._isa.tile), np.int64)
+        plan = self._heap.pack(Plan, **dict(zip(Plan.fields, lists, strict=True)))
+        self._call(Gather, batch=self._batch, choices=choices, plan=plan)
+        return Routing(plan, tiles)
+
+    def _inputs(self, purpose: str, routing: Routing, width: int) -> NDArray[np.int8]:
+        return self._buffer(purpose, routing.tiles * -(-width // GROUP) * InputGroup.size(self._isa), np.int8)
+
+    def _matrices(self, names: Sequence[str]) -> Packed:
+        records: list[dict[str, Content]] = []
+        column = 0
+        for name in names:
+            region = self._weights.regions[name]
+            shape = {"bits": region.bits, "rows": region.rows, "groups": region.columns // GROUP}
+            records.append({"factors": self._weights[name], "column": column, **shape})
+            column += region.rows
+        return self._heap.pack_array(Matrix, records)
+
+    def _table(self, name: str) -> Packed:
+        region = self._weights.regions[name]
+        return self._heap.pack(Table, codes=self._weights[name], rows=region.rows, columns=region.columns)
+
+    def _pack(self, x: Floats) -> Packed:
+        return self._heap.pack(Rows, data=x, stride=x.strides[0] // x.itemsize, width=x.shape[1])
+
+    def _eps(self, normalise: bool) -> float:
+        return max(float(self._spec.norm_eps), 1e-37) if normalise else 0.0
+
+    def _call(self, kernel: type[Kernel], **arguments: Content) -> None:
+        self._calls.append((kernel, self._heap.pack(kernel, **arguments)))
+
+    @staticmethod
+    def _new_buffer(purpose: str, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        return aligned_zeros(shape, dtype)
+
+
+def _cached(mixer: Attention) -> int:
+    """One layer's values in a page of the cache."""
+    return mixer.kv_heads * PAGE * (mixer.head_dim + round_up(mixer.head_dim, HALF_PANEL))

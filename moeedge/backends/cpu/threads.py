@@ -1,0 +1,97 @@
+"""The threads that run a program."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import psutil
+
+from moeedge.backends.cpu.compiler import Library
+from moeedge.backends.cpu.kernels.base import Kernel
+from moeedge.backends.cpu.kernels.schedule import SPACING, Program, Step, Team
+from moeedge.backends.cpu.records import Heap, Packed, aligned_zeros
+from moeedge.store.weights import round_up
+
+Call = tuple[type[Kernel], Packed]
+
+# Polls before a helper sleeps: a few milliseconds, which outlasts the sampling between two tokens.
+_PATIENCE = 100_000
+
+
+def default_threads() -> int:
+    """One for each core that this process may use. A second on the same core only gets in the way."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+class Threads:
+    def __init__(self, library: Library, count: int, scratch_floats: int) -> None:
+        self._library, self._heap = library, Heap()
+        scratch = aligned_zeros((count, round_up(scratch_floats, 1024)), np.float32)
+        counters = aligned_zeros((count + 2, SPACING), np.int64, 8 * SPACING)
+        team = self._heap.pack(
+            Team,
+            threads=count,
+            current=counters[0],
+            unfinished=counters[1],
+            runs=counters[2:],
+            scratch=scratch,
+            scratch_stride=scratch.shape[1],
+        )
+        self._team = team.ctypes.data
+        self._lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library.address("lead"))
+        self._helpers = [_Helper(library, self._heap, self._team, thread) for thread in range(1, count)]
+        weakref.finalize(self, _dismiss, self._helpers)
+
+    def link(self, calls: Sequence[Call]) -> Callable[[], None]:
+        """A function that runs these kernels, in order. The caller keeps their arguments alive."""
+        functions = {
+            kernel: {
+                "count_tasks": self._library.address(f"{kernel.__name__}.tasks"),
+                "run_task": self._library.address(f"{kernel.__name__}.run"),
+            }
+            for kernel in {kernel for kernel, _ in calls}
+        }
+        steps = self._heap.pack_array(
+            Step, [{**functions[kernel], "arguments": packed} for kernel, packed in calls]
+        )
+        program = self._heap.pack(Program, steps=steps, length=len(calls)).ctypes.data
+
+        def run() -> None:
+            for helper in self._helpers:
+                helper.wanted.set()
+            self._lead(self._team, program)
+
+        return run
+
+
+class _Helper(threading.Thread):
+    def __init__(self, library: Library, heap: Heap, team: int, thread: int) -> None:
+        super().__init__(name=f"moeedge-{thread}", daemon=True)
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+        self._assist, self._arguments = signature(library.address("assist")), (team, thread, _PATIENCE)
+        self._kept = library, heap
+        self.wanted, self.dismissed = threading.Event(), False
+        self.start()
+
+    def run(self) -> None:
+        while self.wanted.wait():
+            self.wanted.clear()
+            if self.dismissed:
+                return
+            self._assist(*self._arguments)
+
+
+def _dismiss(helpers: list[_Helper]) -> None:
+    """At exit, helpers must be out of the machine code before it is unloaded."""
+    for helper in helpers:
+        helper.dismissed = True
+        helper.wanted.set()
+    for helper in helpers:
+        if helper is not threading.current_thread():
+            helper.join()

@@ -1,0 +1,61 @@
+"""Measure how closely a quantised model follows the original."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from numbers import Integral
+from pathlib import Path
+
+from moeedge.cli.shared import ANY_MODEL, add_backend_arguments, report
+from moeedge.errors import MoeEdgeError, require_torch
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", help=ANY_MODEL)
+    parser.add_argument(
+        "--text", type=Path, required=True, metavar="FILE", help="text that calibration did not see"
+    )
+    parser.add_argument(
+        "--windows", type=int, default=12, metavar="N", help="of 512 tokens each (default: 12)"
+    )
+    parser.add_argument("--original", metavar="MODEL", help="default: the checkpoint that was quantised")
+    add_backend_arguments(parser)
+
+
+def main(arguments: Namespace) -> None:
+    require_torch("Running the original model")
+    import msgspec
+
+    from moeedge import stages
+    from moeedge.loading import load
+    from moeedge.measure.quality import evaluate, read_windows
+    from moeedge.model.checkpoint import Checkpoint
+    from moeedge.model.files import read_text
+    from moeedge.runtime.settings import check_range
+
+    check_range("--windows", arguments.windows, Integral, 1, 4096)
+    text = read_text(arguments.text)
+    stored = stages.open_stored(arguments.model) or stages.as_quantised(arguments.model)
+    origin = stored.manifest.origin
+    if not (arguments.original or origin.revision or Path(origin.model).exists()):
+        raise MoeEdgeError(f"The original model is no longer at {origin.model}. Name it with --original.")
+    source = (arguments.original, None) if arguments.original else (origin.model, origin.revision)
+    original = Checkpoint(stages.find_checkpoint(*source)[0])
+    model = load(stored.path, arguments.backend, arguments.threads)
+    quality = evaluate(model, original, read_windows(model, text, arguments.windows))
+
+    lines = {
+        "Back end": quality.backend,
+        "Scored": f"{quality.scored_tokens:,} tokens in {quality.windows} window(s)",
+        "KL from the original": f"{quality.kl:.4f}",
+        "Top-1 agreement": f"{quality.top1_agreement:.1%}",
+        "Routing agreement": "no routers"
+        if quality.routing_agreement is None
+        else f"{quality.routing_agreement:.1%}",
+        "Perplexity": f"{quality.perplexity:.3f} (the original's is {quality.original_perplexity:.3f})",
+    }
+    report(
+        arguments,
+        msgspec.to_builtins(quality),
+        "\n".join(f"{name:22}{value}" for name, value in lines.items()),
+    )

@@ -1,0 +1,58 @@
+"""The `moeedge` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from moeedge.cli import build, evaluate, quantize, run
+from moeedge.errors import MoeEdgeError, say
+
+_COMMANDS = {"quantize": quantize, "build": build, "run": run, "eval": evaluate}
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"moeedge {version('moeedge')}")
+        parser.exit()
+
+
+def make_parser() -> argparse.ArgumentParser:
+    description = "Quantise a Mixture-of-Experts model per expert, and run it fast on small machines."
+    parser = argparse.ArgumentParser(prog="moeedge", description=description)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.set_defaults(command=module.main)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half-written files are cleared away.
+    try:
+        arguments.command(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        say("\nmoeedge: interrupted.")
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python's last flush fails too.
+        return 141
+    except MoeEdgeError as error:
+        say(f"moeedge: {error}")
+    except OSError as error:
+        say(f"moeedge: {error}. Check the path, its permissions and the free space.")
+    except MemoryError:
+        say("moeedge: out of memory. Close other programs, or use a smaller model.")
+    else:
+        return 0
+    return 1

@@ -1,0 +1,47 @@
+"""How fast this machine's cores can read its memory, which bounds decoding."""
+
+from __future__ import annotations
+
+from itertools import product
+from time import perf_counter
+
+import numpy as np
+
+from moeedge.backends.cpu.compiler import load_kernels
+from moeedge.backends.cpu.isa import choose_isa
+from moeedge.backends.cpu.kernels.stream import TASK_WORDS, Stream
+from moeedge.backends.cpu.records import Heap
+from moeedge.backends.cpu.threads import Threads
+
+_STREAMS, _WORDS_AHEAD = (1, 2, 4, 8), (0, 256, 512)
+
+
+class BandwidthProbe:
+    """Reads random data, as a virtual machine may back pages that are alike with one real page."""
+
+    def __init__(self, threads: int, mebibytes: int = 1024) -> None:
+        self._words = np.random.default_rng(0).integers(1 << 32, size=mebibytes << 18, dtype=np.uint32)
+        self._checksums = np.zeros(len(self._words) // TASK_WORDS, np.uint32)
+        self._expected = self._words.sum(dtype=np.uint32)
+        team = Threads(load_kernels(choose_isa()), threads, scratch_floats=1)
+        self._heap, memory = (
+            Heap(),
+            {"words": self._words, "count": len(self._words), "checksums": self._checksums},
+        )
+        self._patterns = [
+            team.link([(Stream, self._heap.pack(Stream, streams=streams, ahead=ahead, **memory))])
+            for streams, ahead in product(_STREAMS, _WORDS_AHEAD)
+        ]
+
+    def measure(self, passes: int = 8) -> float:
+        """Bytes per second over several passes, in whichever pattern proves fastest."""
+        fastest = min(range(len(self._patterns)), key=self._time)
+        return self._words.nbytes * passes / sum(self._time(fastest) for _ in range(passes))
+
+    def _time(self, pattern: int) -> float:
+        self._checksums[:] = 0
+        started = perf_counter()
+        self._patterns[pattern]()
+        seconds = perf_counter() - started
+        assert self._checksums.sum(dtype=np.uint32) == self._expected
+        return seconds

@@ -1,0 +1,99 @@
+"""How closely a quantised model follows the original."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+import torch
+from msgspec import Struct
+from torch import Tensor
+from tqdm import tqdm
+
+from moeedge.backends.reference.operations import Reference
+from moeedge.errors import MoeEdgeError
+from moeedge.model.checkpoint import Checkpoint
+from moeedge.model.decoder import run_layer
+from moeedge.model.text import encode_start
+from moeedge.runtime.model import Model
+
+WINDOW = 512
+_SHORTEST = 16
+# The original's weights are read once for this many windows.
+_WINDOWS_AT_ONCE = 12
+
+
+class Quality(Struct):
+    backend: str
+    windows: int
+    scored_tokens: int
+    kl: float  # The mean of KL(original, quantised), in nats.
+    top1_agreement: float
+    routing_agreement: float | None  # The share of the original's expert choices that are kept.
+    perplexity: float
+    original_perplexity: float
+
+
+def read_windows(model: Model, text: str, count: int) -> list[list[int]]:
+    """Up to `count` whole windows, or one short one if that is all there is."""
+    size = min(WINDOW, model.context_length)
+    tokens = encode_start(model.tokenizer, text, count * size)
+    if len(tokens) < _SHORTEST:
+        raise MoeEdgeError(
+            f"The text holds {len(tokens)} tokens. Give at least {_SHORTEST}, and better 6,144."
+        )
+    return [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)] or [tokens]
+
+
+@torch.inference_mode()
+def evaluate(model: Model, original: Checkpoint, windows: list[list[int]]) -> Quality:
+    """Scores the second half of each window, so that every prediction has some context."""
+    if original.spec != model.spec:
+        raise MoeEdgeError(
+            f"{original.folder} is not the model that was quantised. Name that with --original."
+        )
+    first, scores, kept = len(windows[0]) // 2, [], []
+    for window, (true_logits, true_routes) in zip(
+        windows, _run_original(original, windows, first), strict=True
+    ):
+        logits, routes = model.context.score(window[:-1], first)
+        truth, guess = true_logits.log_softmax(1), torch.from_numpy(logits).log_softmax(1)
+        following = torch.tensor(window[first + 1 :])[:, None]
+        divergence, agrees = (truth.exp() * (truth - guess)).sum(1), truth.argmax(1) == guess.argmax(1)
+        losses = (-each.gather(1, following)[:, 0] for each in (guess, truth))
+        scores.append(torch.stack([divergence, agrees, *losses], dim=1).double())
+        for ours, theirs in zip(routes, true_routes, strict=True):
+            kept.append((ours[:, :, None] == theirs.numpy()[:, None, :]).any(2).mean())
+    means = torch.cat(scores).mean(0)
+    return Quality(
+        backend=model.backend,
+        windows=len(windows),
+        scored_tokens=sum(map(len, scores)),
+        kl=float(means[0]),
+        top1_agreement=float(means[1]),
+        routing_agreement=float(np.mean(kept)) if kept else None,
+        perplexity=float(means[2].exp()),
+        original_perplexity=float(means[3].exp()),
+    )
+
+
+def _run_original(
+    original: Checkpoint, windows: list[list[int]], first: int
+) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """Each window's logits and routes, with one layer in memory at a time."""
+    spec = original.spec
+    batches = [
+        windows[start : start + _WINDOWS_AT_ONCE] for start in range(0, len(windows), _WINDOWS_AT_ONCE)
+    ]
+    with tqdm(desc="Evaluating", total=len(batches) * len(spec.layers), unit="layer") as progress:
+        for batch in batches:
+            ops = Reference(spec, original.read, batch)
+            residual = ops.embed()
+            for index in range(len(spec.layers)):
+                residual = run_layer(ops, spec, index, residual)
+                progress.update()
+            head, size = Reference(spec, cache(original.read), []), len(batch[0])
+            for start in range(0, len(residual), size):
+                scored = slice(start + first, start + size - 1)
+                yield head.logits(residual[scored]), [experts[scored] for experts in ops.routes]

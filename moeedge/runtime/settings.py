@@ -1,0 +1,51 @@
+"""What a caller may ask of one generation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from moeedge.errors import MoeEdgeError
+
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_tokens: int = 1024
+    temperature: float = 0.0  # 0 always takes the likeliest token.
+    top_k: int = 0  # 0 keeps all.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        check_range("max_tokens", self.max_tokens, Integral, 0)
+        check_range("temperature", self.temperature, Real, 0, 100)
+        check_range("top_k", self.top_k, Integral, 0)
+        check_range("top_p", self.top_p, Real, 0, 1)
+        check_range("min_p", self.min_p, Real, 0, 1)
+        check_range("repetition_penalty", self.repetition_penalty, Real, 0.01, 100)
+        check_range("seed", self.seed or 0, Integral, 0)
+        usable = (isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stops)
+        if len(self.stops) > MAX_STOPS or not all(usable):
+            raise MoeEdgeError(
+                f"Give at most {MAX_STOPS} stop strings, each of 1 to {MAX_STOP_LENGTH} characters."
+            )
+
+    @property
+    def stops(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+
+
+def check_range(name: str, value: Any, kind: type, lowest: float, highest: float = math.inf) -> None:
+    if not (isinstance(value, kind) and lowest <= value <= highest):  # type: ignore[operator]
+        number = "a whole number" if kind is Integral else "a number"
+        limits = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
+        raise MoeEdgeError(f"{name} must be {number} {limits}, not {value!r}.")

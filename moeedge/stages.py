@@ -1,0 +1,110 @@
+"""Checkpoint, quantised model, bundle: making each from the one before, in the cache if need be."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import xxhash
+
+from moeedge.errors import MoeEdgeError, require_torch, say
+from moeedge.model import hub
+from moeedge.model.text import TEXT_FILES, TOKENIZER
+from moeedge.store.cache import cache_folder
+from moeedge.store.folder import SELF_CHECK, Folder
+from moeedge.store.manifest import MANIFEST, Method, Origin
+from moeedge.store.output import new_output
+
+_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
+
+def open_stored(model: str) -> Folder | None:
+    """The quantised model or the bundle that `model` names, or None if it names neither."""
+    return Folder(Path(model)) if (Path(model) / MANIFEST).exists() else None
+
+
+def find_checkpoint(model: str, revision: str | None = None) -> tuple[Path, Origin]:
+    require_torch("Reading a Hugging Face checkpoint")
+    if hub.is_hub_name(model):
+        from moeedge.model.checkpoint import read_config, read_spec
+
+        # A model that cannot be used is refused before its weights are fetched.
+        folder = hub.download(model, ["config.json"], revision)
+        read_spec(read_config(folder))
+        return hub.download(model, [*TEXT_FILES, *_WEIGHT_FILES], folder.name), Origin(model, folder.name)
+    if stored := open_stored(model):
+        raise MoeEdgeError(
+            f"{model} is already quantised: it is a {stored.manifest.kind}. Give the original model."
+        )
+    if not (Path(model) / "config.json").is_file():
+        fault = "is not a folder with a config.json" if Path(model).exists() else "does not exist"
+        raise MoeEdgeError(
+            f"{model} {fault}. Give a model's folder, or a Hugging Face name such as owner/model."
+        )
+    return Path(model), Origin(str(Path(model).resolve()))
+
+
+def quantize(
+    model: str,
+    out: Path,
+    method: Method = "per-expert-awq",
+    bits: Literal[4, 8] = 4,
+    calibration: Path | None = None,
+) -> Folder:
+    checkpoint, origin = find_checkpoint(model)
+    from moeedge.quant.quantize import quantize
+
+    quantize(checkpoint, origin, out, method, bits, calibration)
+    return Folder(out)
+
+
+def build(quantised: Folder, out: Path) -> Folder:
+    from moeedge.backends.cpu.build import build_cpu
+
+    with new_output(out, "bundle") as output:
+        for name in (TOKENIZER, SELF_CHECK):
+            output.write(name, quantised.read(name))
+        build_cpu(quantised, output)
+        output.finish(msgspec.structs.replace(quantised.manifest, kind="bundle", backends=("cpu",)))
+    return Folder(out)
+
+
+def as_quantised(model: str) -> Folder:
+    stored = open_stored(model)
+    if stored is None:
+        checkpoint, origin = find_checkpoint(model)
+        files = sorted(
+            (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in checkpoint.glob("*.*")
+        )
+        key = origin.revision or files
+        return _cached("quantised model", model, origin.model, key, lambda out: quantize(model, out))
+    if stored.manifest.kind == "bundle":
+        raise MoeEdgeError(f"{model} is a bundle. Give the quantised model that it was built from.")
+    return stored
+
+
+def as_bundle(model: str) -> Folder:
+    stored = open_stored(model)
+    if stored and stored.manifest.kind == "bundle":
+        return stored
+    quantised = as_quantised(model)
+    source, key = str(quantised.path.resolve()), quantised.manifest.files
+    return _cached("bundle", model, source, key, lambda out: build(quantised, out))
+
+
+def _cached(kind: str, model: str, source: str, key: object, make: Callable[[Path], Folder]) -> Folder:
+    """One entry for each source, made again when its `key` changes."""
+    shelf = cache_folder() / "models" / xxhash.xxh3_64_hexdigest(msgspec.json.encode([kind, source]))
+    path = shelf / xxhash.xxh3_64_hexdigest(msgspec.json.encode([version("moeedge"), key]))
+    if (path / MANIFEST).exists():
+        say(f"Using the {kind} of {model} cached in {path}")
+        return Folder(path)
+    say(f"{model} is not a {kind} yet. Making one, with the default settings, in {path}")
+    made = make(path)
+    for stale in set(shelf.glob("[!.]*")) - {path}:
+        shutil.rmtree(stale, ignore_errors=True)
+    return made

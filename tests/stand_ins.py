@@ -1,0 +1,28 @@
+"""Running every instruction set's kernels, whatever the processor."""
+
+import pytest
+
+from moeedge.backends.cpu.emit import I32
+from moeedge.backends.cpu.isa import FASTEST_FIRST, Avx512Vnni, Isa, runs_here
+
+
+class EmulatedVnni(Isa):
+    """AVX-512's lanes, tiles and wide sums, with `vpdpbusd` spelled out as Intel's manual defines it."""
+
+    name = "emulated-vnni"
+    lanes, tile_sizes, wide_sums = Avx512Vnni.lanes, Avx512Vnni.tile_sizes, Avx512Vnni.wide_sums
+    features = ("avx2",) if runs_here(FASTEST_FIRST[1]) else ()
+
+    def dot(self, sums, unsigned, signed):
+        for shift in (0, 8, 16, 24):
+            sums += (unsigned.view(I32) >> shift & 0xFF) * (signed.view(I32) << 24 - shift).shift_signed(24)
+        return sums
+
+
+ISAS = [*FASTEST_FIRST, EmulatedVnni()]
+
+
+def runnable(isa):
+    if not runs_here(isa):
+        pytest.skip(f"this processor lacks {isa}")
+    return isa

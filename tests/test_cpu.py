@@ -1,0 +1,136 @@
+"""The CPU back end on every instruction set, against the reference on the same quantised weights."""
+
+import gc
+import re
+import threading
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+import tiny
+from stand_ins import ISAS, runnable
+
+import moeedge
+from moeedge import MoeEdgeError, stages
+from moeedge.backends.cpu import compiler
+from moeedge.backends.cpu.backend import CpuBackend
+from moeedge.backends.cpu.isa import Avx512Vnni, Isa
+from moeedge.backends.cpu.layout import PAGE_BYTES, regions
+from moeedge.model.spec import LayerNames
+from moeedge.runtime.context import Context
+from moeedge.store.folder import Folder
+
+
+def on_cpu(bundle, isa=None, threads=2):
+    return Context(CpuBackend(Folder(bundle), context=700, threads=threads, isa=isa and runnable(isa)))
+
+
+@pytest.mark.parametrize("isa", ISAS, ids=str)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_logits_and_routes_follow_the_reference(made, isa, family, bits):
+    ids = tiny.tokens(600)  # More than one chunk, and more than two pages of the cache.
+    expected, true_routes = moeedge.load(made("quantised", family, bits), backend="reference").context.score(
+        ids
+    )
+    logits, routes = on_cpu(made("bundle", family, bits), isa).score(ids)
+    errors = (logits - expected).std(axis=1) / expected.std(axis=1)
+    assert np.median(errors) < 0.03
+    assert np.median(errors[-50:]) < 0.03
+    for ours, theirs in zip(routes, true_routes, strict=True):
+        assert (np.sort(ours) == np.sort(theirs)).mean() > 0.95
+
+
+@pytest.mark.parametrize("isa", ISAS, ids=str)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_token_s_logits_depend_on_neither_batch_nor_threads(made, isa, family):
+    ids, bundle = tiny.tokens(530), made("bundle", family)
+    together = on_cpu(bundle, isa, threads=1).score(ids)[0]
+    stepwise = on_cpu(bundle, isa, threads=3)
+    for length in [1, 2, 4, 7, 11, 16, 22, 29, 40, 255, 256, 257, 258, 530, 33]:
+        np.testing.assert_array_equal(stepwise.next_logits(ids[:length])[0], together[length - 1])
+
+
+def test_wide_heads_and_many_experts(tmp_path):
+    shape = {"head_dim": 128, "num_experts": 70, "num_experts_per_tok": 9, "num_attention_heads": 14}
+    original = tiny.make_model("qwen3_moe", **shape, vocab_size=5000, hidden_size=200, norm_topk_prob=True)
+    stages.quantize(str(tiny.save(original, tmp_path / "original")), tmp_path / "quantised", "rtn")
+    ids = tiny.tokens(70)
+    expected = moeedge.load(tmp_path / "quantised", backend="reference").logits(ids)
+    logits = moeedge.load(tmp_path / "quantised").logits(ids)
+    assert np.median((logits - expected).std(axis=1) / expected.std(axis=1)) < 0.06
+
+
+def test_the_residual_may_pass_the_range_of_fp16(tmp_path):
+    original = tiny.make_model("granitemoe", embedding_multiplier=3e6, residual_multiplier=4e5)
+    stages.quantize(str(tiny.save(original, tmp_path / "original")), tmp_path / "quantised", "rtn", bits=8)
+    ids = tiny.tokens(30)
+    expected = moeedge.load(tmp_path / "original", backend="reference").logits(ids)
+    assert tiny.divergence(expected, moeedge.load(tmp_path / "quantised").logits(ids)).median() < 0.01
+
+
+@pytest.mark.parametrize("isa", ISAS, ids=str)
+def test_an_overflow_raises(tmp_path, isa):
+    original = tiny.make_model("granitemoe")
+    original.model.layers[0].self_attn.v_proj.weight.mul_(1e7)  # Too large for the FP16 cache.
+    quantised = stages.quantize(
+        str(tiny.save(original, tmp_path / "original")), tmp_path / "quantised", "rtn"
+    )
+    with pytest.raises(MoeEdgeError, match="not finite"):
+        on_cpu(stages.build(quantised, tmp_path / "bundle").path, isa).score(tiny.tokens(20))
+
+
+def test_a_wrong_kernel_fails_the_self_check(made, monkeypatch):
+    class Faulty(Isa):
+        name = "faulty"
+
+        def start_word(self, first_pairs, second_pairs):
+            return super().start_word(first_pairs, second_pairs * 0)
+
+    monkeypatch.setattr("moeedge.backends.cpu.backend.choose_isa", Faulty)
+    with pytest.raises(MoeEdgeError, match=r"self-check.*faulty"):
+        moeedge.load(made("bundle"))
+
+
+def test_an_isa_can_be_forced_and_is_named(made, monkeypatch):
+    monkeypatch.setenv("MOEEDGE_CPU_ISA", "Portable")
+    assert moeedge.load(made("bundle"), threads=1).backend == "cpu (portable, 1 thread)"
+    monkeypatch.setenv("MOEEDGE_CPU_ISA", "mmx")
+    with pytest.raises(MoeEdgeError, match=r"mmx.*portable"):
+        moeedge.load(made("bundle"))
+
+
+@pytest.mark.skipif(not llvm.get_process_triple().startswith("x86_64"), reason="compiles for x86-64")
+def test_vnni_compiles_to_its_own_instruction():
+    machine = compiler.target_machine(Avx512Vnni())
+    assembly = machine.emit_assembly(compiler.optimise(compiler.emit_kernels(Avx512Vnni()), machine))
+    assert re.search(r"vpdpbusd\s.*zmm", assembly)
+
+
+def test_an_expert_is_one_aligned_run_of_bytes(made):
+    manifest, names = Folder(made("bundle")).manifest, LayerNames(1)
+    in_file = regions(manifest, 1)
+    for expert in range(manifest.spec.layers[1].bank.experts):
+        gate_up, down = in_file[names.gate_up(expert)], in_file[names.down(expert)]
+        assert gate_up.offset % PAGE_BYTES == 0
+        assert down.offset == gate_up.offset + gate_up.size
+
+
+def test_a_damaged_kernel_cache_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOEEDGE_CACHE", str(tmp_path))
+    compiler.load_kernels(Isa())
+    [cached] = (tmp_path / "kernels").iterdir()
+    whole = cached.read_bytes()
+    cached.write_bytes(whole[:-1000])
+    compiler.load_kernels(Isa())
+    assert cached.read_bytes() == whole
+
+
+def test_threads_end_with_the_model(made):
+    gc.collect()
+    before = threading.active_count()
+    model = moeedge.load(made("bundle"), threads=4)
+    assert threading.active_count() == before + 3
+    del model
+    gc.collect()
+    assert threading.active_count() == before

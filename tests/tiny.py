@@ -1,0 +1,105 @@
+"""Tiny random checkpoints, written by transformers."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+VOCAB = 333
+SPECIAL = ["<|end|>", "<|turn|>", "<|done|>"]
+TEMPLATE = (
+    "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|done|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+TEXT = (
+    "The river rises in the hills and reaches the sea after 120 miles. 河流入海。 def area(r): return 3.14 * r * r\n"
+    "Its banks are lined with willows, and herons fish in the shallows. Ça coûte 5 €. Where does it end? "
+)
+
+# No width is a multiple of the group size, and no multiplier is 1.
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 700,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5000.0},
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+}
+FAMILIES = {
+    "granitemoe": {
+        "intermediate_size": 40,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 1.5,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_moe": {
+        "num_hidden_layers": 3,
+        "intermediate_size": 100,
+        "moe_intermediate_size": 70,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "head_dim": 34,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": False,
+        "tie_word_embeddings": False,
+    },
+    "llama": {"intermediate_size": 136, "tie_word_embeddings": False},
+}
+
+
+def make_model(family, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.uniform_(0.5, 1.5)
+        else:
+            weight.normal_(0, (0.3 if "embed" in name else weight.shape[-1] ** -0.5))
+    return model
+
+
+def make_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([TEXT.encode("ascii", "ignore").decode()], trainer)
+    return tokenizer
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    make_tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": TEMPLATE, "eos_token": "<|done|>"})
+    )
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def tokens(count, seed=0):
+    return torch.randint(
+        len(SPECIAL), VOCAB, (count,), generator=torch.Generator().manual_seed(seed)
+    ).tolist()
+
+
+def divergence(truth, guess):
+    """Each token's KL."""
+    truth, guess = (torch.as_tensor(logits).double().log_softmax(1) for logits in (truth, guess))
+    return (truth.exp() * (truth - guess)).sum(1)
