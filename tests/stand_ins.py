@@ -2,7 +2,6 @@
 
 import pytest
 
-from moeedge.backends.cpu.emit import I32
 from moeedge.backends.cpu.isa import FASTEST_FIRST, Avx512Vnni, Isa, runs_here
 
 
@@ -13,10 +12,11 @@ class EmulatedVnni(Isa):
     lanes, tile_sizes, wide_sums = Avx512Vnni.lanes, Avx512Vnni.tile_sizes, Avx512Vnni.wide_sums
     features = ("avx2",) if runs_here(FASTEST_FIRST[1]) else ()
 
-    def dot(self, sums, unsigned, signed):
-        for shift in (0, 8, 16, 24):
-            sums += (unsigned.view(I32) >> shift & 0xFF) * (signed.view(I32) << 24 - shift).shift_signed(24)
-        return sums
+    def dot(self, sums, planes, inputs):
+        def products(plane):
+            return sum((plane >> shift & 0xFF) * (inputs << 24 - shift).shift_signed(24) for shift in (0, 8, 16, 24))
+
+        return [total + products(plane) for total, plane in zip(sums, planes, strict=True)]
 
 
 ISAS = [*FASTEST_FIRST, EmulatedVnni()]

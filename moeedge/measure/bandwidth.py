@@ -26,7 +26,7 @@ class BandwidthProbe:
         team = Threads(load_kernels(choose_isa()), threads, scratch_floats=1)
         self._heap, memory = (
             Heap(),
-            {"words": self._words, "count": len(self._words), "checksums": self._checksums},
+            {"data": self._words, "count": len(self._words), "checksums": self._checksums},
         )
         self._patterns = [
             team.link([(Stream, self._heap.pack(Stream, streams=streams, ahead=ahead, **memory))])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -52,10 +53,11 @@ class Isa:
         """A lane that already holds these sums, for its first two bytes and its last two."""
         return first_pairs + second_pairs if self.wide_sums else first_pairs & 0xFFFF | second_pairs << 16
 
-    def dot(self, sums: Value, unsigned: Value, signed: Value) -> Value:
-        weights, inputs = unsigned.view(I16), signed.view(I16)
-        low, high = (weights & 0xFF) * (inputs << 8).shift_signed(8), (weights >> 8) * inputs.shift_signed(8)
-        return (sums.view(I16) + low + high).view(I32)
+    def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
+        """Adds each plane of unsigned bytes, times the signed bytes of the inputs, to its sums."""
+        even, odd = (inputs.view(I16) << 8).shift_signed(8), inputs.view(I16).shift_signed(8)
+        pairs = [(plane.view(I16) & 0xFF) * even + (plane.view(I16) >> 8) * odd for plane in planes]
+        return [(total.view(I16) + pair).view(I32) for total, pair in zip(sums, pairs, strict=True)]
 
     def total(self, sums: Value) -> Value:
         return sums if self.wide_sums else (sums << 16).shift_signed(16) + sums.shift_signed(16)
@@ -75,21 +77,23 @@ class Isa:
         """Tells the processor that this thread is only waiting."""
 
 
+def _pin(value: Value) -> Value:
+    """An empty asm, which keeps x86 instructions in the order written. Left alone, LLVM regroups a chain
+    of additions and runs out of registers; and two products before their two additions is 8% faster."""
+    signature = ir.FunctionType(value.ir.type, [value.ir.type])
+    return Value(builder().asm(signature, "", "=x,0", [value.ir], side_effect=True))
+
+
 class Avx2(Isa):
     name = "avx2"
     features: tuple[str, ...] = ("avx2", "fma", "f16c")
     lanes = 8
     tile_sizes: tuple[int, ...] = (1, 2, 3, 4, 5, 6)
 
-    def dot(self, sums: Value, unsigned: Value, signed: Value) -> Value:
-        pairs = intrinsic(
-            "llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), unsigned.view(I8).ir, signed.view(I8).ir
-        )
-        # LLVM would regroup a chain of additions and run out of registers. An empty asm hides the chain.
-        added = (sums.view(I16) + Value(pairs)).ir
-        return Value(
-            builder().asm(ir.FunctionType(added.type, [added.type]), "", "=x,0", [added], True)
-        ).view(I32)
+    def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
+        name, result = "llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16)
+        pairs = [_pin(Value(intrinsic(name, result, plane.view(I8).ir, inputs.view(I8).ir))) for plane in planes]
+        return [_pin(total.view(I16) + pair).view(I32) for total, pair in zip(sums, pairs, strict=True)]
 
     def total(self, sums: Value) -> Value:
         ones = constant(1, I16, 16)
@@ -112,9 +116,10 @@ class Avx512Vnni(Avx2):
     tile_sizes = (1, 2, 4, 8, 12)
     wide_sums = True
 
-    def dot(self, sums: Value, unsigned: Value, signed: Value) -> Value:
-        operands = (operand.view(I32).ir for operand in (sums, unsigned, signed))
-        return Value(intrinsic("llvm.x86.avx512.vpdpbusd.512", vector(I32, 16), *operands))
+    def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
+        name, result = "llvm.x86.avx512.vpdpbusd.512", vector(I32, 16)
+        operands = zip(sums, planes, strict=True)
+        return [Value(intrinsic(name, result, total.ir, plane.ir, inputs.ir)) for total, plane in operands]
 
     def total(self, sums: Value) -> Value:
         return sums

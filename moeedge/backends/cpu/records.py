@@ -72,17 +72,27 @@ def aligned_zeros(
 
 
 class Heap:
-    """Packs records, and keeps alive everything that they point to."""
+    """Packs records, and keeps alive everything that they point to.
+
+    Records lie one after another, in the order that a program reads them, so they can be prefetched.
+    """
+
+    _BLOCK_WORDS = 1 << 15
 
     def __init__(self) -> None:
         self._kept: list[NDArray[Any]] = []
+        self._free: Packed = np.empty(0, np.int64)
 
     def pack(self, kind: type[Record], **contents: Content) -> Packed:
         return self.pack_array(kind, [contents])
 
     def pack_array(self, kind: type[Record], records: Sequence[Mapping[str, Content]]) -> Packed:
-        packed = np.array([self._word(each[name]) for each in records for name in kind.fields], np.int64)
-        self._kept.append(packed)
+        words = [self._word(each[name]) for each in records for name in kind.fields]
+        if len(words) > len(self._free):
+            self._free = np.empty(max(len(words), self._BLOCK_WORDS), np.int64)
+            self._kept.append(self._free)
+        packed, self._free = self._free[: len(words)], self._free[len(words) :]
+        packed[:] = words
         return packed
 
     def _word(self, content: Content) -> int:

@@ -24,16 +24,25 @@ from moeedge.store.weights import GROUP
 
 
 class InputGroup:
-    """One group of one tile: each slot's codes, then each slot's start word, then each slot's scale."""
+    """One group of one tile. For each slot: its codes, the word that starts its sums, and its scale."""
+
+    SLOT_BYTES = GROUP + 8
 
     def __init__(self, isa: Isa, inputs: Pointer, index: Index) -> None:
-        self.codes = inputs + index * self.size(isa)
-        self.starts = (self.codes + isa.tile * GROUP).view(I32)
-        self.scales = (self.starts + isa.tile).view(F32)
+        self._start = inputs + index * self.size(isa)
 
-    @staticmethod
-    def size(isa: Isa) -> int:
-        return isa.tile * (GROUP + 8)
+    @classmethod
+    def size(cls, isa: Isa) -> int:
+        return isa.tile * cls.SLOT_BYTES
+
+    def codes(self, slot: Index) -> Pointer:
+        return self._start + slot * self.SLOT_BYTES
+
+    def start_word(self, slot: Index) -> Pointer:
+        return (self.codes(slot) + GROUP).view(I32)
+
+    def scale(self, slot: Index) -> Pointer:
+        return (self.start_word(slot) + 1).view(F32)
 
 
 def store_group(isa: Isa, x: Value, into: InputGroup, slot: Value) -> None:
@@ -41,12 +50,12 @@ def store_group(isa: Isa, x: Value, into: InputGroup, slot: Value) -> None:
     # Compared as integers, a NaN is the largest, so it reaches the scale and then the logits.
     peak = (x.view(I32) & 0x7FFFFFFF).fold(maximum).view(F32)
     rounded = fma(x, 127.0 / maximum(peak, 1e-30), ROUNDER).view(I32)
-    into.codes[slot * GROUP] = rounded.to(I8)
-    into.scales[slot] = peak * (1 / 127)
+    into.codes(slot)[0] = rounded.to(I8)
+    into.scale(slot)[0] = peak * (1 / 127)
     # INT4 weights are stored 8 too high, so each sum starts that much too low.
     offsets = (rounded.fold(lanes=4) << 16).shift_signed(16) * -8
     first, second, third, fourth = (offsets.pick([lane]) for lane in range(4))
-    into.starts[slot] = isa.start_word(first + second, third + fourth)
+    into.start_word(slot)[0] = isa.start_word(first + second, third + fourth)
 
 
 def _hadamard(x: Value) -> Value:

@@ -26,7 +26,7 @@ from moeedge.store.weights import GROUP
 STRIP = 4 * PANEL  # The most rows in one call, and the stride of its products.
 
 _STEPS = GROUP // 4
-_GROUPS_AHEAD = 1
+_GROUPS_AHEAD, _INPUTS_AHEAD = 1, 2
 
 
 @subroutine
@@ -67,6 +67,8 @@ def _multiply_strip(
     # Panels take turns, as several streams at once draw more from memory than one.
     for group in loop(groups):
         tile = InputGroup(isa, inputs, group)
+        for at in range(0, slots * InputGroup.SLOT_BYTES + CACHE_LINE - 8, CACHE_LINE):
+            (InputGroup(isa, inputs, group + _INPUTS_AHEAD).codes(0) + at).prefetch()
         later = group + _GROUPS_AHEAD
         choices = weights + later * size, upcoming + (later - groups) * size
         ahead = Pointer(builder().select((later < groups).ir, *(choice.ir for choice in choices)), I8)
@@ -101,10 +103,10 @@ def _multiply_group(
             for slot in range(slots):
                 total = isa.total(sums[slot][half])
                 if by_nibbles:
-                    total += (isa.total(sums[slot][1]) << 4) - isa.total(tile.starts[slot].splat(isa.lanes))
+                    total += (isa.total(sums[slot][1]) << 4) - isa.total(tile.start_word(slot)[0].splat(isa.lanes))
                 at = first + slot * STRIP
                 products[at] = fma(
-                    total.to(F32) * tile.scales[slot], weight_scales, products.load(at, isa.lanes)
+                    total.to(F32) * tile.scale(slot)[0], weight_scales, products.load(at, isa.lanes)
                 )
 
 
@@ -113,9 +115,9 @@ def _sums(
 ) -> list[list[Value]]:
     """[slot][plane], where the planes are the low and high nibbles, or two sets of INT8 rows."""
     whole_bytes = bits == 8 and isa.wide_sums
-    starts = [(tile.starts[slot] * (16 if whole_bytes else 1)).splat(isa.lanes) for slot in range(slots)]
+    starts = [(tile.start_word(slot)[0] * (16 if whole_bytes else 1)).splat(isa.lanes) for slot in range(slots)]
     sums = [[start, start] for start in starts]
-    words, quads = codes.view(I32), tile.codes.view(I32)
+    words = codes.view(I32)
     for step in range(_STEPS):
         for line in lines_ahead[step::_STEPS]:
             line.prefetch()
@@ -126,8 +128,6 @@ def _sums(
         else:
             planes = packed & 0x0F0F0F0F, packed >> 4 & 0x0F0F0F0F
         for slot in range(slots):
-            quad = quads[slot * _STEPS + step].splat(isa.lanes)
-            sums[slot] = [
-                isa.dot(total, plane, quad) for total, plane in zip(sums[slot], planes, strict=True)
-            ]
+            quad = tile.codes(slot).view(I32)[step].splat(isa.lanes)
+            sums[slot] = isa.dot(sums[slot], planes, quad)
     return sums

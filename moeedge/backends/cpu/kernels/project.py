@@ -43,7 +43,7 @@ class Product(Record):
         matrix, starts = self.matrix(segment), self.plan.segment_starts
         for tile in loop(starts[segment + 1], start=starts[segment]):
             inputs, count = (
-                InputGroup(isa, self.inputs, tile * matrix.groups).codes,
+                InputGroup(isa, self.inputs, tile * matrix.groups).codes(0),
                 self.plan.tile_counts[tile],
             )
             multiply(

@@ -12,7 +12,7 @@ _LINE_WORDS, _TURN_WORDS = 16, 64
 
 
 class Stream(Kernel):
-    words = pointer(I32)
+    data = pointer(I32)
     count = integer()
     streams = integer()  # That each thread reads by turns. A power of two.
     ahead = integer()  # Words to prefetch ahead, or 0 to leave it to the processor.
@@ -22,7 +22,7 @@ class Stream(Kernel):
         return self.count // TASK_WORDS
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        words, streams, ahead = self.words + task * TASK_WORDS, self.streams, self.ahead
+        words, streams, ahead = self.data + task * TASK_WORDS, self.streams, self.ahead
         length, total = constant(TASK_WORDS) // streams, Variable(constant(0, I32, _LINE_WORDS))
         for at in loop(length, step=_TURN_WORDS):
             for stream in loop(streams):
