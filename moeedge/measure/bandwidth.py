@@ -11,7 +11,7 @@ from moeedge.backends.cpu.compiler import load_kernels
 from moeedge.backends.cpu.isa import choose_isa
 from moeedge.backends.cpu.kernels.stream import TASK_WORDS, Stream
 from moeedge.backends.cpu.records import Heap
-from moeedge.backends.cpu.threads import Threads
+from moeedge.backends.cpu.threads import Call, Threads
 
 _STREAMS, _WORDS_AHEAD = (1, 2, 4, 8), (0, 256, 512)
 
@@ -29,7 +29,7 @@ class BandwidthProbe:
             {"data": self._words, "count": len(self._words), "checksums": self._checksums},
         )
         self._patterns = [
-            team.link([(Stream, self._heap.pack(Stream, streams=streams, ahead=ahead, **memory))])
+            team.link([Call(Stream, self._heap.pack(Stream, streams=streams, ahead=ahead, **memory))])
             for streams, ahead in product(_STREAMS, _WORDS_AHEAD)
         ]
 

@@ -37,15 +37,14 @@ class Sampler:
 def candidates(
     logits: NDArray[np.float32], settings: Settings
 ) -> tuple[NDArray[np.intp] | None, NDArray[np.float32]]:
-    """The tokens that pass the filters (None for all), and their odds against the likeliest."""
+    """The tokens that pass the filters (None for all), and their odds against the likeliest. In place."""
     tokens = None
     if 0 < settings.top_k < len(logits):
         tokens = np.flatnonzero(logits >= np.partition(logits, -settings.top_k)[-settings.top_k])
         logits = logits[tokens]
-    # The floor keeps clear of subnormal numbers, which are slow.
-    weights = np.exp(
-        np.maximum((logits - logits.max()) * np.float32(1 / max(settings.temperature, 1e-9)), -80)
-    )
+    logits -= logits.max()
+    logits *= 1 / max(settings.temperature, 1e-9)
+    weights = np.exp(logits.clip(-80, 0, out=logits), out=logits)  # Any lower would be subnormal, and slow.
     floor = max(settings.min_p, _nucleus_floor(weights, settings.top_p))
     if not floor:
         return tokens, weights

@@ -74,7 +74,7 @@ class Recorder:
         regions = [self._weights.regions[name] for name in matrices]
         target = self.rows("projected", sum(region.rows for region in regions))
         product = self._prepare(x, matrices, self._to_all(len(matrices)), normalise=True)
-        self._call(Project, product=product, target=self._pack(target))
+        self._call(Project, matrices, product=product, target=self._pack(target))
         parts = np.split(target, np.cumsum([region.rows for region in regions[:-1]]), axis=1)
         return [part[:, : region.weight.shape[0]] for part, region in zip(parts, regions, strict=True)]
 
@@ -113,7 +113,7 @@ class Recorder:
         return mixed
 
     def add_linear(self, residual: Floats, x: Floats, matrix: str) -> Floats:
-        return self._accumulate(residual, self._prepare(x, [matrix], self._to_all(1), normalise=False))
+        return self._accumulate(residual, self._prepare(x, [matrix], self._to_all(1), normalise=False), [matrix])
 
     def route(self, x: Floats, bank: Bank, names: LayerNames) -> Routing:
         assert bank.router
@@ -167,9 +167,9 @@ class Recorder:
         self._call(Prepare, source=self._pack(x), eps=self._eps(normalise), **product)
         return self._heap.pack(Product, **product)
 
-    def _accumulate(self, residual: Floats, product: Packed) -> Floats:
+    def _accumulate(self, residual: Floats, product: Packed, reads: Sequence[str] = ()) -> Floats:
         columns = STRIP if residual.shape[1] >= 4 * STRIP * self._threads else GROUP
-        self._call(Accumulate, product=product, target=self._pack(residual), columns=columns)
+        self._call(Accumulate, reads, product=product, target=self._pack(residual), columns=columns)
         return residual
 
     def _to_all(self, matrices: int) -> Routing:
@@ -215,8 +215,9 @@ class Recorder:
     def _eps(self, normalise: bool) -> float:
         return max(float(self._spec.norm_eps), 1e-37) if normalise else 0.0
 
-    def _call(self, kernel: type[Kernel], **arguments: Content) -> None:
-        self._calls.append((kernel, self._heap.pack(kernel, **arguments)))
+    def _call(self, kernel: type[Kernel], reads: Sequence[str] = (), /, **arguments: Content) -> None:
+        weights = self._weights.span(reads) if reads else None
+        self._calls.append(Call(kernel, self._heap.pack(kernel, **arguments), weights))
 
     @staticmethod
     def _new_buffer(purpose: str, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

@@ -8,16 +8,25 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 
+from functools import cache
+from typing import NamedTuple
+
 import numpy as np
 import psutil
+from numpy.typing import NDArray
 
 from moeedge.backends.cpu.compiler import Library
 from moeedge.backends.cpu.kernels.base import Kernel
-from moeedge.backends.cpu.kernels.schedule import SPACING, Program, Step, Team
-from moeedge.backends.cpu.records import Heap, Packed, aligned_zeros
+from moeedge.backends.cpu.kernels.schedule import SPACING, STEPS_AHEAD, Program, Step, Team
+from moeedge.backends.cpu.records import Content, Heap, Packed, aligned_zeros
 from moeedge.store.weights import round_up
 
-Call = tuple[type[Kernel], Packed]
+
+class Call(NamedTuple):
+    kernel: type[Kernel]
+    arguments: Packed
+    weights: NDArray[np.uint8] | None = None  # Those that it reads whatever the tokens are.
+
 
 # Polls before a helper sleeps: a few milliseconds, which outlasts the sampling between two tokens.
 _PATIENCE = 100_000
@@ -33,13 +42,12 @@ class Threads:
     def __init__(self, library: Library, count: int, scratch_floats: int) -> None:
         self._library, self._heap = library, Heap()
         scratch = aligned_zeros((count, round_up(scratch_floats, 1024)), np.float32)
-        counters = aligned_zeros((count + 2, SPACING), np.int64, 8 * SPACING)
+        counters = aligned_zeros((count + 1, SPACING), np.int64, 8 * SPACING)
         team = self._heap.pack(
             Team,
             threads=count,
-            current=counters[0],
-            unfinished=counters[1],
-            runs=counters[2:],
+            unfinished=counters[0],
+            runs=counters[1:],
             scratch=scratch,
             scratch_stride=scratch.shape[1],
         )
@@ -50,17 +58,14 @@ class Threads:
 
     def link(self, calls: Sequence[Call]) -> Callable[[], None]:
         """A function that runs these kernels, in order. The caller keeps their arguments alive."""
-        functions = {
-            kernel: {
-                "count_tasks": self._library.address(f"{kernel.__name__}.tasks"),
-                "run_task": self._library.address(f"{kernel.__name__}.run"),
-            }
-            for kernel in {kernel for kernel, _ in calls}
-        }
-        steps = self._heap.pack_array(
-            Step, [{**functions[kernel], "arguments": packed} for kernel, packed in calls]
-        )
-        program = self._heap.pack(Program, steps=steps, length=len(calls)).ctypes.data
+        address = cache(self._library.address)
+        steps: list[dict[str, Content]] = [dict.fromkeys(Step.fields, 0)] * STEPS_AHEAD
+        upcoming = np.empty(0, np.uint8)
+        for kernel, arguments, weights in reversed(calls):
+            functions = {"count_tasks": address(f"{kernel.__name__}.tasks"), "run_task": address(f"{kernel.__name__}.run")}
+            steps.append({**functions, "arguments": arguments, "upcoming": upcoming, "upcoming_bytes": len(upcoming)})
+            upcoming = upcoming if weights is None else weights
+        program = self._heap.pack(Program, steps=self._heap.pack_array(Step, steps[::-1]), length=len(calls)).ctypes.data
 
         def run() -> None:
             for helper in self._helpers:
