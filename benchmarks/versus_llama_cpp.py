@@ -52,7 +52,7 @@ def time_moeedge(model: moeedge.Model, case: Case, random: np.random.Generator) 
 
 def time_llama_cpp(program: Path, gguf: Path, case: Case, threads: int) -> float:
     options = {"-m": gguf, "-t": threads, "-p": case.prompt, "-n": case.answer, "-d": case.depth}
-    command = [program.absolute(), *(str(word) for pair in options.items() for word in pair)]
+    command = [str(program.absolute()), *(str(word) for pair in options.items() for word in pair)]
     finished = subprocess.run([*command, "-fa", "1", "-r", "1", "-o", "json"], capture_output=True, text=True)
     if finished.returncode:
         raise SystemExit(f"llama-bench failed on {gguf}:\n{finished.stderr}")

@@ -45,7 +45,7 @@ def _load_cpu(model: str, threads: int | None, context: int | None) -> Model:
         backend = CpuBackend(bundle, context=context, threads=threads)
     except MemoryError:
         raise MoeEdgeError(
-            f"There is not enough memory for {model} with a context of {context:,} tokens. Set a smaller context."
+            f"{model} does not fit in memory with a context of {context:,} tokens. Set a smaller context."
         ) from None
     loaded = Model(backend, bundle.read_tokenizer(), bundle.manifest.text)
     check_bundle(bundle, loaded.context)

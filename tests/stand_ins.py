@@ -14,7 +14,9 @@ class EmulatedVnni(Isa):
 
     def dot(self, sums, planes, inputs):
         def products(plane):
-            return sum((plane >> shift & 0xFF) * (inputs << 24 - shift).shift_signed(24) for shift in (0, 8, 16, 24))
+            return sum(
+                (plane >> shift & 0xFF) * (inputs << 24 - shift).shift_signed(24) for shift in (0, 8, 16, 24)
+            )
 
         return [total + products(plane) for total, plane in zip(sums, planes, strict=True)]
 

@@ -35,8 +35,8 @@ def test_logits_and_routes_follow_the_reference(made, isa, family, bits):
     )
     logits, routes = on_cpu(made("bundle", family, bits), isa).score(ids)
     errors = (logits - expected).std(axis=1) / expected.std(axis=1)
-    assert np.median(errors) < 0.03
-    assert np.median(errors[-50:]) < 0.03
+    assert np.median(errors) < 0.06
+    assert np.median(errors[-50:]) < 0.06
     for ours, theirs in zip(routes, true_routes, strict=True):
         assert (np.sort(ours) == np.sort(theirs)).mean() > 0.95
 

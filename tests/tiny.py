@@ -13,7 +13,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 TEXT = (
-    "The river rises in the hills and reaches the sea after 120 miles. 河流入海。 def area(r): return 3.14 * r * r\n"
+    "The river rises in the hills and reaches the sea after 120 miles. 河流入海。 "
+    "def area(r): return 3.14 * r * r\n"
     "Its banks are lined with willows, and herons fish in the shallows. Ça coûte 5 €. Where does it end? "
 )
 
@@ -38,7 +39,7 @@ FAMILIES = {
         "embedding_multiplier": 3.0,
         "residual_multiplier": 0.4,
         "attention_multiplier": 0.2,
-        "logits_scaling": 1.5,
+        "logits_scaling": 0.3,
         "tie_word_embeddings": True,
     },
     "qwen3_moe": {
@@ -59,12 +60,13 @@ FAMILIES = {
 def make_model(family, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    model.eval().requires_grad_(False)
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.uniform_(0.5, 1.5)
         else:
-            weight.normal_(0, (0.3 if "embed" in name else weight.shape[-1] ** -0.5))
+            weight.normal_(0, (0.05 if "embed" in name else weight.shape[-1] ** -0.5))
     return model
 
 

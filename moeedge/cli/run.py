@@ -126,6 +126,7 @@ def _answer(arguments: Namespace, model: Model, generation: Generation) -> str:
     if rate:
         summary += f" at {rate:,.1f} tokens/s, {bandwidth:,.1f} GB/s"
     if timing.prefill_tokens:
-        summary += f"; prompt {timing.prefill_tokens:,} tokens at {timing.prefill_tokens / timing.prefill_seconds:,.0f} tokens/s"
+        prefill_rate = timing.prefill_tokens / timing.prefill_seconds
+        summary += f"; prompt {timing.prefill_tokens:,} tokens at {prefill_rate:,.0f} tokens/s"
     say(summary + (f", {timing.cached_tokens:,} more from the cache" if timing.cached_tokens else ""))
     return text

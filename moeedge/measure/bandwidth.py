@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import product
 from time import perf_counter
 
@@ -24,12 +25,12 @@ class BandwidthProbe:
         self._checksums = np.zeros(len(self._words) // TASK_WORDS, np.uint32)
         self._expected = self._words.sum(dtype=np.uint32)
         team = Threads(load_kernels(choose_isa()), threads, scratch_floats=1)
-        self._heap, memory = (
-            Heap(),
-            {"data": self._words, "count": len(self._words), "checksums": self._checksums},
+        self._heap = Heap()
+        pack = partial(
+            self._heap.pack, Stream, data=self._words, count=len(self._words), checksums=self._checksums
         )
         self._patterns = [
-            team.link([Call(Stream, self._heap.pack(Stream, streams=streams, ahead=ahead, **memory))])
+            team.link([Call(Stream, pack(streams=streams, ahead=ahead))])
             for streams, ahead in product(_STREAMS, _WORDS_AHEAD)
         ]
 

@@ -95,7 +95,7 @@ class _Watcher(Reference):
         return output
 
     def feed_starved(self) -> None:
-        """An expert's hidden units are its own, so only running it can give its down projection statistics."""
+        """An expert's hidden units are its own, so its down projection's statistics need it to run."""
         seen = self._seen
         for expert in seen.starved_experts():
             gate = torch.full((len(seen.bank_inputs), 1), 1 / seen.bank.active)

@@ -57,7 +57,7 @@ def choose_input_scale(energy: Tensor, hessian: Tensor | None) -> Tensor:
 def _batches(jobs: list[Job]) -> Iterator[list[Job]]:
     alike: dict[object, list[Job]] = defaultdict(list)
     for job in jobs:
-        alike[job.weight.shape, job.bits].append(job)
+        alike[job.weight.shape, job.bits, job.hessian is None].append(job)
     for group in alike.values():
         outputs, inputs = group[0].weight.shape
         size = max(1, _BATCH_VALUES // (max(outputs, inputs) * inputs))

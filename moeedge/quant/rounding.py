@@ -43,7 +43,7 @@ def _best_clipped(groups: Tensor, widest: Tensor) -> Tensor:
 
 
 def round_nearest(weight: Tensor, steps: Tensor, bits: int) -> Tensor:
-    scaled = weight.unflatten(1, (steps.shape[1], -1)) / steps.float()[:, :, None]
+    scaled: Tensor = weight.unflatten(1, (steps.shape[1], -1)) / steps.float()[:, :, None]
     return scaled.round_().clamp_(*code_range(bits)).flatten(1).to(torch.int8)
 
 

@@ -56,7 +56,7 @@ def _expected_errors(scales: Tensor, energy: Tensor, hessian: Tensor) -> Tensor:
     blocks = torch.stack([padded[at : at + GROUP, at : at + GROUP] for at in range(0, len(padded), GROUP)])
     rotation = (_HADAMARD / groups[:, :, None, :]).double()
     pivots = torch.linalg.cholesky(damp(rotation @ blocks @ rotation.mT)).diagonal(dim1=-2, dim2=-1)
-    return (noise * pivots.square().sum(2)).sum(1)
+    return torch.sum(noise * pivots.square().sum(2), dim=1)
 
 
 def damp(hessians: Tensor, share: float = 0.01) -> Tensor:

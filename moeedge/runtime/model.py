@@ -57,7 +57,10 @@ class Model:
         return Generation(self.context, tokens, settings, stream, self._text.stop_tokens)
 
     def _checked(self, token_ids: Sequence[int], room: int) -> list[int]:
-        ids = np.asarray(token_ids)
+        try:
+            ids = np.asarray(token_ids)
+        except ValueError:  # Lists of unequal lengths, which the check below then refuses.
+            ids = np.array(token_ids, object)
         if not ids.size:
             raise MoeEdgeError("The prompt is empty. Give at least one token.")
         if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self.spec.vocab:

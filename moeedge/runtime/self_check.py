@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from moeedge.errors import MoeEdgeError
 from moeedge.runtime.context import Context
 from moeedge.store.folder import SELF_CHECK, Folder
@@ -19,6 +17,6 @@ def check_bundle(bundle: Folder, context: Context) -> None:
     # A near tie in a router can move one token a long way, so most of them must agree, and not all.
     if (errors <= _TOLERANCE * expected.std(axis=1)).mean() < 0.5:
         raise MoeEdgeError(
-            f"{bundle.path} failed its self-check: {context.backend.description} gives the wrong logits here. "
-            "Build the bundle again. If that fails too, set MOEEDGE_CPU_ISA=portable and report the fault."
+            f"{bundle.path} failed its self-check: {context.backend.description} gives wrong logits here. "
+            "Build the bundle again. If that fails too, set MOEEDGE_CPU_ISA=portable and report it."
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from moeedge.errors import MoeEdgeError
 from moeedge.model.files import read_json
@@ -55,7 +55,7 @@ class Manifest(Frozen, frozen=True, kw_only=True):
     recipe: Recipe
     int8: frozenset[str]  # Every other matrix is INT4.
     backends: tuple[str, ...] = ()
-    files: dict[str, FileEntry] = {}
+    files: dict[str, FileEntry] = field(default_factory=dict)
 
 
 class _Versioned(Struct):

@@ -86,7 +86,7 @@ def from_tensors(tensors: dict[str, NDArray[Any]], name: str) -> Stored:
 
 def _pack_nibbles(codes: NDArray[np.int8]) -> NDArray[np.uint8]:
     pairs = np.ascontiguousarray(codes).view("<u2")
-    return (pairs & 0x0F | pairs >> 4 & 0xF0).astype(np.uint8)
+    return np.asarray(pairs & 0x0F | pairs >> 4 & 0xF0, np.uint8)
 
 
 def _unpack_nibbles(packed: NDArray[np.uint8]) -> NDArray[np.int8]:

@@ -92,7 +92,9 @@ class Avx2(Isa):
 
     def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
         name, result = "llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16)
-        pairs = [_pin(Value(intrinsic(name, result, plane.view(I8).ir, inputs.view(I8).ir))) for plane in planes]
+        pairs = [
+            _pin(Value(intrinsic(name, result, plane.view(I8).ir, inputs.view(I8).ir))) for plane in planes
+        ]
         return [_pin(total.view(I16) + pair).view(I32) for total, pair in zip(sums, pairs, strict=True)]
 
     def total(self, sums: Value) -> Value:

@@ -54,7 +54,7 @@ def _panels(matrix: Matrix, region: Region) -> NDArray[np.uint8]:
     """[panel, group]: sixteen steps, each with four inputs of every row, and then the scales."""
     groups = region.columns // GROUP
     codes = _order_rows(matrix.codes, region).view(np.uint8) + np.uint8(1 << matrix.bits - 1)
-    steps = codes.view(np.uint32).reshape(-1, PANEL, groups, GROUP // 4)
+    steps: NDArray[Any] = codes.view(np.uint32).reshape(-1, PANEL, groups, GROUP // 4)
     if matrix.bits == 4:
         steps = steps[:, : PANEL // 2] | steps[:, PANEL // 2 :] << 4
     scales = _order_rows(np.broadcast_to(matrix.scales, (len(matrix.scales), groups)), region)

@@ -113,7 +113,9 @@ class Recorder:
         return mixed
 
     def add_linear(self, residual: Floats, x: Floats, matrix: str) -> Floats:
-        return self._accumulate(residual, self._prepare(x, [matrix], self._to_all(1), normalise=False), [matrix])
+        return self._accumulate(
+            residual, self._prepare(x, [matrix], self._to_all(1), normalise=False), [matrix]
+        )
 
     def route(self, x: Floats, bank: Bank, names: LayerNames) -> Routing:
         assert bank.router
@@ -146,7 +148,7 @@ class Recorder:
         logits = aligned_zeros((HEAD_CHUNK, round_up(vocab, CLASSES) + 16), np.float32)[:, :vocab]
         product = self._prepare(x, [DRAFT_HEAD], self._to_all(1), normalise=True)
         self._call(Project, product=product, target=self._pack(logits))
-        shared = {
+        shared: dict[str, Content] = {
             "batch": self._batch,
             "logits": self._pack(logits),
             "thresholds": np.zeros(HEAD_CHUNK, np.int32),
@@ -163,7 +165,11 @@ class Recorder:
 
     def _prepare(self, x: Floats, matrices: Sequence[str], routing: Routing, *, normalise: bool) -> Packed:
         inputs = self._inputs("inputs", routing, x.shape[1])
-        product = {"plan": routing.plan, "matrices": self._matrices(matrices), "inputs": inputs}
+        product: dict[str, Content] = {
+            "plan": routing.plan,
+            "matrices": self._matrices(matrices),
+            "inputs": inputs,
+        }
         self._call(Prepare, source=self._pack(x), eps=self._eps(normalise), **product)
         return self._heap.pack(Product, **product)
 

@@ -7,7 +7,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-
 from functools import cache
 from typing import NamedTuple
 
@@ -62,10 +61,17 @@ class Threads:
         steps: list[dict[str, Content]] = [dict.fromkeys(Step.fields, 0)] * STEPS_AHEAD
         upcoming = np.empty(0, np.uint8)
         for kernel, arguments, weights in reversed(calls):
-            functions = {"count_tasks": address(f"{kernel.__name__}.tasks"), "run_task": address(f"{kernel.__name__}.run")}
-            steps.append({**functions, "arguments": arguments, "upcoming": upcoming, "upcoming_bytes": len(upcoming)})
+            functions = {
+                "count_tasks": address(f"{kernel.__name__}.tasks"),
+                "run_task": address(f"{kernel.__name__}.run"),
+            }
+            steps.append(
+                {**functions, "arguments": arguments, "upcoming": upcoming, "upcoming_bytes": len(upcoming)}
+            )
             upcoming = upcoming if weights is None else weights
-        program = self._heap.pack(Program, steps=self._heap.pack_array(Step, steps[::-1]), length=len(calls)).ctypes.data
+        program = self._heap.pack(
+            Program, steps=self._heap.pack_array(Step, steps[::-1]), length=len(calls)
+        ).ctypes.data
 
         def run() -> None:
             for helper in self._helpers:

@@ -130,7 +130,7 @@ def expert_sources(names: LayerNames, bank: Bank, module: str, stored: Container
     """Experts saved either fused or one by one."""
     if f"{module}.gate_up_proj" in stored:
         return fused_sources(names, bank, f"{module}.gate_up_proj", f"{module}.down_proj")
-    sources = {}
+    sources: dict[str, Source] = {}
     for expert in range(bank.experts):
         sources |= mlp_sources(names, expert, f"{module}.{expert}")
     return sources

@@ -103,7 +103,9 @@ def _multiply_group(
             for slot in range(slots):
                 total = isa.total(sums[slot][half])
                 if by_nibbles:
-                    total += (isa.total(sums[slot][1]) << 4) - isa.total(tile.start_word(slot)[0].splat(isa.lanes))
+                    total += (isa.total(sums[slot][1]) << 4) - isa.total(
+                        tile.start_word(slot)[0].splat(isa.lanes)
+                    )
                 at = first + slot * STRIP
                 products[at] = fma(
                     total.to(F32) * tile.scale(slot)[0], weight_scales, products.load(at, isa.lanes)
@@ -115,7 +117,9 @@ def _sums(
 ) -> list[list[Value]]:
     """[slot][plane], where the planes are the low and high nibbles, or two sets of INT8 rows."""
     whole_bytes = bits == 8 and isa.wide_sums
-    starts = [(tile.start_word(slot)[0] * (16 if whole_bytes else 1)).splat(isa.lanes) for slot in range(slots)]
+    starts = [
+        (tile.start_word(slot)[0] * (16 if whole_bytes else 1)).splat(isa.lanes) for slot in range(slots)
+    ]
     sums = [[start, start] for start in starts]
     words = codes.view(I32)
     for step in range(_STEPS):

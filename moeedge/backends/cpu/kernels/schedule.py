@@ -109,7 +109,9 @@ class _Worker:
         with when(step.upcoming.equals(self._upcoming.value).equals(0)):
             share = step.upcoming_bytes // self._team.threads
             self._upcoming.value, self._fetched.value = step.upcoming, step.upcoming + self._thread * share
-            self._fetch_end.value = self._fetched.value + select(share < _MOST_READ_AHEAD, share, _MOST_READ_AHEAD)
+            self._fetch_end.value = self._fetched.value + select(
+                share < _MOST_READ_AHEAD, share, _MOST_READ_AHEAD
+            )
 
     def _run(self, thread: Value) -> Pointer:
         return self._team.runs + thread * SPACING
@@ -144,7 +146,9 @@ def _deal(team: Team, step: Step, tasks: Value) -> None:
         start, end = tasks * thread // team.threads, tasks * (thread + 1) // team.threads
         run = team.runs + thread * SPACING
         run[1] = Value(builder().ptrtoint(step.words.ir, I64))
-        store = ir.instructions.StoreAtomicInstr(builder().block, (end << 32 | start).ir, run.ir, "release", 8)
+        store = ir.instructions.StoreAtomicInstr(
+            builder().block, (end << 32 | start).ir, run.ir, "release", 8
+        )
         builder()._insert(store)  # The builder's own method takes only typed pointers.
 
 

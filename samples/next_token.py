@@ -1,0 +1,13 @@
+"""The five likeliest next tokens. Usage: python samples/next_token.py BUNDLE"""
+
+import sys
+
+import numpy as np
+
+import moeedge
+
+model = moeedge.load(sys.argv[1])
+logits = model.logits(model.tokenizer.encode("The longest river in Africa is the").ids)[-1]
+odds = np.exp(logits - logits.max())
+for token in np.argsort(-odds)[:5]:
+    print(f"{odds[token] / odds.sum():6.1%}  {model.tokenizer.decode([token])!r}")

@@ -1,0 +1,85 @@
+"""Outputs appear whole or not at all, and damage is noticed."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+import moeedge
+from moeedge import MoeEdgeError, stages
+from moeedge.store.output import new_output
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_quantize_leaves_the_old_output(made, copied, tmp_path, how):
+    out = copied("quantised")
+    before, command = contents(out), ["quantize", str(made("checkpoint")), "--rtn", "-o", str(out)]
+    script = (
+        "import os, signal, sys; from moeedge.cli.main import main; from moeedge.store.output import Output;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        f"Output.finish = lambda *_: os.kill(os.getpid(), {int(how)}); sys.exit(main({command}))"
+    )
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (
+        finished.returncode == (-how if how == signal.SIGKILL else 130) and "Traceback" not in finished.stderr
+    )
+    assert contents(out) == before
+    assert list(tmp_path.rglob("moeedge.json")) == [out / "moeedge.json"]
+
+    assert stages.quantize(str(made("checkpoint")), out, "rtn").manifest.recipe.method == "rtn"
+    assert list(tmp_path.iterdir()) == [out]
+
+
+def test_nothing_of_the_user_s_is_replaced(made, copied):
+    checkpoint, quantised = copied("checkpoint"), copied("quantised")
+    with pytest.raises(MoeEdgeError, match="did not write"):
+        stages.quantize(str(checkpoint), checkpoint, "rtn")
+    with pytest.raises(MoeEdgeError, match="holds a quantised model"):
+        stages.build(stages.as_quantised(str(quantised)), quantised)
+    (quantised / "notes.txt").write_text("mine")
+    with pytest.raises(MoeEdgeError, match=r"notes\.txt"):
+        stages.quantize(str(checkpoint), quantised, "rtn")
+
+
+def test_two_commands_cannot_write_one_output(made, tmp_path):
+    with pytest.raises(MoeEdgeError, match="Another moeedge command"), new_output(tmp_path / "out", "bundle"):
+        stages.build(stages.as_quantised(str(made("quantised"))), tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["cpu/layer-001.bin", "tokenizer.json", "self-check.safetensors"])
+@pytest.mark.parametrize("damage", ["delete", "truncate", "flip"])
+def test_a_damaged_bundle_names_the_file(copied, name, damage):
+    bundle = copied("bundle")
+    data = (bundle / name).read_bytes()
+    (bundle / name).unlink()
+    if damage != "delete":
+        (bundle / name).write_bytes(data[:-1] + (bytes([data[-1] ^ 1]) if damage == "flip" else b""))
+    with pytest.raises(MoeEdgeError, match=name):
+        moeedge.load(bundle)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"), [({"version": 99}, "Upgrade"), ({"int8": []}, "does not fit"), ({"spec": 3}, "spec")]
+)
+def test_a_manifest_that_cannot_be_trusted_is_refused(copied, change, named):
+    bundle = copied("bundle")
+    tiny.edit_json(bundle / "moeedge.json", **change)
+    with pytest.raises(MoeEdgeError, match=named):
+        moeedge.load(bundle)
+
+
+def test_missing_stages_are_made_once_and_again_when_the_source_changes(made, copied, capsys):
+    quantised = copied("quantised")
+    first = stages.as_bundle(str(quantised))
+    assert "not a bundle yet" in capsys.readouterr().err
+    assert stages.as_bundle(str(quantised)).path == first.path
+    assert "cached" in capsys.readouterr().err
+    stages.quantize(str(made("checkpoint")), quantised, "rtn")
+    assert stages.as_bundle(str(quantised)).manifest.recipe.method == "rtn"
+    assert not first.path.exists()
