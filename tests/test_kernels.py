@@ -58,9 +58,6 @@ class Bench:
         parts = pack_weight(self.stored[name], self.regions[name], 1.0)
         return np.frombuffer(b"".join(part.tobytes() for part in parts), np.uint8)
 
-    def span(self, names):
-        return self[names[0]]
-
     def _random_weight(self, name, weight):
         random = self.random
         if name in (NAMES.mixer_norm, NAMES.bank_norm, FINAL_NORM):

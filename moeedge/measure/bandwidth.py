@@ -12,7 +12,7 @@ from moeedge.backends.cpu.compiler import load_kernels
 from moeedge.backends.cpu.isa import choose_isa
 from moeedge.backends.cpu.kernels.stream import TASK_WORDS, Stream
 from moeedge.backends.cpu.records import Heap
-from moeedge.backends.cpu.threads import Call, Threads
+from moeedge.backends.cpu.threads import Threads
 
 _STREAMS, _WORDS_AHEAD = (1, 2, 4, 8), (0, 256, 512)
 
@@ -30,7 +30,7 @@ class BandwidthProbe:
             self._heap.pack, Stream, data=self._words, count=len(self._words), checksums=self._checksums
         )
         self._patterns = [
-            team.link([Call(Stream, pack(streams=streams, ahead=ahead))])
+            team.link([(Stream, pack(streams=streams, ahead=ahead))])
             for streams, ahead in product(_STREAMS, _WORDS_AHEAD)
         ]
 

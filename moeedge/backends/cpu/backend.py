@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from moeedge.backends import CHUNK
 from moeedge.backends.cpu.compiler import load_kernels
 from moeedge.backends.cpu.isa import Isa, choose_isa
 from moeedge.backends.cpu.kernels.attention import scratch_floats
@@ -33,7 +34,7 @@ class CpuBackend:
         self._head_inputs = recorder.rows("head inputs", spec.hidden)
         self._logits = recorder.logits(self._head_inputs)
         self._run_head = team.link(recorder.take_calls())
-        self._wanted = slice(0)
+        self._wanted, self._angles_ready = slice(0), 0
 
     def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
         recorder, count = self._recorder, len(tokens)
@@ -45,8 +46,11 @@ class CpuBackend:
             (0, count, position),
             (count - wanted, wanted, position),
         )
-        for mixer, angles in recorder.angles.items():
-            angles[:count] = rope_table(mixer, position, position + count)
+        if position + count > self._angles_ready:
+            start, stop = self._angles_ready, min(position + count + CHUNK, self.context)
+            for mixer, angles in recorder.angles.items():
+                angles[start:stop] = rope_table(mixer, start, stop)
+            self._angles_ready = stop
         self._wanted = slice(count - wanted, count)
         self._run_body()
 

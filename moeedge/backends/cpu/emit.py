@@ -22,6 +22,8 @@ P = ParamSpec("P")
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, VOID, ADDRESS = ir.HalfType(), ir.FloatType(), ir.VoidType(), ir.PointerType()
 
+CACHE_LINE = 64
+
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 builder = _builder.get
 
@@ -178,8 +180,11 @@ class Pointer:
     def view(self, element: Type) -> Pointer:
         return Pointer(self.ir, element)
 
-    def prefetch(self) -> None:
-        intrinsic("llvm.prefetch.p0", VOID, self.ir, I32(0), I32(3), I32(1))  # To read, into L1, as data.
+    def prefetch(self, count: Index = 1) -> None:
+        """Starts fetching the cache lines of this many elements."""
+        per_line = 8 * CACHE_LINE // _bits(self.element)
+        for at in range(0, count, per_line) if isinstance(count, int) else loop(count, step=per_line):
+            intrinsic("llvm.prefetch.p0", VOID, (self + at).ir, I32(0), I32(3), I32(1))  # To read, into L1.
 
 
 class Variable:

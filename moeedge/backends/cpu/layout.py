@@ -12,18 +12,22 @@ from moeedge.store.weights import DRAFT_HEAD, GROUP, round_up
 
 N = TypeVar("N", int, Value)
 
-PANEL = 32  # Rows of a matrix that are stored together, group by group.
+PANEL = 32  # Rows of a matrix that are stored together. A block is a panel's share of one group.
+STEPS = GROUP // 4  # In a block. Each holds four inputs of every row.
+# A block's steps are dealt out to this many distant places, as a core that reads several streams at once
+# draws about a fifth more from memory than with one.
+STREAMS = 4
 HALF_PANEL = 32  # Columns of an FP16 matrix that are stored together.
 PAGE_BYTES = 4096
 
 
-def group_bytes(bits: N) -> N:
-    """One panel's share of one group: its codes, then an FP16 scale for each row."""
-    return bits * (PANEL * GROUP // 8) + PANEL * 2
+def stream_bytes(bits: N) -> N:
+    """A block's codes in each stream."""
+    return bits * (PANEL * GROUP // 8 // STREAMS)
 
 
 class Region(NamedTuple):
-    """A matrix is its input factors, then its panels. A table is its codes, then its scales."""
+    """A matrix is its input factors, its streams of codes and its scales. A table has no factors."""
 
     kind: str  # "matrix", "table", "router" or "vector"
     weight: Weight
@@ -69,5 +73,5 @@ def _region(weight: Weight, offset: int, bits: int) -> Region:
         rows = round_up(rows, HALF_PANEL)
         return Region("router", weight, offset, 2 * rows * columns, rows, columns, 16)
     rows = round_up(rows, 2 * GROUP if weight.role == "gate_up" else GROUP)
-    size = 4 * columns + rows // PANEL * (columns // GROUP) * group_bytes(bits)
+    size = 4 * columns + rows // PANEL * (columns // GROUP) * (STREAMS * stream_bytes(bits) + 2 * PANEL)
     return Region("matrix", weight, offset, size, rows, columns, bits)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends.cpu.layout import HALF_PANEL, PANEL, Region, file_size, regions
+from moeedge.backends.cpu.layout import HALF_PANEL, PANEL, STEPS, STREAMS, Region, file_size, regions
 from moeedge.model.spec import FINAL_NORM, LayerNames
 from moeedge.store.manifest import Manifest
 from moeedge.store.weights import DRAFT_HEAD, GROUP, Matrix, Stored, Table, dequantise
@@ -27,7 +27,7 @@ def pack_weight(weight: Stored, region: Region, gain: NDArray[np.float32] | floa
     if isinstance(weight, Matrix):
         # The kernels' Hadamard transform only adds and subtracts, so its 1/8 goes here.
         factors = _pad(gain / weight.input_scale / np.float32(8), region.columns)
-        return [factors, _panels(weight, region)]
+        return [factors, *_blocks(weight, region)]
     if isinstance(weight, Table):
         return [_pad(weight.codes, region.rows, region.columns), weight.scales]
     if region.kind == "router":
@@ -50,16 +50,15 @@ def _gain(
     return 1.0
 
 
-def _panels(matrix: Matrix, region: Region) -> NDArray[np.uint8]:
-    """[panel, group]: sixteen steps, each with four inputs of every row, and then the scales."""
+def _blocks(matrix: Matrix, region: Region) -> list[NDArray[Any]]:
+    """Words of codes as [stream, panel, group, step, row], and scales as [panel, group, row]."""
     groups = region.columns // GROUP
     codes = _order_rows(matrix.codes, region).view(np.uint8) + np.uint8(1 << matrix.bits - 1)
-    steps: NDArray[Any] = codes.view(np.uint32).reshape(-1, PANEL, groups, GROUP // 4)
+    words: NDArray[Any] = codes.view(np.uint32).reshape(-1, PANEL, groups, STEPS // STREAMS, STREAMS)
     if matrix.bits == 4:
-        steps = steps[:, : PANEL // 2] | steps[:, PANEL // 2 :] << 4
+        words = words[:, : PANEL // 2] | words[:, PANEL // 2 :] << 4
     scales = _order_rows(np.broadcast_to(matrix.scales, (len(matrix.scales), groups)), region)
-    parts = steps.transpose(0, 2, 3, 1), scales.reshape(-1, PANEL, groups).transpose(0, 2, 1)
-    return np.concatenate([_bytes(part).reshape(len(steps) * groups, -1) for part in parts], axis=1)
+    return [words.transpose(4, 0, 2, 3, 1), scales.reshape(-1, PANEL, groups).transpose(0, 2, 1)]
 
 
 def _order_rows(rows: NDArray[Any], region: Region) -> NDArray[Any]:

@@ -14,7 +14,7 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.attention import PAGE, Attend, Heads, Remember
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Matrix, Plan, Rows
 from moeedge.backends.cpu.kernels.inputs import InputGroup, Prepare
-from moeedge.backends.cpu.kernels.multiply import STRIP
+from moeedge.backends.cpu.kernels.multiply import MAX_ROWS
 from moeedge.backends.cpu.kernels.project import Accumulate, GateUp, Product, Project
 from moeedge.backends.cpu.kernels.route import Choices, Gather, Route
 from moeedge.backends.cpu.kernels.tables import CLASSES, Embed, Rescore, Shortlist, Table
@@ -27,6 +27,8 @@ from moeedge.store.weights import DRAFT_HEAD, GROUP, round_up
 
 # Tokens whose logits are computed at once.
 HEAD_CHUNK = 48
+# Tasks for each thread in an `Accumulate`: fewer read longer runs of memory, and more share out better.
+_TASKS = 4
 
 Floats = NDArray[np.float32]
 
@@ -47,7 +49,7 @@ class Recorder:
         self._pages = aligned_zeros(
             (-(-context // PAGE), sum(_cached(x.mixer) for x in spec.layers)), np.float16
         )
-        self._page_used = 0
+        self._context, self._page_used = context, 0
 
         # What the caller fills in before a run, and reads after it.
         self.tokens = np.zeros(CHUNK, np.int64)
@@ -74,7 +76,7 @@ class Recorder:
         regions = [self._weights.regions[name] for name in matrices]
         target = self.rows("projected", sum(region.rows for region in regions))
         product = self._prepare(x, matrices, self._to_all(len(matrices)), normalise=True)
-        self._call(Project, matrices, product=product, target=self._pack(target))
+        self._call(Project, product=product, target=self._pack(target))
         parts = np.split(target, np.cumsum([region.rows for region in regions[:-1]]), axis=1)
         return [part[:, : region.weight.shape[0]] for part, region in zip(parts, regions, strict=True)]
 
@@ -98,7 +100,7 @@ class Recorder:
             queries=self._pack(query),
             keys=self._pack(key),
             values=self._pack(value),
-            angles=self.angles.setdefault(mixer, np.zeros((CHUNK, mixer.head_dim), np.float32)),
+            angles=self.angles.setdefault(mixer, np.zeros((self._context, mixer.head_dim), np.float32)),
             query_gains=self._weights[names.query_norm] if mixer.qk_norm else 0,
             key_gains=self._weights[names.key_norm] if mixer.qk_norm else 0,
             eps=self._eps(mixer.qk_norm),
@@ -113,9 +115,7 @@ class Recorder:
         return mixed
 
     def add_linear(self, residual: Floats, x: Floats, matrix: str) -> Floats:
-        return self._accumulate(
-            residual, self._prepare(x, [matrix], self._to_all(1), normalise=False), [matrix]
-        )
+        return self._accumulate(residual, self._prepare(x, [matrix], self._to_all(1), normalise=False))
 
     def route(self, x: Floats, bank: Bank, names: LayerNames) -> Routing:
         assert bank.router
@@ -173,9 +173,9 @@ class Recorder:
         self._call(Prepare, source=self._pack(x), eps=self._eps(normalise), **product)
         return self._heap.pack(Product, **product)
 
-    def _accumulate(self, residual: Floats, product: Packed, reads: Sequence[str] = ()) -> Floats:
-        columns = STRIP if residual.shape[1] >= 4 * STRIP * self._threads else GROUP
-        self._call(Accumulate, reads, product=product, target=self._pack(residual), columns=columns)
+    def _accumulate(self, residual: Floats, product: Packed) -> Floats:
+        columns = min(MAX_ROWS, round_up(-(-residual.shape[1] // (_TASKS * self._threads)), GROUP))
+        self._call(Accumulate, product=product, target=self._pack(residual), columns=columns)
         return residual
 
     def _to_all(self, matrices: int) -> Routing:
@@ -221,9 +221,8 @@ class Recorder:
     def _eps(self, normalise: bool) -> float:
         return max(float(self._spec.norm_eps), 1e-37) if normalise else 0.0
 
-    def _call(self, kernel: type[Kernel], reads: Sequence[str] = (), /, **arguments: Content) -> None:
-        weights = self._weights.span(reads) if reads else None
-        self._calls.append(Call(kernel, self._heap.pack(kernel, **arguments), weights))
+    def _call(self, kernel: type[Kernel], **arguments: Content) -> None:
+        self._calls.append((kernel, self._heap.pack(kernel, **arguments)))
 
     @staticmethod
     def _new_buffer(purpose: str, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

@@ -8,14 +8,12 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from moeedge.backends.cpu.emit import ADDRESS, F32, I32, I64, Index, Pointer, Type, Value, builder
+from moeedge.backends.cpu.emit import ADDRESS, CACHE_LINE, F32, I32, I64, Index, Pointer, Type, Value, builder
 
 T = TypeVar("T")
 R = TypeVar("R", bound="Record")
 Packed: TypeAlias = NDArray[np.int64]
 Content: TypeAlias = int | float | NDArray[Any]
-
-CACHE_LINE = 64
 
 
 class Record:

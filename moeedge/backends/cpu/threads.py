@@ -8,11 +8,9 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from moeedge.backends.cpu.compiler import Library
 from moeedge.backends.cpu.kernels.base import Kernel
@@ -20,12 +18,7 @@ from moeedge.backends.cpu.kernels.schedule import SPACING, STEPS_AHEAD, Program,
 from moeedge.backends.cpu.records import Content, Heap, Packed, aligned_zeros
 from moeedge.store.weights import round_up
 
-
-class Call(NamedTuple):
-    kernel: type[Kernel]
-    arguments: Packed
-    weights: NDArray[np.uint8] | None = None  # Those that it reads whatever the tokens are.
-
+Call = tuple[type[Kernel], Packed]
 
 # Polls before a helper sleeps: a few milliseconds, which outlasts the sampling between two tokens.
 _PATIENCE = 100_000
@@ -58,19 +51,17 @@ class Threads:
     def link(self, calls: Sequence[Call]) -> Callable[[], None]:
         """A function that runs these kernels, in order. The caller keeps their arguments alive."""
         address = cache(self._library.address)
-        steps: list[dict[str, Content]] = [dict.fromkeys(Step.fields, 0)] * STEPS_AHEAD
-        upcoming = np.empty(0, np.uint8)
-        for kernel, arguments, weights in reversed(calls):
-            functions = {
-                "count_tasks": address(f"{kernel.__name__}.tasks"),
-                "run_task": address(f"{kernel.__name__}.run"),
+        steps: list[dict[str, Content]] = [
+            {
+                "count_tasks": address(f"{kind.__name__}.tasks"),
+                "run_task": address(f"{kind.__name__}.run"),
+                "arguments": packed,
             }
-            steps.append(
-                {**functions, "arguments": arguments, "upcoming": upcoming, "upcoming_bytes": len(upcoming)}
-            )
-            upcoming = upcoming if weights is None else weights
+            for kind, packed in calls
+        ]
+        steps += [dict.fromkeys(Step.fields, 0)] * STEPS_AHEAD
         program = self._heap.pack(
-            Program, steps=self._heap.pack_array(Step, steps[::-1]), length=len(calls)
+            Program, steps=self._heap.pack_array(Step, steps), length=len(calls)
         ).ctypes.data
 
         def run() -> None:

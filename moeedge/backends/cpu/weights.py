@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
@@ -35,9 +34,5 @@ class Weights:
         }
 
     def __getitem__(self, name: str) -> NDArray[np.uint8]:
-        return self.span([name])
-
-    def span(self, names: Sequence[str]) -> NDArray[np.uint8]:
-        """The bytes from the first of these to the last."""
-        first, last = self.regions[names[0]], self.regions[names[-1]]
-        return self._memory[first.offset : last.offset + last.size]
+        region = self.regions[name]
+        return self._memory[region.offset : region.offset + region.size]

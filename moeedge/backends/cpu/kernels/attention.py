@@ -18,7 +18,7 @@ from moeedge.backends.cpu.emit import (
 )
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows, inverse_rms
-from moeedge.backends.cpu.kernels.half_product import half_product
+from moeedge.backends.cpu.kernels.half_product import AHEAD, half_product
 from moeedge.backends.cpu.kernels.maths import exponentiate, zeros
 from moeedge.backends.cpu.layout import HALF_PANEL
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
@@ -69,7 +69,7 @@ class Remember(Kernel):
     queries = record(Rows)
     keys = record(Rows)
     values = record(Rows)
-    angles = pointer(F32)  # For each row: cosines, then sines.
+    angles = pointer(F32)  # For each position: cosines, then sines.
     query_gains = pointer(F32)
     key_gains = pointer(F32)
     eps = real()  # 0 if heads are not normalised.
@@ -79,8 +79,14 @@ class Remember(Kernel):
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         heads, size = self.heads, self.heads.head_dim
+        # While decoding, each of these is a wait for memory or for another core, so they wait together.
+        (self.queries.data + task * heads.sharing * size).prefetch(heads.sharing * size)
+        for rows in (self.keys, self.values):
+            (rows.data + task * size).prefetch(size)
+        heads.keys(task, self.batch.position).prefetch(size * HALF_PANEL)
         for token in loop(self.batch.count):
-            position, angles = self.batch.position + token, self.angles + token * size
+            position = self.batch.position + token
+            angles = self.angles + position * size
             for head in loop((task + 1) * heads.sharing, start=task * heads.sharing):
                 self._turn(isa, self.queries.row(token) + head * size, self.query_gains, angles)
             key, value = self.keys.row(token) + task * size, self.values.row(token) + task * size
@@ -131,6 +137,7 @@ class Attend(Kernel):
         def place(rows: Rows, row: Value) -> Pointer:
             return rows.row(token(row)) + (head * heads.sharing + (first + row) % heads.sharing) * size
 
+        heads.keys(head, constant(0)).prefetch(AHEAD)
         for row in loop(count):
             query, scale = place(self.queries, row), self.scale
             for at, lanes in spans(size, isa.lanes):
@@ -144,6 +151,8 @@ class Attend(Kernel):
         for position in loop(visible, step=HALF_PANEL):
             keys = heads.keys(head, position)
             half_product(isa, False, queries, head_stride, count, keys, size, scores + position, stride)
+        for channel in loop(size, step=HALF_PANEL):
+            heads.values(head, constant(0), channel).prefetch(AHEAD)
         for row in loop(count):
             totals[row] = exponentiate(
                 isa, scores + row * stride, self.batch.position + token(row) + 1, padded

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from moeedge.backends.cpu.emit import F32, I8, I64, Index, Pointer, Value, float_intrinsic, select
+from moeedge.backends.cpu.emit import F32, I8, I16, I64, Index, Pointer, Value, float_intrinsic, select
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.maths import sum_of_squares
-from moeedge.backends.cpu.layout import PANEL, group_bytes
+from moeedge.backends.cpu.layout import PANEL, STREAMS, stream_bytes
 from moeedge.backends.cpu.records import Record, integer, pointer
 from moeedge.store.weights import GROUP
 
@@ -62,9 +62,21 @@ class Matrix(Record):
     groups = integer()
     column = integer()  # Where its outputs start, in a row that several matrices fill.
 
-    def panels(self, row: Index) -> Pointer:
-        start = (self.factors + self.groups * GROUP).view(I8)
-        return start + row // PANEL * self.groups * group_bytes(self.bits)
+    def streams(self, row: Index) -> list[Pointer]:
+        """Where this row's panel starts in each stream of codes."""
+        return [
+            self._stream(stream) + self._blocks(row) * stream_bytes(self.bits) for stream in range(STREAMS)
+        ]
+
+    def scales(self, row: Index) -> Pointer:
+        return self._stream(STREAMS).view(I16) + self._blocks(row) * PANEL
+
+    def _stream(self, stream: int) -> Pointer:
+        length = self._blocks(self.rows) * stream_bytes(self.bits)
+        return (self.factors + self.groups * GROUP).view(I8) + stream * length
+
+    def _blocks(self, rows: Index) -> Value:
+        return rows // PANEL * self.groups
 
 
 class Plan(Record):

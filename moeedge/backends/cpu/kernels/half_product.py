@@ -7,7 +7,8 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.maths import zeros
 from moeedge.backends.cpu.layout import HALF_PANEL
 
-_LINES_AHEAD = 32
+# How far a panel is prefetched, in values.
+AHEAD = 32 * HALF_PANEL
 
 
 @subroutine
@@ -33,7 +34,7 @@ def half_product(
             sums = [Variable(each.load(0, lanes) if add else zeros(lanes)) for each in targets]
             for index in loop(depth):
                 line = panel + (index * HALF_PANEL + column)
-                (line + _LINES_AHEAD * HALF_PANEL).prefetch()
+                (line + AHEAD).prefetch()
                 columns = isa.from_half(line.load(0, lanes))
                 for row, total in enumerate(sums):
                     total.value = fma((rows + row * row_stride)[index], columns, total.value)

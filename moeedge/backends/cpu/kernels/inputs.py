@@ -19,7 +19,7 @@ from moeedge.backends.cpu.emit import (
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Kernel, Matrix, Plan, Rows
 from moeedge.backends.cpu.kernels.maths import ROUNDER
-from moeedge.backends.cpu.records import CACHE_LINE, pointer, real, record
+from moeedge.backends.cpu.records import pointer, real, record
 from moeedge.store.weights import GROUP
 
 
@@ -80,8 +80,8 @@ class Prepare(Kernel):
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         matrix = self.matrices.at(self.plan.tile_matrices[task])
         factors, groups, inputs = matrix.factors, matrix.groups, self.inputs
-        for at in loop(groups * GROUP, step=CACHE_LINE // 4):
-            (factors + at).prefetch()
+        self.source.row(self.plan.slot_tokens[task * isa.tile]).prefetch(groups * GROUP)
+        factors.prefetch(groups * GROUP)
         for slot in loop(self.plan.tile_counts[task]):
             token = self.plan.slot_tokens[task * isa.tile + slot]
             row, scale = self.source.row(token), Variable(constant(1, F32))

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from moeedge.backends.cpu.emit import (
     F32,
-    I8,
-    I16,
     I32,
     Pointer,
     Value,
-    builder,
     fma,
     loop,
     rounded_up_to,
@@ -17,121 +14,106 @@ from moeedge.backends.cpu.emit import (
     when,
 )
 from moeedge.backends.cpu.isa import Isa
+from moeedge.backends.cpu.kernels.base import Matrix
 from moeedge.backends.cpu.kernels.inputs import InputGroup
 from moeedge.backends.cpu.kernels.maths import zeros
-from moeedge.backends.cpu.layout import PANEL, group_bytes
-from moeedge.backends.cpu.records import CACHE_LINE
-from moeedge.store.weights import GROUP
+from moeedge.backends.cpu.layout import PANEL, STEPS, STREAMS, stream_bytes
 
-STRIP = 4 * PANEL  # The most rows in one call, and the stride of its products.
-
-_STEPS = GROUP // 4
-_GROUPS_AHEAD, _INPUTS_AHEAD = 1, 2
+MAX_ROWS = 256  # In one call, and the stride of its products.
 
 
 @subroutine
 def multiply(
-    isa: Isa,
-    bits: Value,
-    weights: Pointer,
-    rows: Value,
-    groups: Value,
-    inputs: Pointer,
-    count: Value,
-    products: Pointer,
-    upcoming: Pointer,
+    isa: Isa, matrix: Pointer, row: Value, rows: Value, inputs: Pointer, count: Value, products: Pointer
 ) -> None:
-    """products[slot, row], for a strip of a matrix. `upcoming` is the strip to be read after this one."""
-    for width in (4, 8):
-        with when(bits.equals(width)):
+    """products[slot, :rows], from this row of a `Matrix` on."""
+    for bits in (4, 8):
+        with when(Matrix(matrix).bits.equals(bits)):
             for slots in rounded_up_to(count, isa.tile_sizes):
-                _multiply_strip(isa, width, slots, weights, rows // PANEL, groups, inputs, products, upcoming)
+                _multiply_tile(isa, bits, slots, matrix, row, rows, inputs, products)
 
 
 @subroutine
-def _multiply_strip(
+def _multiply_tile(
     isa: Isa,
     bits: int,
     slots: int,
-    weights: Pointer,
-    panels: Value,
-    groups: Value,
+    record: Pointer,
+    row: Value,
+    rows: Value,
     inputs: Pointer,
     products: Pointer,
-    upcoming: Pointer,
 ) -> None:
-    size = group_bytes(bits)
-    for panel in loop(panels):
+    matrix = Matrix(record)
+    groups, streams, scales = matrix.groups, matrix.streams(row), matrix.scales(row)
+    for panel in loop(rows // PANEL):
+        sums = products + panel * PANEL
         for slot in range(slots):
-            products[slot * STRIP + panel * PANEL] = zeros(PANEL)
-    # Panels take turns, as several streams at once draw more from memory than one.
-    for group in loop(groups):
-        tile = InputGroup(isa, inputs, group)
-        for at in range(0, slots * InputGroup.SLOT_BYTES + CACHE_LINE - 8, CACHE_LINE):
-            (InputGroup(isa, inputs, group + _INPUTS_AHEAD).codes(0) + at).prefetch()
-        later = group + _GROUPS_AHEAD
-        choices = weights + later * size, upcoming + (later - groups) * size
-        ahead = Pointer(builder().select((later < groups).ir, *(choice.ir for choice in choices)), I8)
-        for panel in loop(panels):
-            start = panel * groups * size
-            _multiply_group(
-                isa,
-                bits,
-                slots,
-                weights + (start + group * size),
-                tile,
-                products + panel * PANEL,
-                ahead + start,
+            sums[slot * MAX_ROWS] = zeros(PANEL)
+        for group in loop(groups):
+            block = panel * groups + group
+            codes = [stream + block * stream_bytes(bits) for stream in streams]
+            _Block(isa, bits, slots, codes, InputGroup(isa, inputs, group)).add_to(
+                sums, scales + block * PANEL
             )
 
 
-def _multiply_group(
-    isa: Isa, bits: int, slots: int, codes: Pointer, tile: InputGroup, products: Pointer, ahead: Pointer
-) -> None:
-    """Each pass keeps two registers of sums for every slot."""
-    size = group_bytes(bits)
-    by_nibbles = bits == 8 and not isa.wide_sums  # Narrow sums cannot hold INT8's products.
-    passes = (PANEL if by_nibbles else PANEL // 2) // isa.lanes
-    scales = (codes + (size - 2 * PANEL)).view(I16)
-    for index in loop(passes):
-        row = index * isa.lanes
-        lines = [ahead + index * (size // passes) + at for at in range(0, size // passes, CACHE_LINE)]
-        sums = _sums(isa, bits, slots, codes + row * 4, tile, lines)
-        for half in range(1 if by_nibbles else 2):
-            first = row + half * PANEL // 2
-            weight_scales = isa.from_half(scales.load(first, isa.lanes))
-            for slot in range(slots):
-                total = isa.total(sums[slot][half])
-                if by_nibbles:
-                    total += (isa.total(sums[slot][1]) << 4) - isa.total(
-                        tile.start_word(slot)[0].splat(isa.lanes)
+class _Block:
+    """One panel's share of one group. A register of codes gives two planes, each with its own sums:
+    the low and the high nibbles, or for INT8 with wide sums, two sets of rows."""
+
+    def __init__(self, isa: Isa, bits: int, slots: int, codes: list[Pointer], inputs: InputGroup) -> None:
+        self._isa, self._bits, self._slots, self._codes, self._inputs = isa, bits, range(slots), codes, inputs
+        self._prefetching = slots < isa.tile  # A full tile is slow enough for the processor's own.
+        self._whole_bytes = bits == 8 and isa.wide_sums
+        self._split_bytes = bits == 8 and not isa.wide_sums  # Narrow sums cannot hold INT8's products.
+
+    def add_to(self, products: Pointer, scales: Pointer) -> None:
+        isa, rows = self._isa, PANEL if self._split_bytes else PANEL // 2
+        # With few slots, there are registers to take more rows at once, and so whole cache lines.
+        together = min(rows, isa.lanes << (isa.tile // len(self._slots)).bit_length() - 1)
+        if self._prefetching:
+            (scales + 2 * PANEL).prefetch()
+        for first in loop(rows, step=together):
+            starts = [first + at for at in range(0, together, isa.lanes)]
+            for row, sums in zip(starts, self._sums(starts), strict=True):
+                for plane in range(1 if self._split_bytes else 2):
+                    self._scale(
+                        sums,
+                        plane,
+                        products + (row + plane * PANEL // 2),
+                        scales + (row + plane * PANEL // 2),
                     )
-                at = first + slot * STRIP
-                products[at] = fma(
-                    total.to(F32) * tile.scale(slot)[0], weight_scales, products.load(at, isa.lanes)
-                )
 
+    def _sums(self, rows: list[Value]) -> list[list[list[Value]]]:
+        """[register of rows][slot][plane]"""
+        isa, step_bytes = self._isa, PANEL * self._bits // 2
+        words = [self._inputs.start_word(slot)[0] * (16 if self._whole_bytes else 1) for slot in self._slots]
+        sums = [[[word.splat(isa.lanes)] * 2 for word in words] for _ in rows]
+        for step in range(STEPS):
+            codes = self._codes[step % STREAMS] + step // STREAMS * step_bytes
+            if self._prefetching:
+                (codes + stream_bytes(self._bits)).prefetch(step_bytes)
+            for row, by_slot in zip(rows, sums, strict=True):
+                planes = self._planes(codes.view(I32) + row)
+                for slot in self._slots:
+                    quad = self._inputs.codes(slot).view(I32)[step].splat(isa.lanes)
+                    by_slot[slot] = isa.dot(by_slot[slot], planes, quad)
+        return sums
 
-def _sums(
-    isa: Isa, bits: int, slots: int, codes: Pointer, tile: InputGroup, lines_ahead: list[Pointer]
-) -> list[list[Value]]:
-    """[slot][plane], where the planes are the low and high nibbles, or two sets of INT8 rows."""
-    whole_bytes = bits == 8 and isa.wide_sums
-    starts = [
-        (tile.start_word(slot)[0] * (16 if whole_bytes else 1)).splat(isa.lanes) for slot in range(slots)
-    ]
-    sums = [[start, start] for start in starts]
-    words = codes.view(I32)
-    for step in range(_STEPS):
-        for line in lines_ahead[step::_STEPS]:
-            line.prefetch()
-        at = step * PANEL * bits // 8
-        packed = words.load(at, isa.lanes)
-        if whole_bytes:
-            planes = packed, words.load(at + PANEL // 2, isa.lanes)
-        else:
-            planes = packed & 0x0F0F0F0F, packed >> 4 & 0x0F0F0F0F
-        for slot in range(slots):
-            quad = tile.codes(slot).view(I32)[step].splat(isa.lanes)
-            sums[slot] = isa.dot(sums[slot], planes, quad)
-    return sums
+    def _planes(self, codes: Pointer) -> tuple[Value, Value]:
+        packed = codes.load(0, self._isa.lanes)
+        if self._whole_bytes:
+            return packed, codes.load(PANEL // 2, self._isa.lanes)
+        return packed & 0x0F0F0F0F, packed >> 4 & 0x0F0F0F0F
+
+    def _scale(self, sums: list[list[Value]], plane: int, products: Pointer, scales: Pointer) -> None:
+        isa = self._isa
+        weight_scales = isa.from_half(scales.load(0, isa.lanes))
+        for slot in self._slots:
+            total, at = isa.total(sums[slot][plane]), slot * MAX_ROWS
+            if self._split_bytes:  # Both nibbles' sums began with the offset, which only the high one needs.
+                offset = isa.total(self._inputs.start_word(slot)[0].splat(isa.lanes))
+                total += (isa.total(sums[slot][1]) << 4) - offset
+            scaled = total.to(F32) * self._inputs.scale(slot)[0]
+            products[at] = fma(scaled, weight_scales, products.load(at, isa.lanes))

@@ -21,9 +21,12 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Kernel, Matrix, Plan, Rows
 from moeedge.backends.cpu.kernels.inputs import InputGroup, store_group
 from moeedge.backends.cpu.kernels.maths import exp
-from moeedge.backends.cpu.kernels.multiply import STRIP, multiply
+from moeedge.backends.cpu.kernels.multiply import MAX_ROWS, multiply
 from moeedge.backends.cpu.records import Record, integer, pointer, record
 from moeedge.store.weights import GROUP
+
+# The rows in a task: for GateUp, a group of gates and a group of ups.
+_STRIP = 2 * GROUP
 
 
 class Product(Record):
@@ -37,20 +40,15 @@ class Product(Record):
         return self.matrices.at(self.plan.matrix_of(segment))
 
     def strip(
-        self, isa: Isa, segment: Value, row: Value, rows: Value, upcoming: Pointer, scratch: Pointer
+        self, isa: Isa, segment: Value, row: Value, rows: Value, scratch: Pointer
     ) -> Iterator[tuple[Value, Value, Pointer]]:
         """Multiplies these rows by a segment's inputs, and yields each (tile, slot, products)."""
         matrix, starts = self.matrix(segment), self.plan.segment_starts
         for tile in loop(starts[segment + 1], start=starts[segment]):
-            inputs, count = (
-                InputGroup(isa, self.inputs, tile * matrix.groups).codes(0),
-                self.plan.tile_counts[tile],
-            )
-            multiply(
-                isa, matrix.bits, matrix.panels(row), rows, matrix.groups, inputs, count, scratch, upcoming
-            )
+            inputs, count = InputGroup(isa, self.inputs, tile * matrix.groups), self.plan.tile_counts[tile]
+            multiply(isa, matrix.words, row, rows, inputs.codes(0), count, scratch)
             for slot in loop(count):
-                yield tile, slot, scratch + slot * STRIP
+                yield tile, slot, scratch + slot * MAX_ROWS
 
 
 class Project(Kernel):
@@ -62,21 +60,21 @@ class Project(Kernel):
     def tasks(self, isa: Isa) -> Index:
         strips = Variable(0)
         for segment in loop(self.product.plan.segments):
-            strips.value += ceil_div(self.product.matrix(segment).rows, STRIP)
+            strips.value += ceil_div(self.product.matrix(segment).rows, _STRIP)
         return strips.value
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         product, strip = self.product, Variable(task)
         for segment in loop(product.plan.segments):
-            matrix, row = product.matrix(segment), strip.value * STRIP
+            matrix, row = product.matrix(segment), strip.value * _STRIP
             with when((row >= 0) & (row < matrix.rows)):
-                rows, upcoming = minimum(matrix.rows - row, STRIP), matrix.panels(row + STRIP)
-                for tile, slot, products in product.strip(isa, segment, row, rows, upcoming, scratch):
+                rows = minimum(matrix.rows - row, _STRIP)
+                for tile, slot, products in product.strip(isa, segment, row, rows, scratch):
                     token = product.plan.slot_tokens[tile * isa.tile + slot]
                     target = self.target.row(token) + (matrix.column + row)
                     for at in loop(rows, step=GROUP):
                         target[at] = products.load(at, GROUP)
-            strip.value -= ceil_div(matrix.rows, STRIP)
+            strip.value -= ceil_div(matrix.rows, _STRIP)
 
 
 class GateUp(Kernel):
@@ -90,22 +88,16 @@ class GateUp(Kernel):
         return self.product.plan.segments * self.downs.groups
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        product, groups = self.product, self.downs.groups
+        product, groups, lanes = self.product, self.downs.groups, 2 * isa.lanes
         segment, group = task // groups, task % groups
         factors = self.downs.at(product.plan.matrix_of(segment)).factors + group * GROUP
-        for line in range(0, GROUP, 16):
-            (factors + line).prefetch()
-        following = minimum(task + 1, self.tasks(isa) - 1)
-        upcoming = product.matrix(following // groups).panels(following % groups * STRIP)
-        for tile, slot, products in product.strip(
-            isa, segment, group * STRIP, constant(STRIP), upcoming, scratch
-        ):
-            for at in loop(GROUP, step=2 * isa.lanes):
-                gate, up = products.load(at, 2 * isa.lanes), products.load(at + GROUP, 2 * isa.lanes)
-                products[at] = gate * up * factors.load(at, 2 * isa.lanes) / (1.0 + exp(0.0 - gate))
-            store_group(
-                isa, products.load(0, GROUP), InputGroup(isa, self.hidden, tile * groups + group), slot
-            )
+        factors.prefetch(GROUP)
+        for tile, slot, products in product.strip(isa, segment, group * _STRIP, constant(_STRIP), scratch):
+            for at in loop(GROUP, step=lanes):
+                gate, up = products.load(at, lanes), products.load(at + GROUP, lanes)
+                products[at] = gate * up * factors.load(at, lanes) / (1.0 + exp(0.0 - gate))
+            hidden = InputGroup(isa, self.hidden, tile * groups + group)
+            store_group(isa, products.load(0, GROUP), hidden, slot)
 
 
 class Accumulate(Kernel):
@@ -116,7 +108,7 @@ class Accumulate(Kernel):
 
     product = record(Product)
     target = record(Rows)
-    columns = integer()  # In a task: a multiple of GROUP, up to STRIP.
+    columns = integer()  # In a task: a multiple of GROUP, up to MAX_ROWS.
 
     def tasks(self, isa: Isa) -> Index:
         return ceil_div(self.product.matrices.rows, self.columns)
@@ -125,11 +117,7 @@ class Accumulate(Kernel):
         product, plan, row = self.product, self.product.plan, task * self.columns
         rows = minimum(product.matrices.rows - row, self.columns)
         for segment in loop(plan.segments):
-            following = segment + 1
-            upcoming = product.matrix(following % plan.segments).panels(
-                row + following // plan.segments * rows
-            )
-            for tile, slot, products in product.strip(isa, segment, row, rows, upcoming, scratch):
+            for tile, slot, products in product.strip(isa, segment, row, rows, scratch):
                 index = tile * isa.tile + slot
                 target, gate = self.target.row(plan.slot_tokens[index]) + row, plan.slot_gates[index]
                 for at in loop(rows, step=GROUP):

@@ -25,7 +25,7 @@ from moeedge.backends.cpu.emit import (
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows
 from moeedge.backends.cpu.kernels.maths import zeros
-from moeedge.backends.cpu.records import CACHE_LINE, Record, integer, pointer, real, record
+from moeedge.backends.cpu.records import Record, integer, pointer, real, record
 from moeedge.store.weights import GROUP, RESCORED_ROWS
 
 # Logits are dealt into this many classes. The best rows seldom share one, so the classes' maxima
@@ -134,8 +134,7 @@ class Rescore(Kernel):
         for entry in loop(found.value):
             index, total = shortlist[entry], Variable(zeros(lanes))
             codes, upcoming = table.row(index), table.row(shortlist[minimum(entry + 1, found.value - 1)])
-            for at in loop(table.columns, step=CACHE_LINE):
-                (upcoming + at).prefetch()
+            upcoming.prefetch(table.columns)
             for at in loop(table.columns, step=lanes):
                 total.value = fma(
                     codes.load(at, lanes).to(F32), x.load(at, lanes) * gains.load(at, lanes), total.value
