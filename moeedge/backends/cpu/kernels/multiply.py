@@ -64,7 +64,6 @@ class _Block:
 
     def __init__(self, isa: Isa, bits: int, slots: int, codes: list[Pointer], inputs: InputGroup) -> None:
         self._isa, self._bits, self._slots, self._codes, self._inputs = isa, bits, range(slots), codes, inputs
-        self._prefetching = slots < isa.tile  # A full tile is slow enough for the processor's own.
         self._whole_bytes = bits == 8 and isa.wide_sums
         self._split_bytes = bits == 8 and not isa.wide_sums  # Narrow sums cannot hold INT8's products.
 
@@ -72,8 +71,7 @@ class _Block:
         isa, rows = self._isa, PANEL if self._split_bytes else PANEL // 2
         # With few slots, there are registers to take more rows at once, and so whole cache lines.
         together = min(rows, isa.lanes << (isa.tile // len(self._slots)).bit_length() - 1)
-        if self._prefetching:
-            (scales + 2 * PANEL).prefetch()
+        (scales + 2 * PANEL).prefetch()
         for first in loop(rows, step=together):
             starts = [first + at for at in range(0, together, isa.lanes)]
             for row, sums in zip(starts, self._sums(starts), strict=True):
@@ -92,8 +90,7 @@ class _Block:
         sums = [[[word.splat(isa.lanes)] * 2 for word in words] for _ in rows]
         for step in range(STEPS):
             codes = self._codes[step % STREAMS] + step // STREAMS * step_bytes
-            if self._prefetching:
-                (codes + stream_bytes(self._bits)).prefetch(step_bytes)
+            (codes + stream_bytes(self._bits)).prefetch(step_bytes)
             for row, by_slot in zip(rows, sums, strict=True):
                 planes = self._planes(codes.view(I32) + row)
                 for slot in self._slots:
