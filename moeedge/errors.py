@@ -1,19 +1,28 @@
 """What users are told: errors that they can fix, and notes on what is happening."""
 
 import sys
-from importlib.util import find_spec
+from importlib import import_module
+from typing import Any
 
 
 class MoeEdgeError(Exception):
     """Something the user can fix. The message names the cause and the remedy."""
 
 
-def require_torch(task: str) -> None:
-    if find_spec("torch") is None:
-        raise MoeEdgeError(
-            f"{task} needs the 'convert' extra. In the moeedge checkout, run: pip install '.[convert]'"
-        )
-
-
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def install_line(extra: str) -> str:
+    return f"In the moeedge checkout, run: pip install '.[{extra}]'"
+
+
+def import_extra(module: str, extra: str, task: str) -> Any:
+    try:
+        return import_module(module)
+    except (ImportError, OSError) as error:  # A library that it links to may be what is missing.
+        raise MoeEdgeError(f"{task} needs the '{extra}' extra ({error}). {install_line(extra)}") from None
+
+
+def require_torch(task: str) -> None:
+    import_extra("torch", "convert", task)

@@ -6,12 +6,14 @@ import os
 from numbers import Integral
 
 from moeedge import stages
+from moeedge.backends import Backend
+from moeedge.backends.engines.index import MAX_CAPACITY
 from moeedge.errors import MoeEdgeError, require_torch
-from moeedge.model.spec import Spec
 from moeedge.model.text import read_text_settings, read_tokenizer
 from moeedge.runtime.model import Model
 from moeedge.runtime.self_check import check_bundle
-from moeedge.runtime.settings import check_range
+from moeedge.runtime.settings import BACKENDS, check_range
+from moeedge.store.folder import Folder
 
 DEFAULT_CONTEXT = 16384
 MAX_THREADS = 256
@@ -22,34 +24,47 @@ def load(
     backend: str | None = None,
     threads: int | None = None,
     context: int | None = None,
+    *,
+    eager: bool = False,
 ) -> Model:
     """Opens a bundle. Given a quantised model or a checkpoint, it first makes the bundle in the cache.
 
     `backend="reference"` runs a quantised model or a checkpoint as it is, in float32 torch.
+    `eager` makes TensorRT launch its engines without CUDA graphs.
     """
-    loaders = {"cpu": _load_cpu, "reference": _load_reference}
-    loader = loaders.get((backend or "cpu").lower())
-    if loader is None:
-        raise MoeEdgeError(f"There is no back end '{backend}'. Choose from: {', '.join(loaders)}.")
+    model, backend = os.fspath(path), backend and backend.lower()
+    if backend and backend not in BACKENDS:
+        raise MoeEdgeError(f"There is no back end '{backend}'. Choose from: {', '.join(BACKENDS)}.")
     if threads is not None:
         check_range("threads", threads, Integral, 1, MAX_THREADS)
-    return loader(os.fspath(path), threads, context)
-
-
-def _load_cpu(model: str, threads: int | None, context: int | None) -> Model:
-    from moeedge.backends.cpu.backend import CpuBackend
-
-    bundle = stages.as_bundle(model)
-    context = _context(bundle.manifest.spec, context)
+    if backend == "reference":
+        return _load_reference(model, threads, context)
+    bundle = stages.as_bundle(model, backend)
     try:
-        backend = CpuBackend(bundle, context=context, threads=threads)
+        opened = _open(bundle, backend or bundle.manifest.backends[0], threads, context, eager)
     except MemoryError:
         raise MoeEdgeError(
-            f"{model} does not fit in memory with a context of {context:,} tokens. Set a smaller context."
+            f"{model} does not fit in memory. Set a smaller context, or use a smaller model."
         ) from None
-    loaded = Model(backend, bundle.read_tokenizer(), bundle.manifest.text)
+    loaded = Model(opened, bundle.read_tokenizer(), bundle.manifest.text)
     check_bundle(bundle, loaded.context)
     return loaded
+
+
+def _open(bundle: Folder, backend: str, threads: int | None, context: int | None, eager: bool) -> Backend:
+    longest = bundle.manifest.spec.max_positions
+    if backend == "cpu":
+        from moeedge.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(bundle, context=_context(longest, context), threads=threads)
+    from moeedge.backends.engines.loading import on_onnxruntime, on_tensorrt
+
+    context = _context(min(longest, MAX_CAPACITY), context)
+    return (
+        on_tensorrt(bundle, context, eager=eager)
+        if backend == "tensorrt"
+        else on_onnxruntime(bundle, context, threads)
+    )
 
 
 def _load_reference(model: str, threads: int | None, context: int | None) -> Model:
@@ -67,13 +82,13 @@ def _load_reference(model: str, threads: int | None, context: int | None) -> Mod
         spec, read, tokenizer = checkpoint.spec, checkpoint.read, read_tokenizer(checkpoint.folder)
         text = read_text_settings(checkpoint.folder, tokenizer)
     backend = ReferenceBackend(
-        spec, read, quantised=quantised, context=_context(spec, context), threads=threads
+        spec, read, quantised=quantised, context=_context(spec.max_positions, context), threads=threads
     )
     return Model(backend, tokenizer, text)
 
 
-def _context(spec: Spec, asked: int | None) -> int:
+def _context(longest: int, asked: int | None) -> int:
     if asked is None:
-        return min(spec.max_positions, DEFAULT_CONTEXT)
-    check_range("context", asked, Integral, 2, spec.max_positions)
+        return min(longest, DEFAULT_CONTEXT)
+    check_range("context", asked, Integral, 2, longest)
     return asked

@@ -11,13 +11,15 @@ from typing import Literal
 import msgspec
 import xxhash
 
+from moeedge.bundling import build
+from moeedge.device.detect import detect_target
+from moeedge.device.target import find_target
 from moeedge.errors import MoeEdgeError, require_torch, say
 from moeedge.model import hub
-from moeedge.model.text import TEXT_FILES, TOKENIZER
+from moeedge.model.text import TEXT_FILES
 from moeedge.store.cache import cache_folder
-from moeedge.store.folder import SELF_CHECK, Folder
+from moeedge.store.folder import Folder
 from moeedge.store.manifest import MANIFEST, Method, Origin
-from moeedge.store.output import new_output
 
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
@@ -62,17 +64,6 @@ def quantize(
     return Folder(out)
 
 
-def build(quantised: Folder, out: Path) -> Folder:
-    from moeedge.backends.cpu.build import build_cpu
-
-    with new_output(out, "bundle") as output:
-        for name in (TOKENIZER, SELF_CHECK):
-            output.write(name, quantised.read(name))
-        build_cpu(quantised, output)
-        output.finish(msgspec.structs.replace(quantised.manifest, kind="bundle", backends=("cpu",)))
-    return Folder(out)
-
-
 def as_quantised(model: str) -> Folder:
     stored = open_stored(model)
     if stored is None:
@@ -87,13 +78,20 @@ def as_quantised(model: str) -> Folder:
     return stored
 
 
-def as_bundle(model: str) -> Folder:
+def as_bundle(model: str, backend: str | None = None) -> Folder:
     stored = open_stored(model)
     if stored and stored.manifest.kind == "bundle":
+        if backend and backend not in stored.manifest.backends:
+            raise MoeEdgeError(
+                f"{model} was built for {' and '.join(stored.manifest.backends)}, not {backend}. "
+                f"Build it again with --backend {backend}."
+            )
         return stored
+    backend = backend or "cpu"
+    target = find_target("cpu") if backend == "cpu" else detect_target()
     quantised = as_quantised(model)
-    source, key = str(quantised.path.resolve()), quantised.manifest.files
-    return _cached("bundle", model, source, key, lambda out: build(quantised, out))
+    source, key = f"{backend} {quantised.path.resolve()}", [quantised.manifest.files, target]
+    return _cached("bundle", model, source, key, lambda out: build(quantised, out, target, backend))
 
 
 def _cached(kind: str, model: str, source: str, key: object, make: Callable[[Path], Folder]) -> Folder:

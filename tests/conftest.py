@@ -24,7 +24,7 @@ def calibration(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def made(tmp_path_factory, calibration):
-    """made(stage, family, bits): a tiny model's folder, shared by all tests."""
+    """made(stage, family, bits): a tiny model's folder, which tests share. "fp16" and "fp32" are exports."""
 
     @functools.cache
     def make(stage, family="granitemoe", bits=4):
@@ -35,7 +35,9 @@ def made(tmp_path_factory, calibration):
             return stages.quantize(
                 str(make("checkpoint", family)), out, bits=bits, calibration=calibration
             ).path
-        return stages.build(stages.as_quantised(str(make("quantised", family, bits))), out).path
+        if stage == "bundle":
+            return tiny.build(make("quantised", family, bits), out)
+        return tiny.build(make("quantised", family, bits), out, "onnxruntime", precision=stage)
 
     return make
 

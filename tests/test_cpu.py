@@ -34,9 +34,8 @@ def test_logits_and_routes_follow_the_reference(made, isa, family, bits):
         ids
     )
     logits, routes = on_cpu(made("bundle", family, bits), isa).score(ids)
-    errors = (logits - expected).std(axis=1) / expected.std(axis=1)
-    assert np.median(errors) < 0.06
-    assert np.median(errors[-50:]) < 0.06
+    assert tiny.typical_error(logits, expected) < 0.06
+    assert tiny.typical_error(logits[-50:], expected[-50:]) < 0.06
     for ours, theirs in zip(routes, true_routes, strict=True):
         assert (np.sort(ours) == np.sort(theirs)).mean() > 0.95
 
@@ -58,7 +57,7 @@ def test_wide_heads_and_many_experts(tmp_path):
     ids = tiny.tokens(70)
     expected = moeedge.load(tmp_path / "quantised", backend="reference").logits(ids)
     logits = moeedge.load(tmp_path / "quantised").logits(ids)
-    assert np.median((logits - expected).std(axis=1) / expected.std(axis=1)) < 0.06
+    assert tiny.typical_error(logits, expected) < 0.06
 
 
 def test_the_residual_may_pass_the_range_of_fp16(tmp_path):
@@ -77,7 +76,7 @@ def test_an_overflow_raises(tmp_path, isa):
         str(tiny.save(original, tmp_path / "original")), tmp_path / "quantised", "rtn"
     )
     with pytest.raises(MoeEdgeError, match="not finite"):
-        on_cpu(stages.build(quantised, tmp_path / "bundle").path, isa).score(tiny.tokens(20))
+        on_cpu(tiny.build(quantised.path, tmp_path / "bundle"), isa).score(tiny.tokens(20))
 
 
 def test_a_wrong_kernel_fails_the_self_check(made, monkeypatch):

@@ -41,7 +41,7 @@ def test_nothing_of_the_user_s_is_replaced(made, copied):
     with pytest.raises(MoeEdgeError, match="did not write"):
         stages.quantize(str(checkpoint), checkpoint, "rtn")
     with pytest.raises(MoeEdgeError, match="holds a quantised model"):
-        stages.build(stages.as_quantised(str(quantised)), quantised)
+        tiny.build(quantised, quantised)
     (quantised / "notes.txt").write_text("mine")
     with pytest.raises(MoeEdgeError, match=r"notes\.txt"):
         stages.quantize(str(checkpoint), quantised, "rtn")
@@ -49,7 +49,7 @@ def test_nothing_of_the_user_s_is_replaced(made, copied):
 
 def test_two_commands_cannot_write_one_output(made, tmp_path):
     with pytest.raises(MoeEdgeError, match="Another moeedge command"), new_output(tmp_path / "out", "bundle"):
-        stages.build(stages.as_quantised(str(made("quantised"))), tmp_path / "out")
+        tiny.build(made("quantised"), tmp_path / "out")
 
 
 @pytest.mark.parametrize("name", ["cpu/layer-001.bin", "tokenizer.json", "self-check.safetensors"])

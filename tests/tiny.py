@@ -2,9 +2,14 @@
 
 import json
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from moeedge import bundling
+from moeedge.device.target import find_target
+from moeedge.store.folder import Folder
 
 VOCAB = 333
 SPECIAL = ["<|end|>", "<|turn|>", "<|done|>"]
@@ -91,6 +96,10 @@ def save(model, folder, **options):
     return folder
 
 
+def build(source, out, backend="cpu", target="cpu", precision=None):
+    return bundling.build(Folder(source), out, find_target(target), backend, precision).path
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
@@ -105,3 +114,8 @@ def divergence(truth, guess):
     """Each token's KL."""
     truth, guess = (torch.as_tensor(logits).double().log_softmax(1) for logits in (truth, guess))
     return (truth.exp() * (truth - guess)).sum(1)
+
+
+def typical_error(logits, expected):
+    """The median over tokens, as a near tie in a router moves a few of them a long way."""
+    return np.median((logits - expected).std(axis=1) / expected.std(axis=1))

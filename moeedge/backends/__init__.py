@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from moeedge.model.spec import Spec
-
-# The most tokens that one `read` takes.
-CHUNK = 512
 
 
 class Backend(Protocol):
     spec: Spec
     context: int
+    chunk: int  # The most tokens that one `read` takes.
     description: str
 
     def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
@@ -33,3 +33,13 @@ class Backend(Protocol):
 
     def bytes_per_token(self, position: int) -> int:
         """The weights and cache that decoding a token at this position reads."""
+
+
+def default_threads() -> int:
+    """One for each core that this process may use. A second on the same core only gets in the way."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+def describe_threads(count: int) -> str:
+    return f"{count} thread{'s' * (count > 1)}"

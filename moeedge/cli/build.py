@@ -1,4 +1,4 @@
-"""Build a bundle: a quantised model laid out for a device."""
+"""Build a bundle: a quantised model made ready for a device."""
 
 from __future__ import annotations
 
@@ -6,23 +6,51 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from moeedge.cli.shared import default_output, report
+from moeedge.runtime.settings import BUNDLE_BACKENDS
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help="a quantised model, a checkpoint's folder or a Hugging Face name")
+    parser.add_argument(
+        "model", help="a quantised model or a checkpoint; or an export or a bundle, to add engines"
+    )
     parser.add_argument("-o", "--output", type=Path, metavar="BUNDLE", help="default: NAME-TARGET")
-    parser.add_argument("--target", type=str.lower, choices=["cpu"], default="cpu", help="default: cpu")
-    parser.add_argument("--backend", type=str.lower, choices=["cpu"], help="default: the target's own")
+    parser.add_argument(
+        "--target", help="cpu, orin, rtx, another name or a .toml file (default: this machine)"
+    )
+    parser.add_argument(
+        "--backend", type=str.lower, choices=BUNDLE_BACKENDS, help="default: the target's own"
+    )
 
 
 def main(arguments: Namespace) -> None:
-    from moeedge import stages
+    from moeedge import bundling, stages
+    from moeedge.device.detect import detect_target
+    from moeedge.device.target import find_target
+    from moeedge.errors import say
 
-    out = arguments.output or default_output(arguments.model, arguments.target)
-    bundle = stages.build(stages.as_quantised(arguments.model), out)
-    result = {"output": str(out), "bytes": bundle.size(), "backends": bundle.manifest.backends}
+    target = arguments.target and find_target(arguments.target)
+    source, out = stages.open_stored(arguments.model), arguments.output
+    if source and "tensorrt" in source.manifest.backends and not target:
+        target, out = source.manifest.target, out or source.path  # A bundle is finished where it lies.
+    if not target:
+        target = detect_target()
+        say(f"Building for this machine, which is the target '{target.name}'.")
+    backend = arguments.backend or bundling.default_backend(target)
+    out = out or default_output(arguments.model, Path(target.name).name)
+    bundle = bundling.build(source or stages.as_quantised(arguments.model), out, target, backend)
+
+    engines = [entry.size for name, entry in bundle.manifest.files.items() if name.endswith(".engine")]
+    result = {
+        "output": str(out),
+        "bytes": bundle.size(),
+        "target": target.name,
+        "backends": bundle.manifest.backends,
+        "engines": len(engines),
+        "engine_bytes": sum(engines),
+    }
+    text = f"Wrote {out}: {bundle.size() / 1e6:,.1f} MB, for {backend} on '{target.name}'"
     report(
         arguments,
         result,
-        f"Wrote {out}: {bundle.size() / 1e6:,.1f} MB, for {', '.join(bundle.manifest.backends)}.",
+        text + (f", with {len(engines):,} engines of {sum(engines) / 1e6:,.1f} MB." if engines else "."),
     )

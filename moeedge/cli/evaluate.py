@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from numbers import Integral
 from pathlib import Path
 
-from moeedge.cli.shared import ANY_MODEL, add_backend_arguments, report
+from moeedge.cli.shared import ANY_MODEL, add_backend_arguments, report, table
 from moeedge.errors import MoeEdgeError, require_torch
 
 
@@ -41,7 +41,7 @@ def main(arguments: Namespace) -> None:
         raise MoeEdgeError(f"The original model is no longer at {origin.model}. Name it with --original.")
     source = (arguments.original, None) if arguments.original else (origin.model, origin.revision)
     original = Checkpoint(stages.find_checkpoint(*source)[0])
-    model = load(stored.path, arguments.backend, arguments.threads)
+    model = load(stored.path, arguments.backend, arguments.threads, eager=arguments.eager)
     quality = evaluate(model, original, read_windows(model, text, arguments.windows))
 
     lines = {
@@ -54,8 +54,4 @@ def main(arguments: Namespace) -> None:
         else f"{quality.routing_agreement:.1%}",
         "Perplexity": f"{quality.perplexity:.3f} (the original's is {quality.original_perplexity:.3f})",
     }
-    report(
-        arguments,
-        msgspec.to_builtins(quality),
-        "\n".join(f"{name:22}{value}" for name, value in lines.items()),
-    )
+    report(arguments, msgspec.to_builtins(quality), table(lines))

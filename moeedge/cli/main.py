@@ -8,10 +8,17 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from moeedge.cli import build, evaluate, quantize, run
+from moeedge.cli import build, doctor, evaluate, export, quantize, run
 from moeedge.errors import MoeEdgeError, say
 
-_COMMANDS = {"quantize": quantize, "build": build, "run": run, "eval": evaluate}
+_COMMANDS = {
+    "quantize": quantize,
+    "export": export,
+    "build": build,
+    "run": run,
+    "eval": evaluate,
+    "doctor": doctor,
+}
 
 
 class _Version(argparse.Action):

@@ -56,7 +56,9 @@ def main(arguments: Namespace) -> None:
     Settings(**settings)  # Refuses a bad value before the wait for the model.
     if arguments.raw and (arguments.prompt is None or arguments.system):
         raise MoeEdgeError("--raw continues the text of -p. Give -p, and leave out --system.")
-    model = load(arguments.model, arguments.backend, arguments.threads, arguments.context)
+    model = load(
+        arguments.model, arguments.backend, arguments.threads, arguments.context, eager=arguments.eager
+    )
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     if arguments.raw:
         _answer(arguments, model, model.generate(arguments.prompt, **settings))

@@ -7,16 +7,25 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+from moeedge.runtime.settings import BACKENDS
+
 ANY_MODEL = "a bundle, a quantised model, a checkpoint's folder or a Hugging Face name"
 
 
 def add_backend_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--backend", type=str.lower, choices=["cpu", "reference"], help="default: cpu")
+    parser.add_argument(
+        "--backend", type=str.lower, choices=BACKENDS, help="default: the bundle's own, or cpu"
+    )
+    parser.add_argument("--eager", action="store_true", help="run TensorRT without CUDA graphs")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
 
 
 def default_output(model: str, suffix: str) -> Path:
     return Path(f"{Path(model).resolve().name}-{suffix}")
+
+
+def table(rows: dict[str, str]) -> str:
+    return "\n".join(f"{name:22}{value}" for name, value in rows.items())
 
 
 def report(arguments: Namespace, result: dict[str, Any], text: str) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from functools import cache, partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
@@ -134,7 +135,7 @@ class _SelfCheck:
     def run_layer(self, index: int, weights: dict[str, Stored]) -> None:
         self._residual = run_layer(self._on(weights), self._spec, index, self._residual)
 
-    def finish(self, outer: dict[str, Stored]) -> dict[str, np.ndarray]:
+    def finish(self, outer: dict[str, Stored]) -> dict[str, NDArray[Any]]:
         logits = self._on(outer).logits(self._residual)
         if not logits.isfinite().all():
             raise MoeEdgeError("The model's logits are not finite. Check the checkpoint.")

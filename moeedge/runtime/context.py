@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import CHUNK, Backend
+from moeedge.backends import Backend
 from moeedge.errors import MoeEdgeError
 
 
@@ -24,8 +24,8 @@ class Context:
         """The logits after the last token, and how many tokens came from the cache."""
         with self._lock:
             kept = _shared_length(self._cached, tokens[:-1])
-            for start in range(kept, len(tokens), CHUNK):
-                self._read(tokens, start, wanted=int(start + CHUNK >= len(tokens)))
+            for start in range(kept, len(tokens), self.backend.chunk):
+                self._read(tokens, start, wanted=int(start + self.backend.chunk >= len(tokens)))
             return self._finite_logits()[0], kept
 
     def score(
@@ -34,8 +34,8 @@ class Context:
         """From an empty cache: the logits and each layer's experts, for the tokens from `first` on."""
         logits, routes = np.empty((len(tokens) - first, self.backend.spec.vocab), np.float32), []
         with self._lock:
-            for start in range(0, len(tokens), CHUNK):
-                stop = min(start + CHUNK, len(tokens))
+            for start in range(0, len(tokens), self.backend.chunk):
+                stop = min(start + self.backend.chunk, len(tokens))
                 wanted = max(0, stop - max(start, first))
                 self._read(tokens, start, wanted)
                 if wanted:
@@ -48,7 +48,7 @@ class Context:
             self._cached.clear()
 
     def _read(self, tokens: Sequence[int], start: int, wanted: int) -> None:
-        chunk = tokens[start : start + CHUNK]
+        chunk = tokens[start : start + self.backend.chunk]
         del self._cached[start:]  # First, in case the read is interrupted.
         self.backend.read(chunk, start, wanted)
         self._cached += chunk

@@ -68,9 +68,8 @@ class Model:
                 f"Token ids must be a flat list of whole numbers from 0 to {self.spec.vocab - 1}."
             )
         if len(ids) + room > self.context_length:
-            larger = self.context_length < self.spec.max_positions
             raise MoeEdgeError(
-                f"The prompt does not fit in the context of {self.context_length:,} tokens. Shorten it"
-                + (f", or set the context to as much as {self.spec.max_positions:,}." if larger else ".")
+                f"The prompt does not fit in the context of {self.context_length:,} tokens. Shorten it, "
+                f"or set a larger context: the model's own limit is {self.spec.max_positions:,}."
             )
         return list(ids.tolist())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from moeedge.errors import MoeEdgeError
 from moeedge.runtime.context import Context
 from moeedge.store.folder import SELF_CHECK, Folder
@@ -11,12 +13,16 @@ _TOLERANCE = 0.35
 
 
 def check_bundle(bundle: Folder, context: Context) -> None:
+    """Half of the tokens are read as a prompt and half one by one, as the two take different paths."""
     stored, length = bundle.read_tensors(SELF_CHECK), context.backend.context
-    expected = stored["logits"][:length]
-    errors = (context.score(stored["tokens"][:length].tolist())[0] - expected).std(axis=1)
-    # A near tie in a router can move one token a long way, so most of them must agree, and not all.
-    if (errors <= _TOLERANCE * expected.std(axis=1)).mean() < 0.5:
+    tokens, expected = stored["tokens"][:length].tolist(), stored["logits"][:length]
+    half = -(-len(tokens) // 2)
+    prompt = context.score(tokens[:half])[0]
+    steps = [context.next_logits(tokens[:end])[0] for end in range(half + 1, len(tokens) + 1)]
+    agrees = (np.vstack([prompt, *steps]) - expected).std(axis=1) <= _TOLERANCE * expected.std(axis=1)
+    # A near tie in a router can move one token a long way, so not all of them need agree.
+    if any(2 * part.sum() < len(part) for part in (agrees[:half], agrees[half:])):
         raise MoeEdgeError(
             f"{bundle.path} failed its self-check: {context.backend.description} gives wrong logits here. "
-            "Build the bundle again. If that fails too, set MOEEDGE_CPU_ISA=portable and report it."
+            "Use another --backend, or for cpu set MOEEDGE_CPU_ISA=portable, and report the fault."
         )

@@ -1,4 +1,4 @@
-"""What a caller may ask of one generation."""
+"""What a caller may ask of the runtime."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from numbers import Integral, Real
 from typing import Any
 
 from moeedge.errors import MoeEdgeError
+
+BUNDLE_BACKENDS = ("cpu", "onnxruntime", "tensorrt")
+BACKENDS = (*BUNDLE_BACKENDS, "reference")
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from moeedge.errors import MoeEdgeError
 from moeedge.model.spec import layer_of
 from moeedge.model.text import TOKENIZER, parse_tokenizer
-from moeedge.store.manifest import FileEntry, read_manifest
+from moeedge.store.manifest import FileEntry, Manifest, read_manifest
 from moeedge.store.weights import Stored, from_tensors
 
 SELF_CHECK = "self-check.safetensors"
@@ -35,9 +35,9 @@ def weights_file(layer: int | None) -> str:
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, manifest: Manifest | None = None) -> None:
         self.path = path
-        self.manifest = read_manifest(path)
+        self.manifest = manifest or read_manifest(path)
 
     def size(self) -> int:
         return sum(entry.size for entry in self.manifest.files.values())

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from moeedge.device.target import Target
 from moeedge.errors import MoeEdgeError
 from moeedge.model.files import read_json
 from moeedge.model.spec import Frozen, Spec
@@ -54,7 +55,8 @@ class Manifest(Frozen, frozen=True, kw_only=True):
     text: TextSettings
     recipe: Recipe
     int8: frozenset[str]  # Every other matrix is INT4.
-    backends: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()  # The first is the default.
+    target: Target = field(default_factory=Target)
     files: dict[str, FileEntry] = field(default_factory=dict)
 
 

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from moeedge.errors import MoeEdgeError
+from moeedge.store.folder import Folder
 from moeedge.store.manifest import MANIFEST, FileEntry, Kind, Manifest, read_manifest
 
 # What file managers leave in any folder that they show.
@@ -39,8 +40,12 @@ class Output:
     def write_tensors(self, name: str, tensors: dict[str, NDArray[Any]]) -> None:
         self.write(name, safetensors.numpy.save(tensors))
 
+    def so_far(self, manifest: Manifest) -> Folder:
+        """For reading back what has been written."""
+        return Folder(self._staging, msgspec.structs.replace(manifest, files=self._files))
+
     def finish(self, manifest: Manifest) -> None:
-        listed = msgspec.structs.replace(manifest, files=self._files)
+        listed = self.so_far(manifest).manifest
         self.write(MANIFEST, msgspec.json.format(msgspec.json.encode(listed, order="deterministic")))
 
 

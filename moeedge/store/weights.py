@@ -23,6 +23,13 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
+def pad_to(array: NDArray[Any], *shape: int, value: float = 0) -> NDArray[Any]:
+    if array.shape == shape:
+        return array
+    missing = [(0, want - have) for have, want in zip(array.shape, shape, strict=True)]
+    return np.pad(array, missing, constant_values=value)
+
+
 @dataclass(frozen=True)
 class Matrix:
     """y = (codes * scales) @ rotate(x / input_scale), with x padded by zeros to whole groups."""
@@ -68,7 +75,7 @@ def to_tensors(weights: dict[str, Stored]) -> dict[str, NDArray[Any]]:
         if isinstance(weight, Matrix):
             tensors[f"{name}.input_scale"] = weight.input_scale
             if weight.bits == 4:
-                tensors[f"{name}.codes"] = _pack_nibbles(weight.codes)
+                tensors[f"{name}.codes"] = pack_nibbles(weight.codes)
     return {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
 
 
@@ -84,7 +91,7 @@ def from_tensors(tensors: dict[str, NDArray[Any]], name: str) -> Stored:
     return Matrix(8, codes, scales, input_scale)
 
 
-def _pack_nibbles(codes: NDArray[np.int8]) -> NDArray[np.uint8]:
+def pack_nibbles(codes: NDArray[np.int8]) -> NDArray[np.uint8]:
     pairs = np.ascontiguousarray(codes).view("<u2")
     return np.asarray(pairs & 0x0F | pairs >> 4 & 0xF0, np.uint8)
 

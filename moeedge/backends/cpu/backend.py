@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import CHUNK
+from moeedge.backends import default_threads, describe_threads
 from moeedge.backends.cpu.compiler import load_kernels
 from moeedge.backends.cpu.isa import Isa, choose_isa
 from moeedge.backends.cpu.kernels.attention import scratch_floats
-from moeedge.backends.cpu.recorder import HEAD_CHUNK, Recorder
-from moeedge.backends.cpu.threads import Threads, default_threads
+from moeedge.backends.cpu.recorder import CHUNK, HEAD_CHUNK, Recorder
+from moeedge.backends.cpu.threads import Threads
 from moeedge.backends.cpu.weights import Weights
 from moeedge.model.decoder import run_body
 from moeedge.model.rope import rope_table
@@ -21,10 +21,12 @@ from moeedge.store.weights import RESCORED_ROWS
 
 
 class CpuBackend:
+    chunk = CHUNK
+
     def __init__(self, bundle: Folder, *, context: int, threads: int | None, isa: Isa | None = None) -> None:
         isa, threads, spec = isa or choose_isa(), threads or default_threads(), bundle.manifest.spec
         self.spec, self.context = spec, context
-        self.description = f"cpu ({isa.name}, {threads} thread{'s' * (threads > 1)})"
+        self.description = f"cpu ({isa.name}, {describe_threads(threads)})"
         self._weights = Weights(bundle, threads)
         # Attention needs the most scratch memory: more than a tile of any router's scores.
         team = Threads(load_kernels(isa), threads, scratch_floats(isa, context))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -16,10 +15,9 @@ from moeedge.backends.cpu.emit import ADDRESS, F32, I64, VOID, Pointer, Value, a
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels import attention, inputs, project, route, schedule, stream, tables  # noqa: F401
 from moeedge.backends.cpu.kernels.base import Kernel
-from moeedge.store.cache import cache_folder
+from moeedge.store.cache import cache_folder, read_cached, write_cached
 
 _PACKAGE = Path(__file__).parents[2]
-_DIGEST_BYTES = 16
 
 
 def emit_kernels(isa: Isa) -> ir.Module:
@@ -81,16 +79,11 @@ def compile_module(isa: Isa, module: ir.Module) -> bytes:
 @cache
 def load_kernels(isa: Isa) -> Library:
     path = cache_folder() / "kernels" / f"{isa.name}-{_fingerprint()}.bin"
-    with contextlib.suppress(OSError):
-        cached = path.read_bytes()
-        if xxhash.xxh3_128_digest(cached[_DIGEST_BYTES:]) == cached[:_DIGEST_BYTES]:
-            return Library(isa, cached[_DIGEST_BYTES:])
-    code = compile_module(isa, emit_kernels(isa))
-    with contextlib.suppress(OSError):  # Without a cache that can be written, every start compiles.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(xxhash.xxh3_128_digest(code) + code)
-        Path(file.name).replace(path)
+    code = read_cached(path)
+    if code is None:
+        code = compile_module(isa, emit_kernels(isa))
+        with contextlib.suppress(OSError):  # Without a cache that can be written, every start compiles.
+            write_cached(path, code)
     return Library(isa, code)
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from moeedge.backends.cpu.layout import HALF_PANEL, PANEL, STEPS, STREAMS, Region, file_size, regions
 from moeedge.model.spec import FINAL_NORM, LayerNames
 from moeedge.store.manifest import Manifest
-from moeedge.store.weights import DRAFT_HEAD, GROUP, Matrix, Stored, Table, dequantise
+from moeedge.store.weights import DRAFT_HEAD, GROUP, Matrix, Stored, Table, dequantise, pad_to
 
 
 def pack_file(manifest: Manifest, layer: int | None, read: Callable[[str], Stored]) -> NDArray[np.uint8]:
@@ -26,14 +26,14 @@ def pack_file(manifest: Manifest, layer: int | None, read: Callable[[str], Store
 def pack_weight(weight: Stored, region: Region, gain: NDArray[np.float32] | float) -> list[NDArray[Any]]:
     if isinstance(weight, Matrix):
         # The kernels' Hadamard transform only adds and subtracts, so its 1/8 goes here.
-        factors = _pad(gain / weight.input_scale / np.float32(8), region.columns)
+        factors = pad_to(gain / weight.input_scale / np.float32(8), region.columns)
         return [factors, *_blocks(weight, region)]
     if isinstance(weight, Table):
-        return [_pad(weight.codes, region.rows, region.columns), weight.scales]
+        return [pad_to(weight.codes, region.rows, region.columns), weight.scales]
     if region.kind == "router":
-        halves = _pad((weight * gain).astype(np.float16), region.rows, region.columns)
+        halves = pad_to((weight * gain).astype(np.float16), region.rows, region.columns)
         return [halves.reshape(-1, HALF_PANEL, region.columns).transpose(0, 2, 1)]
-    return [_pad(weight * gain, region.columns)]
+    return [pad_to(weight * gain, region.columns)]
 
 
 def _gain(
@@ -64,15 +64,9 @@ def _blocks(matrix: Matrix, region: Region) -> list[NDArray[Any]]:
 def _order_rows(rows: NDArray[Any], region: Region) -> NDArray[Any]:
     """Gate and up rows alternate by the group, so that one strip gives a whole group of hidden units."""
     if region.weight.role != "gate_up":
-        return _pad(rows, region.rows, rows.shape[1])
-    halves = _pad(rows.reshape(2, -1, rows.shape[1]), 2, region.rows // 2, rows.shape[1])
+        return pad_to(rows, region.rows, rows.shape[1])
+    halves = pad_to(rows.reshape(2, -1, rows.shape[1]), 2, region.rows // 2, rows.shape[1])
     return halves.reshape(2, -1, GROUP, rows.shape[1]).swapaxes(0, 1).reshape(region.rows, -1)
-
-
-def _pad(array: NDArray[Any], *shape: int) -> NDArray[Any]:
-    if array.shape == shape:
-        return array
-    return np.pad(array, [(0, want - have) for have, want in zip(array.shape, shape, strict=True)])
 
 
 def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:

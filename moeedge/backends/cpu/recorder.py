@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from moeedge.backends import CHUNK
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.attention import PAGE, Attend, Heads, Remember
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Matrix, Plan, Rows
@@ -25,8 +24,8 @@ from moeedge.backends.cpu.weights import Weights
 from moeedge.model.spec import EMBEDDING, FINAL_NORM, Attention, Bank, LayerNames, Spec, layer_of
 from moeedge.store.weights import DRAFT_HEAD, GROUP, round_up
 
-# Tokens whose logits are computed at once.
-HEAD_CHUNK = 48
+# The most tokens in one run of the layers, and in one run of the head.
+CHUNK, HEAD_CHUNK = 512, 48
 # Tasks for each thread in an `Accumulate`: fewer read longer runs of memory, and more share out better.
 _TASKS = 4
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
-import psutil
 
 from moeedge.backends.cpu.compiler import Library
 from moeedge.backends.cpu.kernels.base import Kernel
@@ -22,12 +20,6 @@ Call = tuple[type[Kernel], Packed]
 
 # Polls before a helper sleeps: a few milliseconds, which outlasts the sampling between two tokens.
 _PATIENCE = 100_000
-
-
-def default_threads() -> int:
-    """One for each core that this process may use. A second on the same core only gets in the way."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
 
 
 class Threads:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from moeedge.backends import describe_threads
 from moeedge.backends.reference.operations import Cache, Reader, Reference
 from moeedge.model.decoder import run_body
 from moeedge.model.spec import Spec
@@ -23,13 +24,15 @@ def dequantising(read: Callable[[str], Stored]) -> Reader:
 class ReferenceBackend:
     """Keeps every weight that it has used in float32."""
 
+    chunk = 512
+
     def __init__(
         self, spec: Spec, read: Reader, *, quantised: bool, context: int, threads: int | None
     ) -> None:
         if threads:
             torch.set_num_threads(threads)
         self.spec, self.context = spec, context
-        self.description = f"reference (float32 torch, {torch.get_num_threads()} threads)"
+        self.description = f"reference (float32 torch, {describe_threads(torch.get_num_threads())})"
         self._read, self._quantised, self._cache = cache(read), quantised, Cache()
 
     def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:

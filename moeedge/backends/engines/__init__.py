@@ -1,0 +1,1 @@
+"""ONNX graphs cut at each router, and the dispatcher that runs them on TensorRT or ONNX Runtime."""

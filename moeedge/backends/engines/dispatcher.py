@@ -1,0 +1,203 @@
+"""Running an export: a trunk, then only the experts that it chose, then the next trunk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeedge.backends.engines.cache import Cache
+from moeedge.backends.engines.index import CHUNK, GROUPER, HEAD_CHUNK, Index, expert_name, trunk_name
+from moeedge.backends.engines.tables import Tables
+from moeedge.device.memory import Memory, Tensor
+from moeedge.model.rope import rope_table
+from moeedge.store.folder import Folder
+from moeedge.store.weights import GROUP, RESCORED_ROWS, round_up
+
+Launch = Callable[[], None]
+_FLOAT, _INT = np.dtype(np.float32), np.dtype(np.int32)
+
+
+class Runner(Protocol):
+    description: str
+
+    @property
+    def memory(self) -> Memory: ...
+
+    def prepare(self, graph: str, tensors: Mapping[str, Tensor], *, reused: bool) -> Launch:
+        """Binds every input and output. Unless it is `reused`, the result is called once, at once."""
+
+
+class Dispatcher:
+    """Activations stay in the runner's memory. The host reads only each layer's choices.
+
+    While decoding, every expert writes its own row of `results`, and the next trunk gathers by the
+    choices. So no address depends on the routing, and each launch is prepared once and replayed.
+    """
+
+    chunk = CHUNK
+
+    def __init__(self, bundle: Folder, index: Index, runner: Runner, context: int) -> None:
+        self.spec, self.context, self.description = bundle.manifest.spec, context, runner.description
+        self._index, self._runner, self._memory, self._tables = index, runner, runner.memory, Tables(bundle)
+        spec, most = self.spec, {axis: sizes[-1] for axis, sizes in index.axes.items()}
+        self._mixer = mixer = spec.layers[0].mixer
+        cached = np.dtype(index.graphs[trunk_name(0)].inputs["keys"].dtype)
+        hidden, choices = (
+            round_up(spec.hidden, GROUP),
+            (CHUNK, max(layer.bank.active for layer in spec.layers)),
+        )
+        allocate = self._memory.allocate
+        # A trunk may not write what it reads, so these alternate from layer to layer.
+        self._residuals = [allocate((CHUNK, hidden), _FLOAT) for _ in range(2)]
+        self._gates = [allocate(choices, _FLOAT) for _ in range(2)]
+        self._choices = [allocate(choices, _INT) for _ in range(2)]
+        self._normalised, self._order = allocate((CHUNK, hidden), _FLOAT), allocate(choices, _INT)
+        self._grouped, self._results = (allocate((most["results"], hidden), _FLOAT) for _ in range(2))
+        self._new = {
+            name: allocate((mixer.kv_heads, CHUNK, mixer.head_dim), cached) for name in ("keys", "values")
+        }
+        self._positional = {
+            "cosines": allocate((CHUNK, mixer.head_dim), _FLOAT),
+            "sines": allocate((CHUNK, mixer.head_dim), _FLOAT),
+            "cache_mask": allocate((most["capacity"],), _FLOAT),
+            "causal_mask": allocate((most["queries"], CHUNK), _FLOAT),
+        }
+        self._rows, self._head_inputs = allocate((HEAD_CHUNK,), _INT), allocate((HEAD_CHUNK, hidden), _FLOAT)
+        self._logits = allocate((HEAD_CHUNK, spec.vocab), _FLOAT)
+        self._cache = Cache(self._memory, mixer, len(spec.layers), cached)
+        self._trunk_launches: dict[int, Launch] = {}
+        self._expert_launches: dict[tuple[int, int], Launch] = {}
+        self._routes: list[NDArray[np.int32]] = []
+        self._count, self._wanted, self._overflowed = 0, 0, False
+
+    def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
+        memory, count = self._memory, len(tokens)
+        memory.enter()
+        self._count, self._wanted, self._routes = count, wanted, []
+        capacity = Cache.capacity_for(position + count)
+        if capacity != self._cache.capacity or self._overflowed:  # A mask does not hide a NaN.
+            self._cache.resize(capacity, kept=position)
+            self._trunk_launches.clear()  # Only now, as resizing has waited for them to finish.
+            self._overflowed = False
+        memory.upload(self._residuals[0], self._tables.embed(tokens))
+        positional = self._upload_positions(position)
+        new = {
+            name: buffer.shaped(buffer.shape[0], count, buffer.shape[2]) for name, buffer in self._new.items()
+        }
+        for number, layer in enumerate(self.spec.layers):
+            self._run_trunk(number, partial(self._layer_tensors, number, new, positional))
+            for name, cached in self._cache.layers[number].items():
+                memory.copy_positions(cached, position, new[name], count)
+            if layer.bank.router:
+                self._routes.append(
+                    memory.download(self._choices[number % 2].shaped(count, layer.bank.active))
+                )
+            if wanted or number + 1 < len(self.spec.layers):
+                self._run_experts(number, self._routes[-1] if layer.bank.router else None)
+
+    def logits(self) -> NDArray[np.float32]:
+        memory, last, parts = self._memory, len(self.spec.layers), []
+        memory.enter()
+        for start in range(self._count - self._wanted, self._count, HEAD_CHUNK):
+            rows = memory.upload(self._rows, np.arange(start, min(start + HEAD_CHUNK, self._count)))
+            logits, inputs = self._logits.rows(*rows.shape), self._head_inputs.rows(*rows.shape)
+            self._run_trunk(last, {"rows": rows, "logits": logits, "head_inputs": inputs}.copy)
+            parts.append(memory.download(logits))
+            self._tables.rescore(parts[-1], memory.download(inputs))
+            self._overflowed |= not np.isfinite(parts[-1]).all()
+        return np.concatenate(parts)
+
+    def routes(self) -> list[NDArray[np.int32]]:
+        return [choices[self._count - self._wanted :] for choices in self._routes]
+
+    def bytes_per_token(self, position: int) -> int:
+        spec, graphs = self.spec, self._index.graphs
+        total = sum(graphs[trunk_name(number)].weight_bytes for number in range(len(spec.layers) + 1))
+        for number, layer in enumerate(spec.layers):
+            experts = sum(
+                graphs[expert_name(number, each)].weight_bytes for each in range(layer.bank.experts)
+            )
+            total += experts * layer.bank.active // layer.bank.experts
+        cached = (
+            Cache.capacity_for(position + 1) * spec.cached_per_position * self._new["keys"].dtype.itemsize
+        )
+        return total + cached + RESCORED_ROWS * spec.hidden
+
+    def _upload_positions(self, position: int) -> dict[str, Tensor]:
+        mixer, count = self._mixer, self._count
+        cos, sin = np.split(rope_table(mixer, position, position + count)[:, None], 2, axis=2)
+        query_tokens = np.arange(count).repeat(mixer.heads // mixer.kv_heads)
+        arrays = {
+            "cosines": np.concatenate([cos, cos], axis=2),
+            "sines": np.concatenate([-sin, sin], axis=2),
+            "cache_mask": np.where(np.arange(self._cache.capacity) < position, 0, -np.inf),
+            "causal_mask": np.where(np.arange(count) <= query_tokens[:, None], 0, -np.inf),
+        }
+        return {name: self._memory.upload(self._positional[name], array) for name, array in arrays.items()}
+
+    def _run_trunk(self, number: int, own_tensors: Callable[[], dict[str, Tensor]]) -> None:
+        decoding = self._count == 1
+        launch = self._trunk_launches.get(number) if decoding else None
+        if launch is None:
+            launch = self._runner.prepare(
+                trunk_name(number), self._carried(number) | own_tensors(), reused=decoding
+            )
+            if decoding:
+                self._trunk_launches[number] = launch
+        launch()
+
+    def _carried(self, number: int) -> dict[str, Tensor]:
+        """What a trunk reads of the layer before it."""
+        count, tensors = self._count, {"residual": self._residuals[number % 2].rows(self._count)}
+        if not number:
+            return tensors
+        bank, before = self.spec.layers[number - 1].bank, (number - 1) % 2
+        if not bank.router:
+            return tensors | {"results": self._results.rows(count)}
+        return tensors | {
+            "results": self._results.rows(bank.experts if count == 1 else count * bank.active),
+            "slots": self._choices[before].shaped(count, bank.active),
+            "gates": self._gates[before].shaped(count, bank.active),
+        }
+
+    def _layer_tensors(
+        self, number: int, new: dict[str, Tensor], positional: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        count, bank = self._count, self.spec.layers[number].bank
+        tensors = (
+            positional | self._cache.layers[number] | {f"new_{name}": tensor for name, tensor in new.items()}
+        )
+        tensors["next_residual"] = self._residuals[(number + 1) % 2].rows(count)
+        tensors["normalised"] = self._normalised.rows(count)
+        if bank.router:
+            tensors["choices"] = self._choices[number % 2].shaped(count, bank.active)
+            tensors["next_gates"] = self._gates[number % 2].shaped(count, bank.active)
+        return tensors
+
+    def _run_experts(self, layer: int, choices: NDArray[np.int32] | None) -> None:
+        rows = self._normalised.rows(self._count)
+        if self._count == 1:
+            for expert in [0] if choices is None else choices[0].tolist():
+                if (layer, expert) not in self._expert_launches:
+                    self._expert_launches[layer, expert] = self._prepare_expert(layer, expert, rows, expert)
+                self._expert_launches[layer, expert]()
+        elif choices is None:
+            self._prepare_expert(layer, 0, rows, 0)()
+        else:
+            order = choices.argsort(axis=None, kind="stable")
+            tokens = self._memory.upload(self._order, order // choices.shape[1])
+            grouped = self._grouped.rows(len(order))
+            self._runner.prepare(GROUPER, {"x": rows, "order": tokens, "y": grouped}, reused=False)()
+            # From here on, a choice is known by its row in `results`.
+            self._memory.upload(self._choices[layer % 2], order.argsort())
+            found = np.unique(choices.ravel()[order], return_index=True, return_counts=True)
+            for expert, start, count in zip(*(each.tolist() for each in found), strict=True):
+                self._prepare_expert(layer, expert, grouped.rows(count, start), start)()
+
+    def _prepare_expert(self, layer: int, expert: int, x: Tensor, first_result: int) -> Launch:
+        tensors = {"x": x, "y": self._results.rows(x.shape[0], first_result)}
+        return self._runner.prepare(expert_name(layer, expert), tensors, reused=self._count == 1)

@@ -1,0 +1,61 @@
+"""Writing a quantised model's ONNX graphs, one at a time."""
+
+from __future__ import annotations
+
+import msgspec
+from tqdm import tqdm
+
+from moeedge.backends.engines.graph import Graph
+from moeedge.backends.engines.index import (
+    CHUNK,
+    HEAD_CHUNK,
+    INDEX,
+    MAX_CAPACITY,
+    MIN_CAPACITY,
+    TABLES,
+    GraphEntry,
+    Index,
+    Precision,
+)
+from moeedge.backends.engines.recorder import CAPACITY, TOKENS, Recorder
+from moeedge.model.decoder import run_body
+from moeedge.model.spec import EMBEDDING, Spec
+from moeedge.store.folder import Folder
+from moeedge.store.output import Output
+from moeedge.store.weights import to_tensors
+
+
+def export_graphs(model: Folder, output: Output, precision: Precision) -> None:
+    spec, read = model.manifest.spec, model.weight_reader()
+    graphs: dict[str, GraphEntry] = {}
+    routed = any(layer.bank.router for layer in spec.layers)
+    with tqdm(
+        desc="Exporting", total=sum(1 + x.bank.experts for x in spec.layers) + 1 + routed, unit="graph"
+    ) as bar:
+
+        def save(graph: Graph) -> None:
+            graphs[graph.name], contents = graph.serialise()
+            for name, content in zip(graphs[graph.name].files, contents, strict=True):
+                output.write(name, content)
+            bar.update()
+
+        recorder = Recorder(spec, read, {"fp16": "float16", "fp32": "float32"}[precision], save)
+        recorder.logits(run_body(recorder, spec))
+        if routed:
+            save(recorder.grouper())
+    output.write_tensors(TABLES, to_tensors({name: read(name) for name in (EMBEDDING, spec.head)}))
+    output.write(INDEX, msgspec.json.encode(Index(precision, _axes(spec), graphs)))
+
+
+def _axes(spec: Spec) -> dict[str, tuple[int, int, int]]:
+    """Engines are tuned for the usual sizes, which are those of decoding."""
+    [mixer] = {layer.mixer for layer in spec.layers}  # Every trunk shares one set of masks and angles.
+    sharing = mixer.heads // mixer.kv_heads
+    experts, active = (max(getattr(x.bank, count) for x in spec.layers) for count in ("experts", "active"))
+    return {
+        TOKENS: (1, 1, CHUNK),
+        "queries": (sharing, sharing, sharing * CHUNK),
+        CAPACITY: (MIN_CAPACITY, 4 * MIN_CAPACITY, MAX_CAPACITY),
+        "results": (1, experts, max(experts, active * CHUNK)),
+        "wanted": (1, 1, HEAD_CHUNK),
+    }

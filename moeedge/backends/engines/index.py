@@ -1,0 +1,60 @@
+"""The list of an export's graphs. docs/formats.md describes their inputs and outputs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from moeedge.model.spec import Frozen
+from moeedge.store.folder import Folder
+
+FOLDER = "onnx/"
+INDEX, TABLES = f"{FOLDER}graphs.json", f"{FOLDER}tables.safetensors"
+GROUPER = "group"
+
+# The most tokens in one run of a trunk, and in one run of the head.
+CHUNK, HEAD_CHUNK = 256, 64
+# The cache's capacity is a multiple of the first. An engine must name its largest.
+MIN_CAPACITY, MAX_CAPACITY = 256, 16384
+
+Precision = Literal["fp16", "fp32"]
+
+
+class Port(Frozen, frozen=True):
+    dtype: Literal["float16", "float32", "int32"]
+    shape: tuple[int | str, ...]
+
+
+class GraphEntry(Frozen, frozen=True):
+    files: tuple[str, ...]  # The graph, then its external data if it has any.
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    weight_bytes: int
+
+
+class Index(Frozen, frozen=True):
+    precision: Precision
+    axes: dict[str, tuple[int, int, int]]  # The least, the usual and the most of each named axis.
+    graphs: dict[str, GraphEntry]
+
+
+def trunk_name(layer: int) -> str:
+    """Ends the layer before, and runs this one up to its router. The last runs the head."""
+    return f"trunk-{layer:03}"
+
+
+def expert_name(layer: int, expert: int) -> str:
+    return f"layer-{layer:03}/expert-{expert:03}"
+
+
+def read_index(bundle: Folder) -> Index:
+    return msgspec.json.decode(bundle.read(INDEX), type=Index)
+
+
+def checked_path(bundle: Folder, entry: GraphEntry) -> Path:
+    """The libraries open graphs by path, to find their external data."""
+    for name in entry.files:
+        bundle.read(name)
+    return bundle.path / entry.files[0]

@@ -1,0 +1,87 @@
+"""The dispatcher's graphs on ONNX Runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+from moeedge.backends import default_threads, describe_threads
+from moeedge.backends.engines.dispatcher import Launch
+from moeedge.backends.engines.index import Index, checked_path
+from moeedge.device import detect
+from moeedge.device.cuda import Cuda
+from moeedge.device.memory import HostMemory, Memory, Tensor
+from moeedge.errors import MoeEdgeError, import_extra, install_line, say
+from moeedge.store.folder import Folder
+
+_CUDA = "CUDAExecutionProvider"
+
+
+class OrtRunner:
+    """FP16 graphs are made for a GPU and run on one if they can. FP32 graphs run on the CPU."""
+
+    _pool_size: ClassVar[int] = 0
+
+    def __init__(self, bundle: Folder, index: Index, threads: int | None) -> None:
+        self._ort = ort = import_extra("onnxruntime", "onnxruntime", "The onnxruntime back end")
+        self._bundle, self._index = bundle, index
+        self._sessions: dict[str, Any] = {}
+        self._share_threads(threads)
+        self._run_options = ort.RunOptions()
+        self.memory: Memory
+        gpu = detect.find_gpu() if index.precision == "fp16" else None
+        if gpu and _CUDA in ort.get_available_providers():
+            self.memory = cuda = Cuda("onnxruntime-gpu")
+            options = {"user_compute_stream": str(cuda.stream), "arena_extend_strategy": "kSameAsRequested"}
+            self._device, self._provider, where = "cuda", (_CUDA, options), gpu.name
+            self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        else:
+            if index.precision == "fp16":
+                remedy = install_line("onnxruntime-gpu") if gpu else "Build with --target cpu for more speed."
+                say(f"These FP16 graphs are for a GPU, and will run on the CPU. {remedy}")
+            self.memory, self._device, self._provider = HostMemory(), "cpu", ("CPUExecutionProvider", {})
+            where = f"CPU, {describe_threads(self._pool_size)}"
+        self.description = f"onnxruntime {ort.__version__} ({where}, {index.precision})"
+
+    def prepare(self, graph: str, tensors: Mapping[str, Tensor], *, reused: bool) -> Launch:
+        if graph not in self._sessions:
+            self._sessions[graph] = self.open(graph, self.options())
+        session, inputs = self._sessions[graph], self._index.graphs[graph].inputs
+        binding = session.io_binding()
+        for name, tensor in tensors.items():
+            bind = binding.bind_input if name in inputs else binding.bind_output
+            bind(name, self._device, 0, tensor.dtype.type, tensor.shape, tensor.address)
+        return partial(session.run_with_iobinding, binding, self._run_options)
+
+    def options(self) -> Any:
+        options = self._ort.SessionOptions()
+        options.use_per_session_threads = False
+        # Hundreds of sessions would each keep the most memory that they had ever used.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.log_severity_level = 3
+        return options
+
+    def open(self, graph: str, options: Any) -> Any:
+        path = checked_path(self._bundle, self._index.graphs[graph])
+        try:
+            session = self._ort.InferenceSession(path, options, [self._provider], enable_fallback=False)
+        except Exception as error:  # Its errors share no narrower class.
+            raise MoeEdgeError(f"ONNX Runtime cannot load {path}: {error}. Run `moeedge doctor`.") from None
+        if session.get_providers()[0] != self._provider[0]:
+            raise MoeEdgeError(
+                "ONNX Runtime could not start CUDA. Install the CUDA and cuDNN that it names above."
+            )
+        return session
+
+    def _share_threads(self, threads: int | None) -> None:
+        """One pool serves every session. Its size is set once in a process."""
+        if not OrtRunner._pool_size:
+            size = threads or default_threads()
+            self._ort.set_global_thread_pool_sizes(size, 1)
+            OrtRunner._pool_size = size
+        elif threads not in (None, self._pool_size):
+            raise MoeEdgeError(
+                f"ONNX Runtime already has {describe_threads(self._pool_size)} in this process. "
+                "Leave out `threads`, or start a new process."
+            )

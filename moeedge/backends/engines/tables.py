@@ -1,0 +1,37 @@
+"""The INT8 tables stay on the host. A token needs only a few of their rows, and TensorRT 10.3 cannot
+gather from a quantised constant."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeedge.backends.engines.index import TABLES
+from moeedge.model.spec import EMBEDDING
+from moeedge.store.folder import Folder
+from moeedge.store.weights import GROUP, RESCORED_ROWS, Table, from_tensors, pad_to, round_up
+
+
+class Tables:
+    def __init__(self, bundle: Folder) -> None:
+        self._spec, tensors = bundle.manifest.spec, bundle.read_tensors(TABLES)
+        embedding, head = from_tensors(tensors, EMBEDDING), from_tensors(tensors, self._spec.head)
+        assert isinstance(embedding, Table) and isinstance(head, Table)
+        self._embedding, self._head = embedding, head
+
+    def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        scales = self._embedding.scales[tokens, None] * np.float32(self._spec.embedding_scale)
+        return pad_to(
+            self._embedding.codes[tokens, :] * scales, len(tokens), round_up(self._spec.hidden, GROUP)
+        )
+
+    def rescore(self, logits: NDArray[np.float32], inputs: NDArray[np.float32]) -> None:
+        count = min(RESCORED_ROWS, self._spec.vocab)
+        for row, x in zip(logits, inputs[:, : self._spec.hidden], strict=True):
+            best = np.argpartition(row, -count)[-count:]
+            # Not `@`, whose BLAS threads would spin on the cores that the engine needs.
+            row[best] = (
+                np.einsum("rh,h->r", self._head.codes[best].astype(np.float32), x) * self._head.scales[best]
+            )

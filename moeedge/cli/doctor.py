@@ -1,0 +1,36 @@
+"""Say what this machine can run, and how to get the rest."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from moeedge.cli.shared import report, table
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def main(arguments: Namespace) -> None:
+    import msgspec
+
+    from moeedge.measure.doctor import diagnose
+
+    found = diagnose()
+    machine = {
+        "System": f"{found.system}, {found.cores} cores, {found.memory_gb} GB",
+        "Board": found.board,
+        "GPU": found.gpu or "none found",
+        "Driver": found.driver,
+        "JetPack": found.jetpack,
+        "Target": found.target,
+        "Libraries": ", ".join(f"{name} {version}" for name, version in found.libraries.items() if version),
+    }
+    sections = [table({name: value for name, value in machine.items() if value})]
+    for title, abilities in (("Back ends", found.backends), ("Commands", found.tools)):
+        rows = {
+            f"  {name}": f"{'yes' if each.usable else 'no '}  {each.detail}"
+            for name, each in abilities.items()
+        }
+        sections.append(f"{title}\n{table(rows)}")
+    report(arguments, msgspec.to_builtins(found), "\n\n".join(sections))

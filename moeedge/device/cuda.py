@@ -1,0 +1,111 @@
+"""One stream on the GPU, with its memory and CUDA graphs, through the driver's API."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeedge.device.memory import Tensor
+from moeedge.errors import MoeEdgeError, import_extra
+
+_REMEDIES = {
+    "CUDA_ERROR_OUT_OF_MEMORY": "Close other programs that use the GPU, or use a smaller model or context.",
+    "CUDA_ERROR_NO_DEVICE": "Check CUDA_VISIBLE_DEVICES, or build for --target cpu.",
+}
+
+
+class Cuda:
+    def __init__(self, extra: str) -> None:
+        self._driver = driver = import_extra("cuda.bindings.driver", extra, "Running on a GPU")
+        self._call(driver.cuInit, 0)
+        self._context = self._call(driver.cuDevicePrimaryCtxRetain, self._call(driver.cuDeviceGet, 0))
+        self.enter()
+        # The default stream cannot be captured.
+        self._stream = self._call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self.stream = int(self._stream)
+        self._allocated: set[int] = set()
+        weakref.finalize(self, _release, driver, self._context, self._stream, self._allocated)
+
+    def enter(self) -> None:
+        self._call(self._driver.cuCtxSetCurrent, self._context)
+
+    def wait(self) -> None:
+        self._call(self._driver.cuStreamSynchronize, self._stream)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+        size = Tensor(0, shape, dtype).nbytes
+        address = int(self._call(self._driver.cuMemAlloc, size))
+        self._allocated.add(address)
+        self._call(self._driver.cuMemsetD8Async, address, 0, size, self._stream)
+        return Tensor(address, shape, dtype)
+
+    def free(self, tensor: Tensor) -> None:
+        self.wait()
+        self._allocated.remove(tensor.address)
+        self._call(self._driver.cuMemFree, tensor.address)
+
+    def upload(self, tensor: Tensor, array: NDArray[Any]) -> Tensor:
+        # The driver has staged pageable memory by the time it returns, so `source` may then go.
+        part, source = tensor.shaped(*array.shape), np.ascontiguousarray(array, tensor.dtype)
+        self._call(
+            self._driver.cuMemcpyHtoDAsync, part.address, source.ctypes.data, part.nbytes, self._stream
+        )
+        return part
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        array = np.empty(tensor.shape, tensor.dtype)
+        self._call(
+            self._driver.cuMemcpyDtoHAsync, array.ctypes.data, tensor.address, array.nbytes, self._stream
+        )
+        self.wait()
+        return array
+
+    def copy_positions(self, target: Tensor, start: int, source: Tensor, count: int) -> None:
+        heads, _, channels = target.shape
+        row, copy = channels * target.dtype.itemsize, self._driver.CUDA_MEMCPY2D()
+        copy.srcMemoryType = copy.dstMemoryType = self._driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        copy.srcDevice, copy.srcPitch = source.address, source.shape[1] * row
+        copy.dstDevice, copy.dstPitch = target.address + start * row, target.shape[1] * row
+        copy.WidthInBytes, copy.Height = count * row, heads
+        self._call(self._driver.cuMemcpy2DAsync, copy, self._stream)
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Records what `enqueue` puts on the stream, without running it. The result replays that."""
+        driver, call, stream = self._driver, self._call, self._stream
+        call(
+            driver.cuStreamBeginCapture,
+            stream,
+            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+        )
+        try:
+            enqueue()
+        finally:
+            graph = call(driver.cuStreamEndCapture, stream)
+        executable = call(driver.cuGraphInstantiate, graph, 0)
+        call(driver.cuGraphDestroy, graph)
+
+        def replay() -> None:
+            call(driver.cuGraphLaunch, executable, stream)
+
+        weakref.finalize(replay, driver.cuGraphExecDestroy, executable)
+        return replay
+
+    @staticmethod
+    def _call(function: Callable[..., Any], *arguments: object) -> Any:
+        status, *results = function(*arguments)
+        if status.value:
+            remedy = _REMEDIES.get(status.name, "Run `moeedge doctor` to check the driver.")
+            raise MoeEdgeError(f"CUDA's {function.__name__} failed with {status.name}. {remedy}")
+        return results[0] if results else None
+
+
+def _release(driver: Any, context: Any, stream: Any, allocated: set[int]) -> None:
+    driver.cuCtxSetCurrent(context)
+    driver.cuStreamSynchronize(stream)
+    for address in allocated:
+        driver.cuMemFree(address)
+    driver.cuStreamDestroy(stream)

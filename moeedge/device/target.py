@@ -1,0 +1,54 @@
+"""What a bundle is built for."""
+
+from __future__ import annotations
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from moeedge.errors import MoeEdgeError
+from moeedge.model.files import read_text
+from moeedge.model.spec import Frozen, Positive
+
+Library = Literal["tensorrt", "tensorrt-rtx"]
+
+
+class Target(Frozen, frozen=True):
+    name: str = ""
+    description: str = ""
+    software: str = ""
+    engines: Library | None = None  # TensorRT-RTX builds anywhere, and TensorRT only on the device.
+    sm: tuple[Annotated[int, msgspec.Meta(ge=70, le=999)], ...] = ()
+    memory_gb: Positive | None = None
+    usable_gb: Positive | None = None  # Where the system's own share is known.
+    bandwidth_gb_per_s: Positive | None = None
+    detected_by: str | None = None  # A part of the board's or the GPU's name.
+
+    def __post_init__(self) -> None:
+        if bool(self.sm) != bool(self.engines):
+            raise ValueError("a GPU needs both `sm` and `engines`, and a CPU neither")
+
+
+def known_targets() -> dict[str, Target]:
+    paths = sorted(Path(str(files("moeedge.targets"))).glob("*.toml"), key=lambda path: path.stem)
+    return {path.stem: _read(path) for path in paths}
+
+
+def find_target(name: str) -> Target:
+    if name.lower().endswith(".toml"):
+        return _read(Path(name))
+    known = known_targets()
+    if name.lower() not in known:
+        raise MoeEdgeError(f"There is no target '{name}'. Give a .toml file, or one of: {', '.join(known)}.")
+    return known[name.lower()]
+
+
+def _read(path: Path) -> Target:
+    try:
+        target = msgspec.toml.decode(read_text(path), type=Target)
+    except (msgspec.DecodeError, RecursionError) as error:
+        keys = ", ".join(Target.__struct_fields__)
+        raise MoeEdgeError(f"{path} is not a valid target: {error}. Its keys may be: {keys}.") from None
+    return msgspec.structs.replace(target, name=target.name or path.stem)

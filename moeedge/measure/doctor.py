@@ -1,0 +1,119 @@
+"""What this machine can run, and how to get the rest."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from importlib import metadata
+
+import psutil
+from msgspec import Struct
+
+from moeedge.backends import default_threads
+from moeedge.backends.cpu.isa import choose_isa
+from moeedge.backends.engines.trt_library import TensorRt
+from moeedge.device import detect
+from moeedge.errors import MoeEdgeError, import_extra, install_line
+
+_PACKAGES = (
+    "moeedge",
+    "llvmlite",
+    "torch",
+    "onnx",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "tensorrt",
+    "tensorrt-rtx",
+    "cuda-bindings",
+)
+
+
+class Ability(Struct):
+    usable: bool
+    detail: str  # What it would run on, or else what is missing and the remedy.
+
+
+class Diagnosis(Struct):
+    system: str
+    cores: int
+    memory_gb: float
+    board: str | None
+    gpu: str | None
+    driver: str | None
+    jetpack: str | None
+    target: str
+    libraries: dict[str, str | None]
+    backends: dict[str, Ability]
+    tools: dict[str, Ability]
+
+
+def diagnose() -> Diagnosis:
+    gpu = detect.find_gpu()
+    backends = {
+        "cpu": lambda: choose_isa().name,
+        "reference": _torch,
+        "onnxruntime": _onnxruntime,
+        "tensorrt": _tensorrt,
+    }
+    tools = {"quantize, eval": _torch, "export": _onnx, "build --target rtx": _rtx_builder}
+    return Diagnosis(
+        system=f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
+        cores=default_threads(),
+        memory_gb=round(psutil.virtual_memory().total / 2**30, 1),
+        board=detect.board_name(),
+        gpu=f"{gpu.name}, SM {gpu.sm}, {gpu.memory_bytes / 2**30:.1f} GB" if gpu else None,
+        driver="for CUDA {}.{}".format(*gpu.driver_cuda) if gpu else None,
+        jetpack=detect.jetpack(),
+        target=detect.detect_target().name,
+        libraries={name: _installed(name) for name in _PACKAGES},
+        backends={name: _ability(check) for name, check in backends.items()},
+        tools={name: _ability(check) for name, check in tools.items()},
+    )
+
+
+def _ability(check: Callable[[], str]) -> Ability:
+    try:
+        return Ability(True, check())
+    except MoeEdgeError as error:
+        return Ability(False, str(error))
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _torch() -> str:
+    if _installed("torch") is None:  # Importing it would take seconds.
+        raise MoeEdgeError(f"It needs the 'convert' extra. {install_line('convert')}")
+    return f"torch {_installed('torch')}"
+
+
+def _onnx() -> str:
+    return f"onnx {import_extra('onnx', 'convert', 'It').__version__}"
+
+
+def _onnxruntime() -> str:
+    gpu = detect.find_gpu()
+    providers = import_extra(
+        "onnxruntime", "onnxruntime-gpu" if gpu else "onnxruntime", "It"
+    ).get_available_providers()
+    if gpu and "CUDAExecutionProvider" not in providers:
+        return f"on the CPU only. For the GPU, uninstall onnxruntime. {install_line('onnxruntime-gpu')}"
+    return f"on {gpu.name if gpu else 'the CPU'}"
+
+
+def _rtx_builder() -> str:
+    return f"tensorrt-rtx {import_extra('tensorrt_rtx', 'tensorrt-rtx', 'It').__version__}"
+
+
+def _tensorrt() -> str:
+    gpu, library = detect.find_gpu(), detect.detect_target().engines
+    if not (gpu and library):
+        raise MoeEdgeError(
+            f"It needs an NVIDIA GPU. {install_line('tensorrt-rtx')}, or on a Jetson '.[tensorrt]'"
+        )
+    import_extra("cuda.bindings.driver", library, "It")
+    return str(TensorRt(library, (gpu.sm,), gpu.name).stamp)

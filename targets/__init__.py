@@ -1,0 +1,1 @@
+"""One TOML file for each device that moeedge builds for."""

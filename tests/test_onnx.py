@@ -1,0 +1,174 @@
+"""The export, against ONNX's checker, and the dispatcher on ONNX Runtime."""
+
+import json
+import weakref
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+import tiny
+import torch
+
+import moeedge
+from moeedge import MoeEdgeError, stages
+from moeedge.backends.engines import graph
+from moeedge.backends.engines.cache import Cache
+from moeedge.backends.engines.index import expert_name, read_index, trunk_name
+from moeedge.backends.engines.ort_runner import OrtRunner
+from moeedge.backends.reference.backend import dequantising
+from moeedge.backends.reference.operations import Reference
+from moeedge.cli.main import main
+from moeedge.model.spec import LayerNames
+from moeedge.store.folder import Folder
+from moeedge.store.weights import GROUP, pad_to, round_up
+
+PRECISIONS = ["fp32", "fp16"]
+
+
+def runner_for(export):
+    return OrtRunner(Folder(export), read_index(Folder(export)), None)
+
+
+def expert_errors(quantised, export):
+    """Each expert graph's relative error, once it has passed the checker."""
+    model, runner = Folder(quantised), runner_for(export)
+    spec, options = model.manifest.spec, runner.options()
+    options.add_session_config_entry(
+        "session.disable_quant_qdq", "1"
+    )  # The graph as written, with no INT8 inputs.
+    reference = Reference(spec, dequantising(model.weight_reader()), [])
+    x = torch.randn(3, spec.hidden, generator=torch.Generator().manual_seed(0))
+    for number, layer in enumerate(spec.layers):
+        for expert in range(layer.bank.experts):
+            name = expert_name(number, expert)
+            onnx.checker.check_model(export / "onnx" / f"{name}.onnx", full_check=True)
+            [y] = runner.open(name, options).run(
+                None, {"x": pad_to(x.numpy(), 3, round_up(spec.hidden, GROUP))}
+            )
+            expected = pad_to(reference.expert(x, None, LayerNames(number), expert).numpy(), *y.shape)
+            yield np.linalg.norm(y - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 3e-3)])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_expert_matches_the_reference(made, family, precision, tolerance, bits):
+    errors = list(expert_errors(made("quantised", family, bits), made(precision, family, bits)))
+    assert len(errors) == len(list(made(precision, family, bits).glob("onnx/*/expert-*.onnx")))
+    assert max(errors) < tolerance
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_graphs_are_standard_and_in_tensorrt_s_form(made, family):
+    for path in made("fp16", family).rglob("*.onnx"):
+        onnx.checker.check_model(path, full_check=True)
+        model = onnx.load(path)
+        assert [(each.domain, each.version) for each in model.opset_import] == [("", 21)]
+        constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        for node in model.graph.node:
+            if node.op_type == "DequantizeLinear":
+                codes, scales = (constants[name] for name in node.input)  # No zero point.
+                assert len(codes.dims) == 2 and (onnx.numpy_helper.to_array(scales) > 0).all()
+                assert len(scales.dims) == (2 if codes.data_type == onnx.TensorProto.INT4 else 1)
+                assert [each.op_type for each in model.graph.node if node.output[0] in each.input] == [
+                    "MatMul"
+                ]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_dispatcher_follows_the_reference(made, family, precision):
+    ids, model = tiny.tokens(600), moeedge.load(made(precision, family))
+    expected, true_routes = moeedge.load(made("quantised", family), "reference").context.score(ids)
+    logits, routes = model.context.score(ids)
+    assert (
+        tiny.typical_error(logits, expected) < 0.06
+        and tiny.typical_error(logits[-50:], expected[-50:]) < 0.06
+    )
+    assert all(
+        (np.sort(ours) == np.sort(theirs)).mean() > 0.95
+        for ours, theirs in zip(routes, true_routes, strict=True)
+    )
+    steps = [model.context.next_logits(ids[: end + 1])[0] for end in range(250, 270)]
+    assert tiny.typical_error(np.stack(steps), expected[250:270]) < 0.06
+
+
+def test_onnx_runtime_fuses_the_weights_and_never_copies_the_cache(made, tmp_path):
+    runner = runner_for(made("fp32"))
+    for name, products in [(expert_name(0, 0), 2), (trunk_name(1), 4), (trunk_name(2), 1)]:
+        options = runner.options()
+        options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+        runner.open(name, options)
+        nodes = onnx.load(options.optimized_model_filepath).graph.node
+        kinds = Counter(node.op_type for node in nodes)
+        assert kinds["MatMulNBits"] == products and not kinds["DequantizeLinear"]
+        assert {node.op_type for node in nodes if {"keys", "values"} & set(node.input)} <= {
+            "MatMul",
+            "FusedMatMul",
+        }
+
+
+def test_the_cache_grows_in_proportion():
+    capacities = [Cache.capacity_for(length) for length in range(1, 16385)]
+    assert all(
+        length <= capacity <= max(length + 255, length * 1.25)
+        for length, capacity in enumerate(capacities, 1)
+    )
+    assert len(set(capacities)) <= 20 and capacities[-1] == 16384 and capacities == sorted(capacities)
+
+
+def test_large_graphs_use_external_data(made, tmp_path, monkeypatch):
+    monkeypatch.setattr(graph, "EXTERNAL_ABOVE", 1000)
+    export, ids = tiny.build(made("quantised"), tmp_path / "export", "onnxruntime"), tiny.tokens(9)
+    trunk = export / "onnx" / "trunk-000.onnx"
+    assert trunk.stat().st_size < trunk.with_suffix(".onnx.data").stat().st_size
+    onnx.checker.check_model(trunk, full_check=True)
+    np.testing.assert_array_equal(moeedge.load(export).logits(ids), moeedge.load(made("fp32")).logits(ids))
+    trunk.with_suffix(".onnx.data").write_bytes(bytes(trunk.with_suffix(".onnx.data").stat().st_size))
+    with pytest.raises(MoeEdgeError, match=r"trunk-000\.onnx\.data does not match"):
+        moeedge.load(export)
+
+
+def test_graphs_are_written_one_at_a_time(made, tmp_path, monkeypatch):
+    alive, most, serialise = weakref.WeakSet(), [], graph.Graph.serialise
+
+    def watched(self):
+        alive.add(self)
+        most.append(len(alive))
+        return serialise(self)
+
+    monkeypatch.setattr(graph.Graph, "serialise", watched)
+    tiny.build(made("quantised"), tmp_path / "export", "onnxruntime")
+    assert max(most) == 2  # A trunk, and one of its experts.
+
+
+def test_an_expert_may_pass_the_range_of_fp16(tmp_path):
+    original = tiny.make_model("qwen3_moe")
+    original.model.layers[0].mlp.experts.gate_up_proj.mul_(2000)
+    stages.quantize(str(tiny.save(original, tmp_path / "original")), tmp_path / "quantised", "rtn")
+    export = tiny.build(tmp_path / "quantised", tmp_path / "export", "onnxruntime", precision="fp16")
+    assert all(error < 0.01 for error in expert_errors(tmp_path / "quantised", export))
+
+
+def test_the_commands(made, tmp_path, capsys):
+    assert main(["export", str(made("quantised")), "-o", str(tmp_path / "out"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["graphs"] == len(list(tmp_path.rglob("*.onnx"))) == 16
+    assert (
+        main(["run", str(made("quantised")), "--backend", "onnxruntime", "-p", "Hi", "--max-tokens", "3"])
+        == 0
+    )
+    assert "onnxruntime" in capsys.readouterr().err.splitlines()[-1]
+    assert main(["run", str(made("bundle")), "--backend", "onnxruntime", "-p", "Hi"]) == 1
+    assert "built for cpu, not onnxruntime" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_onnx_runtime_on_the_gpu(made):
+    if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
+        pytest.skip("onnxruntime-gpu is not installed")
+    ids, model = tiny.tokens(300), moeedge.load(made("fp16"))
+    assert "CPU" not in model.backend
+    assert (
+        tiny.typical_error(model.logits(ids), moeedge.load(made("quantised"), "reference").logits(ids)) < 0.06
+    )
