@@ -8,6 +8,8 @@ import tiny
 import moeedge
 from moeedge import stages
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

@@ -1,6 +1,8 @@
 """The export, against ONNX's checker, and the dispatcher on ONNX Runtime."""
 
 import json
+import subprocess
+import sys
 import weakref
 from collections import Counter
 
@@ -112,10 +114,10 @@ def test_onnx_runtime_fuses_the_weights_and_never_copies_the_cache(made, tmp_pat
 def test_the_cache_grows_in_proportion():
     capacities = [Cache.capacity_for(length) for length in range(1, 16385)]
     assert all(
-        length <= capacity <= max(length + 255, length * 1.25)
+        length <= capacity <= max(length + 127, length * 1.25)
         for length, capacity in enumerate(capacities, 1)
     )
-    assert len(set(capacities)) <= 20 and capacities[-1] == 16384 and capacities == sorted(capacities)
+    assert len(set(capacities)) <= 24 and capacities[-1] == 16384 and capacities == sorted(capacities)
 
 
 def test_large_graphs_use_external_data(made, tmp_path, monkeypatch):
@@ -161,6 +163,13 @@ def test_the_commands(made, tmp_path, capsys):
     assert "onnxruntime" in capsys.readouterr().err.splitlines()[-1]
     assert main(["run", str(made("bundle")), "--backend", "onnxruntime", "-p", "Hi"]) == 1
     assert "built for cpu, not onnxruntime" in capsys.readouterr().err
+
+
+def test_onnx_runtime_leaves_no_telemetry_id(made, tmp_path):
+    environment = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    script = f"import moeedge; moeedge.load({str(made('fp32'))!r})"
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.gpu

@@ -5,15 +5,16 @@ import pytest
 import tiny
 import torch
 import transformers
+from test_onnx import expert_errors
 
 import moeedge
+from moeedge import stages
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 pytestmark = pytest.mark.real
 
 
-@pytest.mark.parametrize(
-    "name", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-)
+@pytest.mark.parametrize("name", [GRANITE, "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_template_and_logits_match_transformers(name):
     messages = [{"role": "user", "content": tiny.TEXT}]
     ids = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(
@@ -30,3 +31,9 @@ def test_template_and_logits_match_transformers(name):
     answer = ours.chat(messages, max_tokens=1)
     assert next(answer).id == expected[-1].argmax()
     assert answer.timing.prefill_tokens == len(expected)
+
+
+def test_every_expert_graph_of_granite(tmp_path):
+    quantised = stages.quantize(GRANITE, tmp_path / "quantised", "rtn").path
+    errors = list(expert_errors(quantised, tiny.build(quantised, tmp_path / "export", "onnxruntime", "rtx")))
+    assert len(errors) == 768 and max(errors) < 3e-3

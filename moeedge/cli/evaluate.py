@@ -18,7 +18,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--windows", type=int, default=12, metavar="N", help="of 512 tokens each (default: 12)"
     )
-    parser.add_argument("--original", metavar="MODEL", help="default: the checkpoint that was quantised")
+    parser.add_argument(
+        "--original",
+        metavar="MODEL",
+        help="a checkpoint (default: the one that was quantised) or a quantised model",
+    )
     add_backend_arguments(parser)
 
 
@@ -27,8 +31,9 @@ def main(arguments: Namespace) -> None:
     import msgspec
 
     from moeedge import stages
+    from moeedge.backends.reference.backend import dequantising
     from moeedge.loading import load
-    from moeedge.measure.quality import evaluate, read_windows
+    from moeedge.measure.quality import Original, evaluate, read_windows
     from moeedge.model.checkpoint import Checkpoint
     from moeedge.model.files import read_text
     from moeedge.runtime.settings import check_range
@@ -39,8 +44,15 @@ def main(arguments: Namespace) -> None:
     origin = stored.manifest.origin
     if not (arguments.original or origin.revision or Path(origin.model).exists()):
         raise MoeEdgeError(f"The original model is no longer at {origin.model}. Name it with --original.")
-    source = (arguments.original, None) if arguments.original else (origin.model, origin.revision)
-    original = Checkpoint(stages.find_checkpoint(*source)[0])
+    name, revision = (arguments.original, None) if arguments.original else (origin.model, origin.revision)
+    if stages.open_stored(name):
+        weights = stages.as_quantised(name)
+        original = Original(
+            name, weights.manifest.spec, dequantising(weights.weight_reader()), quantised=True
+        )
+    else:
+        checkpoint = Checkpoint(stages.find_checkpoint(name, revision)[0])
+        original = Original(name, checkpoint.spec, checkpoint.read, quantised=False)
     model = load(stored.path, arguments.backend, arguments.threads, eager=arguments.eager)
     quality = evaluate(model, original, read_windows(model, text, arguments.windows))
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from moeedge.backends import default_threads
 from moeedge.backends.cpu.isa import choose_isa
+from moeedge.backends.engines.ort_runner import import_onnxruntime
 from moeedge.backends.engines.trt_library import TensorRt
 from moeedge.device import detect
 from moeedge.errors import MoeEdgeError, import_extra, install_line
@@ -97,9 +98,7 @@ def _onnx() -> str:
 
 def _onnxruntime() -> str:
     gpu = detect.find_gpu()
-    providers = import_extra(
-        "onnxruntime", "onnxruntime-gpu" if gpu else "onnxruntime", "It"
-    ).get_available_providers()
+    providers = import_onnxruntime("It").get_available_providers()
     if gpu and "CUDAExecutionProvider" not in providers:
         return f"on the CPU only. For the GPU, uninstall onnxruntime. {install_line('onnxruntime-gpu')}"
     return f"on {gpu.name if gpu else 'the CPU'}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,10 @@ from msgspec import Struct
 from torch import Tensor
 from tqdm import tqdm
 
-from moeedge.backends.reference.operations import Reference
+from moeedge.backends.reference.operations import Reader, Reference
 from moeedge.errors import MoeEdgeError
-from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_layer
+from moeedge.model.spec import Spec
 from moeedge.model.text import encode_start
 from moeedge.runtime.model import Model
 
@@ -22,6 +23,15 @@ WINDOW = 512
 _SHORTEST = 16
 # The original's weights are read once for this many windows.
 _WINDOWS_AT_ONCE = 12
+
+
+class Original(NamedTuple):
+    """A checkpoint; or a quantised model, which shows what a back end alone changes."""
+
+    name: str
+    spec: Spec
+    read: Reader
+    quantised: bool
 
 
 class Quality(Struct):
@@ -47,12 +57,10 @@ def read_windows(model: Model, text: str, count: int) -> list[list[int]]:
 
 
 @torch.inference_mode()
-def evaluate(model: Model, original: Checkpoint, windows: list[list[int]]) -> Quality:
+def evaluate(model: Model, original: Original, windows: list[list[int]]) -> Quality:
     """Scores the second half of each window, so that every prediction has some context."""
     if original.spec != model.spec:
-        raise MoeEdgeError(
-            f"{original.folder} is not the model that was quantised. Name that with --original."
-        )
+        raise MoeEdgeError(f"{original.name} is not the model that was quantised. Name that with --original.")
     first, scores, kept = len(windows[0]) // 2, [], []
     for window, (true_logits, true_routes) in zip(
         windows, _run_original(original, windows, first), strict=True
@@ -79,7 +87,7 @@ def evaluate(model: Model, original: Checkpoint, windows: list[list[int]]) -> Qu
 
 
 def _run_original(
-    original: Checkpoint, windows: list[list[int]], first: int
+    original: Original, windows: list[list[int]], first: int
 ) -> Iterator[tuple[Tensor, list[Tensor]]]:
     """Each window's logits and routes, with one layer in memory at a time."""
     spec = original.spec
@@ -93,7 +101,10 @@ def _run_original(
             for index in range(len(spec.layers)):
                 residual = run_layer(ops, spec, index, residual)
                 progress.update()
-            head, size = Reference(spec, cache(original.read), []), len(batch[0])
+            head, size = (
+                Reference(spec, cache(original.read), [], two_step_head=original.quantised),
+                len(batch[0]),
+            )
             for start in range(0, len(residual), size):
                 scored = slice(start + first, start + size - 1)
                 yield head.logits(residual[scored]), [experts[scored] for experts in ops.routes]

@@ -55,7 +55,7 @@ def _axes(spec: Spec) -> dict[str, tuple[int, int, int]]:
     return {
         TOKENS: (1, 1, CHUNK),
         "queries": (sharing, sharing, sharing * CHUNK),
-        CAPACITY: (MIN_CAPACITY, 4 * MIN_CAPACITY, MAX_CAPACITY),
+        CAPACITY: (MIN_CAPACITY, 8 * MIN_CAPACITY, MAX_CAPACITY),
         "results": (1, experts, max(experts, active * CHUNK)),
         "wanted": (1, 1, HEAD_CHUNK),
     }

@@ -17,7 +17,7 @@ GROUPER = "group"
 # The most tokens in one run of a trunk, and in one run of the head.
 CHUNK, HEAD_CHUNK = 256, 64
 # The cache's capacity is a multiple of the first. An engine must name its largest.
-MIN_CAPACITY, MAX_CAPACITY = 256, 16384
+MIN_CAPACITY, MAX_CAPACITY = 128, 16384
 
 Precision = Literal["fp16", "fp32"]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
@@ -18,17 +19,24 @@ from moeedge.store.folder import Folder
 _CUDA = "CUDAExecutionProvider"
 
 
+def import_onnxruntime(task: str) -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or importing it starts reporting to Microsoft.
+    return import_extra("onnxruntime", "onnxruntime-gpu" if detect.find_gpu() else "onnxruntime", task)
+
+
 class OrtRunner:
     """FP16 graphs are made for a GPU and run on one if they can. FP32 graphs run on the CPU."""
 
     _pool_size: ClassVar[int] = 0
 
     def __init__(self, bundle: Folder, index: Index, threads: int | None) -> None:
-        self._ort = ort = import_extra("onnxruntime", "onnxruntime", "The onnxruntime back end")
+        self._ort = ort = import_onnxruntime("The onnxruntime back end")
         self._bundle, self._index = bundle, index
         self._sessions: dict[str, Any] = {}
         self._share_threads(threads)
         self._run_options = ort.RunOptions()
+        # No graph capture. Left unset, this costs each run a C++ exception: a third of an expert's time.
+        self._run_options.add_run_config_entry("gpu_graph_id", "-1")
         self.memory: Memory
         gpu = detect.find_gpu() if index.precision == "fp16" else None
         if gpu and _CUDA in ort.get_available_providers():
@@ -58,7 +66,7 @@ class OrtRunner:
         options = self._ort.SessionOptions()
         options.use_per_session_threads = False
         # Hundreds of sessions would each keep the most memory that they had ever used.
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.enable_cpu_mem_arena = False
         options.log_severity_level = 3
         return options
 
