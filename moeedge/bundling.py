@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from moeedge.backends.engines.index import FOLDER, INDEX, Precision
+from moeedge.backends.engines.trt_build import add_engines
+from moeedge.backends.engines.trt_library import TensorRt
 from moeedge.device import detect
 from moeedge.device.target import Target
 from moeedge.errors import MoeEdgeError, import_extra, say
@@ -14,65 +17,79 @@ from moeedge.model.text import TOKENIZER
 from moeedge.store.folder import SELF_CHECK, Folder
 from moeedge.store.output import Output, new_output
 
+# Past this many experts, an engine for each takes too long to build and to load.
+MOST_ENGINES = 2048
 
-def default_backend(target: Target) -> str:
-    return "tensorrt" if target.engines else "cpu"
+
+def default_backends(source: Folder, target: Target) -> list[str]:
+    if not target.engines:
+        return ["cpu"]
+    if source.manifest.kind == "bundle":
+        return [*({"cuda"} & set(source.manifest.backends)), "tensorrt"]
+    experts = sum(layer.bank.experts for layer in source.manifest.spec.layers)
+    if experts <= MOST_ENGINES:
+        return ["cuda", "tensorrt"]
+    say(
+        f"Leaving TensorRT out: it needs an engine for each of {experts:,} experts, which is slow to "
+        "build and to load. --backend tensorrt builds them anyway."
+    )
+    return ["cuda"]
 
 
 def build(
-    source: Folder, out: Path, target: Target, backend: str, precision: Precision | None = None
+    source: Folder, out: Path, target: Target, backends: Sequence[str], precision: Precision | None = None
 ) -> Folder:
-    """From a quantised model, or for the back ends that run graphs, also from a bundle that has them."""
-    if source.manifest.kind == "bundle" and (backend == "cpu" or INDEX not in source.manifest.files):
+    """From a quantised model. A bundle that has graphs will also do, to make engines of them."""
+    stored = source.manifest
+    possible = {*stored.backends, "tensorrt"} - {"cpu"} if INDEX in stored.files else set()
+    if stored.kind == "bundle" and not set(backends) <= possible:
         raise MoeEdgeError(f"{source.path} is a bundle. Give the quantised model that it was built from.")
-    backends = ("tensorrt", "onnxruntime") if backend == "tensorrt" else (backend,)
+    if not target.engines and {"cuda", "tensorrt"} & set(backends):
+        raise MoeEdgeError(
+            f"The target '{target.name}' has no GPU for {backends[0]}. Give one, such as --target rtx."
+        )
+    # Found first, so that a missing library does not waste the rest of the work.
+    trt = _tensorrt_for(target) if "tensorrt" in backends else None
     with new_output(out, "bundle") as output:
         for name in (TOKENIZER, SELF_CHECK):
             output.write(name, source.read(name))
-        if backend == "cpu":
-            from moeedge.backends.cpu.build import build_cpu
-
-            build_cpu(source, output)
-        elif backend == "onnxruntime":
-            _add_graphs(source, output, precision or ("fp16" if target.engines else "fp32"))
-        else:
-            _add_tensorrt(source, output, target)
-        output.finish(
-            msgspec.structs.replace(source.manifest, kind="bundle", backends=backends, target=target)
-        )
-    return Folder(out)
-
-
-def _add_graphs(source: Folder, output: Output, precision: Precision) -> None:
-    if source.manifest.kind == "bundle":
-        for name in source.manifest.files:
-            if name.startswith(FOLDER):
-                output.write(name, source.read(name))
-        return
-    import_extra("onnx", "convert", "Exporting to ONNX")
-    from moeedge.backends.engines.export import export_graphs
-
-    export_graphs(source, output, precision)
-
-
-def _add_tensorrt(source: Folder, output: Output, target: Target) -> None:
-    from moeedge.backends.engines.trt_build import add_engines
-    from moeedge.backends.engines.trt_library import TensorRt
-
-    if not target.engines:
-        raise MoeEdgeError(
-            f"The target '{target.name}' has no GPU for TensorRT. Give one, such as --target rtx."
-        )
-    trt = None
-    if target.engines == "tensorrt-rtx":
-        trt = TensorRt(target.engines, target.sm, None)
-    elif (gpu := detect.find_gpu()) and gpu.sm in target.sm:
-        trt = TensorRt(target.engines, (gpu.sm,), gpu.name)
-    _add_graphs(source, output, "fp16")
-    if trt:
-        add_engines(trt, output.so_far(source.manifest), output)
-    else:
+        for backend in backends:
+            _add_weights(source, output, target, backend, precision or ("fp16" if target.engines else "fp32"))
+        if trt:
+            add_engines(trt, output.so_far(stored), output)
+        usable = (*backends, "onnxruntime") if "tensorrt" in backends else tuple(backends)
+        output.finish(msgspec.structs.replace(stored, kind="bundle", backends=usable, target=target))
+    if "tensorrt" in backends and not trt:
         say(
             f"Engines for '{target.name}' can be built only on that device, so this holds their graphs. "
             "Copy it there: the first `moeedge build` or `moeedge run` finishes it, and needs no torch."
         )
+    return Folder(out)
+
+
+def _add_weights(source: Folder, output: Output, target: Target, backend: str, precision: Precision) -> None:
+    if source.manifest.kind == "bundle":
+        for name in source.manifest.files:
+            if name.startswith("cuda/" if backend == "cuda" else FOLDER):
+                output.write(name, source.read(name))
+    elif backend == "cpu":
+        from moeedge.backends.cpu.build import build_cpu
+
+        build_cpu(source, output)
+    elif backend == "cuda":
+        from moeedge.backends.cuda.build import build_cuda
+
+        build_cuda(source, target.sm, output)
+    else:
+        import_extra("onnx", "convert", "Exporting to ONNX")
+        from moeedge.backends.engines.export import export_graphs
+
+        export_graphs(source, output, precision)
+
+
+def _tensorrt_for(target: Target) -> TensorRt | None:
+    """None if the target's engines cannot be built on this machine."""
+    if target.engines == "tensorrt-rtx":
+        return TensorRt(target.engines, target.sm, None)
+    gpu = detect.find_gpu()
+    return TensorRt("tensorrt", (gpu.sm,), gpu.name) if gpu and gpu.sm in target.sm else None

@@ -10,6 +10,7 @@ from moeedge.backends import Backend
 from moeedge.backends.engines.index import MAX_CAPACITY
 from moeedge.errors import MoeEdgeError, require_torch
 from moeedge.model.text import read_text_settings, read_tokenizer
+from moeedge.runtime.fastest import open_fastest
 from moeedge.runtime.model import Model
 from moeedge.runtime.self_check import check_bundle
 from moeedge.runtime.settings import BACKENDS, check_range
@@ -30,7 +31,7 @@ def load(
     """Opens a bundle. Given a quantised model or a checkpoint, it first makes the bundle in the cache.
 
     `backend="reference"` runs a quantised model or a checkpoint as it is, in float32 torch.
-    `eager` makes TensorRT launch its engines without CUDA graphs.
+    `eager` makes a GPU back end run without CUDA graphs.
     """
     model, backend = os.fspath(path), backend and backend.lower()
     if backend and backend not in BACKENDS:
@@ -40,15 +41,23 @@ def load(
     if backend == "reference":
         return _load_reference(model, threads, context)
     bundle = stages.as_bundle(model, backend)
-    try:
-        opened = _open(bundle, backend or bundle.manifest.backends[0], threads, context, eager)
-    except MemoryError:
-        raise MoeEdgeError(
-            f"{model} does not fit in memory. Set a smaller context, or use a smaller model."
-        ) from None
-    loaded = Model(opened, bundle.read_tokenizer(), bundle.manifest.text)
-    check_bundle(bundle, loaded.context)
-    return loaded
+
+    def open_checked(backend: str) -> Model:
+        try:
+            opened = _open(bundle, backend, threads, context, eager)
+        except MemoryError:
+            raise MoeEdgeError(
+                f"{model} does not fit in memory. Set a smaller context, or use a smaller model."
+            ) from None
+        loaded = Model(opened, bundle.read_tokenizer(), bundle.manifest.text)
+        check_bundle(bundle, loaded.context)
+        return loaded
+
+    # ONNX Runtime comes free with TensorRT's graphs, and is there to be asked for.
+    rivals = [each for each in bundle.manifest.backends if each != "onnxruntime"]
+    if backend or len(rivals) < 2:
+        return open_checked(backend or bundle.manifest.backends[0])
+    return open_fastest(bundle, rivals, open_checked)
 
 
 def _open(bundle: Folder, backend: str, threads: int | None, context: int | None, eager: bool) -> Backend:
@@ -57,6 +66,10 @@ def _open(bundle: Folder, backend: str, threads: int | None, context: int | None
         from moeedge.backends.cpu.backend import CpuBackend
 
         return CpuBackend(bundle, context=_context(longest, context), threads=threads)
+    if backend == "cuda":
+        from moeedge.backends.cuda.driver import on_cuda
+
+        return on_cuda(bundle, _context(longest, context), eager=eager)
     from moeedge.backends.engines.loading import on_onnxruntime, on_tensorrt
 
     context = _context(min(longest, MAX_CAPACITY), context)

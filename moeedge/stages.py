@@ -8,16 +8,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
-import msgspec
-import xxhash
-
 from moeedge.bundling import build
 from moeedge.device.detect import detect_target
 from moeedge.device.target import find_target
 from moeedge.errors import MoeEdgeError, require_torch, say
 from moeedge.model import hub
 from moeedge.model.text import TEXT_FILES
-from moeedge.store.cache import cache_folder
+from moeedge.store.cache import cache_folder, digest
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import MANIFEST, Method, Origin
 
@@ -91,13 +88,13 @@ def as_bundle(model: str, backend: str | None = None) -> Folder:
     target = find_target("cpu") if backend == "cpu" else detect_target()
     quantised = as_quantised(model)
     source, key = f"{backend} {quantised.path.resolve()}", [quantised.manifest.files, target]
-    return _cached("bundle", model, source, key, lambda out: build(quantised, out, target, backend))
+    return _cached("bundle", model, source, key, lambda out: build(quantised, out, target, [backend]))
 
 
 def _cached(kind: str, model: str, source: str, key: object, make: Callable[[Path], Folder]) -> Folder:
     """One entry for each source, made again when its `key` changes."""
-    shelf = cache_folder() / "models" / xxhash.xxh3_64_hexdigest(msgspec.json.encode([kind, source]))
-    path = shelf / xxhash.xxh3_64_hexdigest(msgspec.json.encode([version("moeedge"), key]))
+    shelf = cache_folder() / "models" / digest([kind, source])
+    path = shelf / digest([version("moeedge"), key])
     if (path / MANIFEST).exists():
         say(f"Using the {kind} of {model} cached in {path}")
         return Folder(path)

@@ -1,14 +1,29 @@
 import functools
 import os
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 import tiny
 
 import moeedge
 from moeedge import stages
+from moeedge.backends.engines import trt_library
+from moeedge.device import detect
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
+
+
+ORIN, LAPTOP = (
+    detect.Gpu("Orin", 87, 8 << 30, (12, 6)),
+    detect.Gpu("GeForce RTX 4060 Laptop GPU", 89, 8 << 30, (13, 0)),
+)
+
+
+def pytest_configure(config):
+    # Triton reads this as it is imported, so a process either interprets or compiles.
+    os.environ["TRITON_INTERPRET"] = "0" if config.option.markexpr == "gpu" else "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,3 +68,24 @@ def copied(made, tmp_path):
 @pytest.fixture
 def model(made):
     return moeedge.load(made("bundle"), threads=2)
+
+
+@pytest.fixture
+def plug_in(monkeypatch, tmp_path, made):
+    """Makes this machine look like one with that GPU and library."""
+    from fake_cuda import Driver
+    from fake_tensorrt import make_tensorrt
+
+    moeedge.load(made("fp32"))  # The stand-in shares ONNX Runtime's thread pool.
+    monkeypatch.setenv("MOEEDGE_CACHE", str(tmp_path / "cache"))
+
+    def plug(gpu, version="10.3.0"):
+        driver, rtx = Driver(), gpu is LAPTOP
+        api = make_tensorrt(driver, version, rtx=rtx)
+        monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
+        monkeypatch.setitem(sys.modules, "tensorrt_rtx" if rtx else "tensorrt", api)
+        monkeypatch.setattr(trt_library, "_loggers", {})
+        monkeypatch.setattr(detect, "find_gpu", lambda: gpu)
+        return SimpleNamespace(driver=driver, api=api, calls=driver.calls)
+
+    return plug

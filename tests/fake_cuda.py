@@ -10,6 +10,7 @@ import threading
 
 import numpy as np
 from cuda.bindings import driver as real
+from interpreter import interpret
 
 OK = real.CUresult.CUDA_SUCCESS
 STREAM, CONTEXT = 71, 5
@@ -17,11 +18,13 @@ STREAM, CONTEXT = 71, 5
 
 class Driver:
     CUDA_MEMCPY2D, CUmemorytype = real.CUDA_MEMCPY2D, real.CUmemorytype
+    CUfunction_attribute = real.CUfunction_attribute
     CUstream_flags, CUstreamCaptureMode = real.CUstream_flags, real.CUstreamCaptureMode
 
     def __init__(self):
         self.calls = collections.Counter()
         self.blocks, self.graphs, self.limit = {}, {}, 1 << 40
+        self.kernels, self.skipped = {}, None  # By cubin: its Triton function, and what was read from it.
         self.queue, self.captured = [], None
         self._freed = []  # Kept, so that no address is ever handed out twice.
         self._thread = threading.local()
@@ -114,6 +117,58 @@ class Driver:
             hStream,
             lambda: [ctypes.memmove(self.check(to, width), self.check(at, width), width) for to, at in rows],
         )
+
+    def cuModuleLoadData(self, image):
+        self._require_context()
+        return OK, self.kernels[image]
+
+    def cuModuleUnload(self, hmod):
+        assert not self.queue
+        return (OK,)
+
+    def cuModuleGetFunction(self, hmod, name):
+        assert name == hmod[1].symbol.encode()
+        return OK, {"module": hmod, "shared": 48 << 10}
+
+    def cuFuncSetAttribute(self, hfunc, attrib, value):
+        hfunc["shared"] = value
+        return (OK,)
+
+    def cuLaunchKernel(
+        self,
+        f,
+        gridDimX,
+        gridDimY,
+        gridDimZ,
+        blockDimX,
+        blockDimY,
+        blockDimZ,
+        sharedMemBytes,
+        hStream,
+        kernelParams,
+        extra,
+    ):
+        """Reads the arguments as the cubin's own list of parameters says, and interprets the kernel."""
+        (kernel, cubin), grid = f["module"], (gridDimX, gridDimY, gridDimZ)
+        assert (blockDimX, blockDimY, blockDimZ, extra) == (cubin.threads, 1, 1, 0)
+        assert (
+            cubin.shared_bytes == sharedMemBytes <= f["shared"] and min(grid) > 0 and max(grid[1:]) < 1 << 16
+        )
+        self.calls["launch"] += 1
+        pointers = (ctypes.c_uint64 * len(cubin.parameters)).from_address(kernelParams)
+        arguments = {
+            name: int.from_bytes(ctypes.string_at(pointer, size), "little")
+            for (name, size), pointer in zip(cubin.parameters, pointers, strict=True)
+        }
+        assert not arguments.pop(None, 0)
+
+        def run():
+            for name, kind in kernel.types:
+                assert kind == "scalar" or self.check(arguments[name], 1)
+            if kernel.function != self.skipped:
+                interpret(kernel, arguments, grid)
+
+        return self.submit(hStream, run)
 
     def cuStreamBeginCapture(self, hStream, mode):
         assert self.captured is None

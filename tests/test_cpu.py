@@ -15,7 +15,8 @@ from moeedge import MoeEdgeError, stages
 from moeedge.backends.cpu import compiler
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import Avx512Vnni, Isa
-from moeedge.backends.cpu.layout import PAGE_BYTES, regions
+from moeedge.backends.cpu.layout import LAYOUT
+from moeedge.backends.packing import PAGE_BYTES
 from moeedge.model.spec import LayerNames
 from moeedge.runtime.context import Context
 from moeedge.store.folder import Folder
@@ -47,7 +48,7 @@ def test_a_token_s_logits_depend_on_neither_batch_nor_threads(made, isa, family)
     together = on_cpu(bundle, isa, threads=1).score(ids)[0]
     stepwise = on_cpu(bundle, isa, threads=3)
     for length in [1, 2, 4, 7, 11, 16, 22, 29, 40, 255, 256, 257, 258, 530, 33]:
-        np.testing.assert_array_equal(stepwise.next_logits(ids[:length])[0], together[length - 1])
+        np.testing.assert_array_equal(stepwise.next_logits(ids[:length]), together[length - 1])
 
 
 def test_wide_heads_and_many_experts(tmp_path):
@@ -108,11 +109,11 @@ def test_vnni_compiles_to_its_own_instruction():
 
 def test_an_expert_is_one_aligned_run_of_bytes(made):
     manifest, names = Folder(made("bundle")).manifest, LayerNames(1)
-    in_file = regions(manifest, 1)
+    in_file = LAYOUT.regions(manifest, 1)
     for expert in range(manifest.spec.layers[1].bank.experts):
         gate_up, down = in_file[names.gate_up(expert)], in_file[names.down(expert)]
         assert gate_up.offset % PAGE_BYTES == 0
-        assert down.offset == gate_up.offset + gate_up.size
+        assert 0 <= down.offset - gate_up.offset - gate_up.size < 256
 
 
 def test_a_damaged_kernel_cache_is_replaced(tmp_path, monkeypatch):

@@ -92,7 +92,7 @@ def test_the_dispatcher_follows_the_reference(made, family, precision):
         (np.sort(ours) == np.sort(theirs)).mean() > 0.95
         for ours, theirs in zip(routes, true_routes, strict=True)
     )
-    steps = [model.context.next_logits(ids[: end + 1])[0] for end in range(250, 270)]
+    steps = [model.context.next_logits(ids[: end + 1]) for end in range(250, 270)]
     assert tiny.typical_error(np.stack(steps), expected[250:270]) < 0.06
 
 

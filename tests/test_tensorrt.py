@@ -4,43 +4,17 @@ import gc
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tiny
-from fake_cuda import Driver
-from fake_tensorrt import make_tensorrt
+from conftest import LAPTOP, ORIN
 
 import moeedge
 from moeedge import MoeEdgeError
-from moeedge.backends.engines import trt_library
 from moeedge.cli.main import main
 from moeedge.device import detect
 from moeedge.store.folder import Folder
-
-ORIN, LAPTOP = (
-    detect.Gpu("Orin", 87, 8 << 30, (12, 6)),
-    detect.Gpu("GeForce RTX 4060 Laptop GPU", 89, 8 << 30, (13, 0)),
-)
-
-
-@pytest.fixture
-def plug_in(monkeypatch, tmp_path, made):
-    """Makes this machine look like one with that GPU and library."""
-    moeedge.load(made("fp32"))  # The stand-in shares ONNX Runtime's thread pool.
-    monkeypatch.setenv("MOEEDGE_CACHE", str(tmp_path / "cache"))
-
-    def plug(gpu, version="10.3.0"):
-        driver, rtx = Driver(), gpu is LAPTOP
-        api = make_tensorrt(driver, version, rtx=rtx)
-        monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
-        monkeypatch.setitem(sys.modules, "tensorrt_rtx" if rtx else "tensorrt", api)
-        monkeypatch.setattr(trt_library, "_loggers", {})
-        monkeypatch.setattr(detect, "find_gpu", lambda: gpu)
-        return SimpleNamespace(driver=driver, api=api, calls=driver.calls)
-
-    return plug
 
 
 @pytest.fixture(params=["orin stand-in", "rtx stand-in", pytest.param("real", marks=pytest.mark.gpu)])
@@ -53,7 +27,7 @@ def on_gpu(request, made):
 
 
 def stepwise(model, ids, start):
-    return np.stack([model.context.next_logits(ids[:end])[0] for end in range(start + 1, len(ids) + 1)])
+    return np.stack([model.context.next_logits(ids[:end]) for end in range(start + 1, len(ids) + 1)])
 
 
 @pytest.mark.parametrize(("family", "bits"), [*((family, 4) for family in tiny.FAMILIES), ("granitemoe", 8)])

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from moeedge import bundling
 from moeedge.device.target import find_target
+from moeedge.model.spec import Attention, Bank, Layer, Spec
 from moeedge.store.folder import Folder
 
 VOCAB = 333
@@ -97,7 +98,11 @@ def save(model, folder, **options):
 
 
 def build(source, out, backend="cpu", target="cpu", precision=None):
-    return bundling.build(Folder(source), out, find_target(target), backend, precision).path
+    return bundling.build(Folder(source), out, find_target(target), [backend], precision).path
+
+
+def spec_with_vocab(vocab):
+    return Spec(vocab, 4, 512, 1e-5, True, (Layer(Attention(1, 1, 2, 1.0, 1.0), Bank(1, 4)),))
 
 
 def edit_json(path, **changes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import psutil
@@ -33,6 +33,26 @@ class Backend(Protocol):
 
     def bytes_per_token(self, position: int) -> int:
         """The weights and cache that decoding a token at this position reads."""
+
+
+class Draw(NamedTuple):
+    """How to choose one token. The defaults take the likeliest."""
+
+    seed: int = 0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    temperature: float = 0.0
+    penalty: float = 1.0
+    seen: NDArray[np.bool_] = np.zeros(0, bool)  # The same array for a whole answer.
+
+
+@runtime_checkable
+class Drawing(Protocol):
+    """A back end that samples for itself, so that logits need not reach the host."""
+
+    def read_and_draw(self, tokens: Sequence[int], position: int, draw: Draw) -> int | None:
+        """Reads the tokens, and gives the next one, or None if a logit is not finite."""
 
 
 def default_threads() -> int:

@@ -31,13 +31,16 @@ def main(arguments: Namespace) -> None:
     target = arguments.target and find_target(arguments.target)
     source, out = stages.open_stored(arguments.model), arguments.output
     if source and "tensorrt" in source.manifest.backends and not target:
-        target, out = source.manifest.target, out or source.path  # A bundle is finished where it lies.
+        target = source.manifest.target
+        if not arguments.backend:  # Which would drop the others.
+            out = out or source.path  # A bundle is finished where it lies.
     if not target:
         target = detect_target()
         say(f"Building for this machine, which is the target '{target.name}'.")
-    backend = arguments.backend or bundling.default_backend(target)
+    source = source or stages.as_quantised(arguments.model)
+    backends = [arguments.backend] if arguments.backend else bundling.default_backends(source, target)
     out = out or default_output(arguments.model, Path(target.name).name)
-    bundle = bundling.build(source or stages.as_quantised(arguments.model), out, target, backend)
+    bundle = bundling.build(source, out, target, backends)
 
     engines = [entry.size for name, entry in bundle.manifest.files.items() if name.endswith(".engine")]
     result = {
@@ -48,7 +51,7 @@ def main(arguments: Namespace) -> None:
         "engines": len(engines),
         "engine_bytes": sum(engines),
     }
-    text = f"Wrote {out}: {bundle.size() / 1e6:,.1f} MB, for {backend} on '{target.name}'"
+    text = f"Wrote {out}: {bundle.size() / 1e6:,.1f} MB, for {' and '.join(backends)} on '{target.name}'"
     report(
         arguments,
         result,

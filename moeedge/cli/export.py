@@ -22,7 +22,7 @@ def main(arguments: Namespace) -> None:
 
     out = arguments.output or default_output(arguments.model, "onnx")
     folder = bundling.build(
-        stages.as_quantised(arguments.model), out, Target("any"), "onnxruntime", arguments.precision
+        stages.as_quantised(arguments.model), out, Target("any"), ["onnxruntime"], arguments.precision
     )
     graphs = len(read_index(folder).graphs)
     result = {"output": str(out), "bytes": folder.size(), "graphs": graphs, "index": str(out / INDEX)}

@@ -16,7 +16,7 @@ def add_backend_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--backend", type=str.lower, choices=BACKENDS, help="default: the bundle's own, or cpu"
     )
-    parser.add_argument("--eager", action="store_true", help="run TensorRT without CUDA graphs")
+    parser.add_argument("--eager", action="store_true", help="run on the GPU without CUDA graphs")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
 
 

@@ -1,4 +1,4 @@
-"""One stream on the GPU, with its memory and CUDA graphs, through the driver's API."""
+"""One stream on the GPU, with its memory, kernels and CUDA graphs, through the driver's API."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from moeedge.errors import MoeEdgeError, import_extra
 
 _REMEDIES = {
     "CUDA_ERROR_OUT_OF_MEMORY": "Close other programs that use the GPU, or use a smaller model or context.",
+    "CUDA_ERROR_INVALID_IMAGE": "The driver is probably too old for these kernels. Update it.",
     "CUDA_ERROR_NO_DEVICE": "Check CUDA_VISIBLE_DEVICES, or build for --target cpu.",
 }
 
@@ -28,7 +29,8 @@ class Cuda:
         self._stream = self._call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self.stream = int(self._stream)
         self._allocated: set[int] = set()
-        weakref.finalize(self, _release, driver, self._context, self._stream, self._allocated)
+        self._modules: list[Any] = []
+        weakref.finalize(self, _release, driver, self._context, self._stream, self._allocated, self._modules)
 
     def enter(self) -> None:
         self._call(self._driver.cuCtxSetCurrent, self._context)
@@ -73,6 +75,26 @@ class Cuda:
         copy.WidthInBytes, copy.Height = count * row, heads
         self._call(self._driver.cuMemcpy2DAsync, copy, self._stream)
 
+    def load_function(self, cubin: bytes, symbol: str, shared_bytes: int) -> Any:
+        driver = self._driver
+        self._modules.append(self._call(driver.cuModuleLoadData, cubin))
+        function = self._call(driver.cuModuleGetFunction, self._modules[-1], symbol.encode())
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._call(driver.cuFuncSetAttribute, function, limit, shared_bytes)
+        return function
+
+    def bind(
+        self, function: Any, values: NDArray[np.uint64], threads: int, shared_bytes: int
+    ) -> Callable[[tuple[int, ...]], None]:
+        """A function that queues the kernel on a grid. The driver reads as much of a value as it needs."""
+        pointers = np.arange(len(values), dtype=np.uint64) * 8 + np.uint64(values.ctypes.data)
+        rest = threads, 1, 1, shared_bytes, self._stream, pointers.ctypes.data, 0
+
+        def launch(grid: tuple[int, ...], _alive: object = (values, pointers)) -> None:
+            self._call(self._driver.cuLaunchKernel, function, *grid, *rest)
+
+        return launch
+
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Records what `enqueue` puts on the stream, without running it. The result replays that."""
         driver, call, stream = self._driver, self._call, self._stream
@@ -103,9 +125,11 @@ class Cuda:
         return results[0] if results else None
 
 
-def _release(driver: Any, context: Any, stream: Any, allocated: set[int]) -> None:
+def _release(driver: Any, context: Any, stream: Any, allocated: set[int], modules: list[Any]) -> None:
     driver.cuCtxSetCurrent(context)
     driver.cuStreamSynchronize(stream)
     for address in allocated:
         driver.cuMemFree(address)
+    for module in modules:
+        driver.cuModuleUnload(module)
     driver.cuStreamDestroy(stream)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moeedge.device.target import Target, known_targets
+from moeedge.errors import MoeEdgeError
 
 _BOARD, _TEGRA_RELEASE = Path("/proc/device-tree/model"), Path("/etc/nv_tegra_release")
 _JETPACKS = {"35": "5", "36": "6", "38": "7", "39": "7"}
@@ -43,6 +44,14 @@ def find_gpu() -> Gpu | None:
         return None
     cuda = version.value // 1000, version.value % 1000 // 10
     return Gpu(name.value.decode(), 10 * major.value + minor.value, memory.value, cuda)
+
+
+def require_gpu(backend: str, remedy: str) -> Gpu:
+    if gpu := find_gpu():
+        return gpu
+    raise MoeEdgeError(
+        f"The {backend} back end needs an NVIDIA GPU, and none was found. Run `moeedge doctor`, or {remedy}."
+    )
 
 
 def board_name() -> str | None:

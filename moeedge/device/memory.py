@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -82,6 +83,7 @@ class HostMemory:
         host_view(target)[:, start : start + count] = host_view(source)[:, :count]
 
 
+@lru_cache(maxsize=1024)  # Decoding asks for the same few, again and again.
 def host_view(tensor: Tensor) -> NDArray[Any]:
     data = (ctypes.c_byte * tensor.nbytes).from_address(tensor.address)
     return np.ndarray(tensor.shape, tensor.dtype, memoryview(data))

@@ -20,6 +20,7 @@ _PACKAGES = (
     "moeedge",
     "llvmlite",
     "torch",
+    "triton",
     "onnx",
     "onnxruntime",
     "onnxruntime-gpu",
@@ -53,10 +54,16 @@ def diagnose() -> Diagnosis:
     backends = {
         "cpu": lambda: choose_isa().name,
         "reference": _torch,
+        "cuda": _cuda,
         "onnxruntime": _onnxruntime,
         "tensorrt": _tensorrt,
     }
-    tools = {"quantize, eval": _torch, "export": _onnx, "build --target rtx": _rtx_builder}
+    tools = {
+        "quantize, eval": _torch,
+        "export": _onnx,
+        "build for cuda": _triton,
+        "build --target rtx": _rtx_builder,
+    }
     return Diagnosis(
         system=f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
         cores=default_threads(),
@@ -90,6 +97,18 @@ def _torch() -> str:
     if _installed("torch") is None:  # Importing it would take seconds.
         raise MoeEdgeError(f"It needs the 'convert' extra. {install_line('convert')}")
     return f"torch {_installed('torch')}"
+
+
+def _triton() -> str:
+    return f"triton {import_extra('triton', 'convert', 'It takes Linux, and').__version__}"
+
+
+def _cuda() -> str:
+    gpu = detect.find_gpu()
+    if gpu is None:
+        raise MoeEdgeError(f"It needs an NVIDIA GPU. {install_line('cuda')}")
+    import_extra("cuda.bindings.driver", "cuda", "It")
+    return f"SM {gpu.sm}"
 
 
 def _onnx() -> str:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import Backend
+from moeedge.backends import Backend, Drawing
 from moeedge.errors import MoeEdgeError
+from moeedge.runtime.sampling import Sampler
 
 
 class Context:
@@ -17,16 +18,31 @@ class Context:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self._drawing = backend if isinstance(backend, Drawing) else None
         self._cached: list[int] = []
         self._lock = threading.Lock()
 
-    def next_logits(self, tokens: list[int]) -> tuple[NDArray[np.float32], int]:
-        """The logits after the last token, and how many tokens came from the cache."""
+    def next_logits(self, tokens: list[int]) -> NDArray[np.float32]:
+        """Those after the last token."""
         with self._lock:
-            kept = _shared_length(self._cached, tokens[:-1])
-            for start in range(kept, len(tokens), self.backend.chunk):
-                self._read(tokens, start, wanted=int(start + self.backend.chunk >= len(tokens)))
-            return self._finite_logits()[0], kept
+            self._read(tokens, self._read_to_last_chunk(tokens)[1], wanted=1)
+            return self._finite_logits()[0, :]
+
+    def next_token(self, tokens: list[int], sampler: Sampler) -> tuple[int, int]:
+        """The token after these, and how many of them came from the cache."""
+        with self._lock:
+            kept, start = self._read_to_last_chunk(tokens)
+            if self._drawing:
+                del self._cached[start:]
+                token = self._drawing.read_and_draw(tokens[start:], start, sampler.next_draw())
+                if token is None:
+                    raise self._overflow()
+                self._cached += tokens[start:]
+            else:
+                self._read(tokens, start, wanted=1)
+                token = sampler.choose(self._finite_logits()[0])
+        sampler.note(token)
+        return token, kept
 
     def score(
         self, tokens: Sequence[int], first: int = 0
@@ -53,15 +69,26 @@ class Context:
         self.backend.read(chunk, start, wanted)
         self._cached += chunk
 
+    def _read_to_last_chunk(self, tokens: list[int]) -> tuple[int, int]:
+        """Gives how many tokens were already in the cache, and where the last chunk starts."""
+        kept = _shared_length(self._cached, tokens[:-1])
+        *earlier, last = range(kept, len(tokens), self.backend.chunk)
+        for start in earlier:
+            self._read(tokens, start, wanted=0)
+        return kept, last
+
     def _finite_logits(self) -> NDArray[np.float32]:
         logits = self.backend.logits()
         if not np.isfinite(logits).all():
-            self._cached.clear()
-            raise MoeEdgeError(
-                f"The model's logits are not finite on {self.backend.description}: a value overflowed. "
-                "Check the original checkpoint with --backend reference."
-            )
+            raise self._overflow()
         return logits
+
+    def _overflow(self) -> MoeEdgeError:
+        self._cached.clear()
+        return MoeEdgeError(
+            f"The model's logits are not finite on {self.backend.description}: a value overflowed. "
+            "Check the original checkpoint with --backend reference."
+        )
 
 
 def _shared_length(cached: list[int], tokens: list[int]) -> int:

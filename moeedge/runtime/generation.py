@@ -70,8 +70,7 @@ class Generation(Iterator[Token]):
         if self.stop_reason:
             return None
         started, timing = perf_counter(), self.timing
-        logits, cached = self._context.next_logits(self._tokens)
-        token = self._sampler.choose(logits)
+        token, cached = self._context.next_token(self._tokens, self._sampler)
         if len(self._tokens) == self._prompt_length:
             timing.cached_tokens, timing.prefill_tokens = cached, len(self._tokens) - cached
             timing.prefill_seconds = perf_counter() - started

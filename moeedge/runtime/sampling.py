@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from moeedge.backends import Draw
 from moeedge.runtime.settings import Settings
 
 _BLOCK = 256
@@ -30,8 +31,26 @@ class Sampler:
             tokens, weights = candidates(logits, self._settings)
             index = _draw(weights, self._random)
             token = index if tokens is None else int(tokens[index])
-        self._seen[token] = True
         return token
+
+    def next_draw(self) -> Draw:
+        """The same choice, for a back end to make."""
+        settings = self._settings
+        greedy = Draw(penalty=settings.repetition_penalty, seen=self._seen)
+        if self._random is None:
+            return greedy
+        top_k = settings.top_k if settings.top_k < len(self._seen) else 0
+        seed = int(self._random.integers(1 << 31))
+        return greedy._replace(
+            seed=seed,
+            top_k=top_k,
+            top_p=settings.top_p,
+            min_p=settings.min_p,
+            temperature=settings.temperature,
+        )
+
+    def note(self, token: int) -> None:
+        self._seen[token] = True
 
 
 def candidates(

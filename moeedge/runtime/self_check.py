@@ -6,6 +6,8 @@ import numpy as np
 
 from moeedge.errors import MoeEdgeError
 from moeedge.runtime.context import Context
+from moeedge.runtime.sampling import Sampler
+from moeedge.runtime.settings import Settings
 from moeedge.store.folder import SELF_CHECK, Folder
 
 # INT8 inputs move logits by a few hundredths of their spread, and a broken kernel by about all of it.
@@ -18,10 +20,14 @@ def check_bundle(bundle: Folder, context: Context) -> None:
     tokens, expected = stored["tokens"][:length].tolist(), stored["logits"][:length]
     half = -(-len(tokens) // 2)
     prompt = context.score(tokens[:half])[0]
-    steps = [context.next_logits(tokens[:end])[0] for end in range(half + 1, len(tokens) + 1)]
+    steps = [context.next_logits(tokens[:end]) for end in range(half + 1, len(tokens) + 1)]
     agrees = (np.vstack([prompt, *steps]) - expected).std(axis=1) <= _TOLERANCE * expected.std(axis=1)
+    drawn = context.next_token(tokens, Sampler(Settings(), tokens, expected.shape[1]))[0]
+    last = steps[-1] if steps else prompt[-1]
     # A near tie in a router can move one token a long way, so not all of them need agree.
-    if any(2 * part.sum() < len(part) for part in (agrees[:half], agrees[half:])):
+    if last[drawn] < last.max() - _TOLERANCE * last.std() or any(
+        2 * part.sum() < len(part) for part in (agrees[:half], agrees[half:])
+    ):
         raise MoeEdgeError(
             f"{bundle.path} failed its self-check: {context.backend.description} gives wrong logits here. "
             "Use another --backend, or for cpu set MOEEDGE_CPU_ISA=portable, and report the fault."

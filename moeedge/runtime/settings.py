@@ -10,7 +10,7 @@ from typing import Any
 
 from moeedge.errors import MoeEdgeError
 
-BUNDLE_BACKENDS = ("cpu", "onnxruntime", "tensorrt")
+BUNDLE_BACKENDS = ("cpu", "cuda", "onnxruntime", "tensorrt")
 BACKENDS = (*BUNDLE_BACKENDS, "reference")
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024

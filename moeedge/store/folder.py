@@ -52,6 +52,8 @@ class Folder:
 
     def read_into(self, name: str, buffer: NDArray[np.uint8]) -> None:
         entry, digest = self.entry(name), xxhash.xxh3_64()
+        if entry.size != len(buffer):
+            raise self.damaged(name, "does not fit the model that the manifest describes")
         with (self.path / name).open("rb", buffering=0) as file:
             rest = buffer.data
             while count := file.readinto(rest[:_READ_BYTES]):

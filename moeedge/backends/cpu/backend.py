@@ -11,13 +11,13 @@ from moeedge.backends import default_threads, describe_threads
 from moeedge.backends.cpu.compiler import load_kernels
 from moeedge.backends.cpu.isa import Isa, choose_isa
 from moeedge.backends.cpu.kernels.attention import scratch_floats
+from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.backends.cpu.recorder import CHUNK, HEAD_CHUNK, Recorder
 from moeedge.backends.cpu.threads import Threads
 from moeedge.backends.cpu.weights import Weights
 from moeedge.model.decoder import run_body
 from moeedge.model.rope import rope_table
 from moeedge.store.folder import Folder
-from moeedge.store.weights import RESCORED_ROWS
 
 
 class CpuBackend:
@@ -27,7 +27,7 @@ class CpuBackend:
         isa, threads, spec = isa or choose_isa(), threads or default_threads(), bundle.manifest.spec
         self.spec, self.context = spec, context
         self.description = f"cpu ({isa.name}, {describe_threads(threads)})"
-        self._weights = Weights(bundle, threads)
+        self._weights, self._weight_bytes = Weights(bundle, threads), LAYOUT.bytes_per_token(bundle.manifest)
         # Attention needs the most scratch memory: more than a tile of any router's scores.
         team = Threads(load_kernels(isa), threads, scratch_floats(isa, context))
         self._recorder = recorder = Recorder(spec, self._weights, isa, context, threads)
@@ -70,7 +70,4 @@ class CpuBackend:
         return [experts[self._wanted].astype(np.int32) for experts in self._recorder.routes]
 
     def bytes_per_token(self, position: int) -> int:
-        regions = self._weights.regions
-        streamed = sum(each.size * each.weight.share for each in regions.values() if each.kind != "table")
-        looked_up = (1 + min(RESCORED_ROWS, self.spec.vocab)) * regions[self.spec.head].columns
-        return int(streamed) + looked_up + 2 * position * self.spec.cached_per_position
+        return self._weight_bytes + 2 * position * self.spec.cached_per_position

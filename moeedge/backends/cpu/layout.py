@@ -1,14 +1,16 @@
-"""Where each weight lies in a CPU bundle. It follows from the manifest, and suits every ISA."""
+"""The form of each weight in a CPU bundle. It suits every ISA, and docs/formats.md describes it."""
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from moeedge.backends.cpu.emit import Value
-from moeedge.model.spec import LayerNames, Weight
-from moeedge.store.folder import part_name
-from moeedge.store.manifest import Manifest
-from moeedge.store.weights import DRAFT_HEAD, GROUP, round_up
+from moeedge.backends.packing import Gain, Layout, Region, input_factors
+from moeedge.model.spec import Weight
+from moeedge.store.weights import GROUP, Matrix, Stored, Table, pad_to, round_up
 
 N = TypeVar("N", int, Value)
 
@@ -18,7 +20,6 @@ STEPS = GROUP // 4  # In a block. Each holds four inputs of every row.
 # draws about a fifth more from memory than with one.
 STREAMS = 4
 HALF_PANEL = 32  # Columns of an FP16 matrix that are stored together.
-PAGE_BYTES = 4096
 
 
 def stream_bytes(bits: N) -> N:
@@ -26,52 +27,48 @@ def stream_bytes(bits: N) -> N:
     return bits * (PANEL * GROUP // 8 // STREAMS)
 
 
-class Region(NamedTuple):
-    """A matrix is its input factors, its streams of codes and its scales. A table has no factors."""
-
-    kind: str  # "matrix", "table", "router" or "vector"
-    weight: Weight
-    offset: int
-    size: int
-    rows: int  # With padding, as are the columns.
-    columns: int
-    bits: int
-
-
-def file_name(layer: int | None) -> str:
-    return f"cpu/{part_name(layer)}.bin"
-
-
-def regions(manifest: Manifest, layer: int | None) -> dict[str, Region]:
-    """The weights in one file, in order."""
-    spec, found, offset = manifest.spec, {}, 0
-    if layer is None:
-        weights = spec.outer_weights() | {DRAFT_HEAD: Weight("output", (spec.vocab, spec.hidden))}
-    else:
-        # These two gains are folded into the weights that follow them.
-        folded = LayerNames(layer).mixer_norm, LayerNames(layer).bank_norm
-        weights = {name: weight for name, weight in spec.layer_weights(layer).items() if name not in folded}
-    for name, weight in weights.items():
-        # An expert starts a page, so that one aligned read fetches all of it.
-        offset = round_up(offset, PAGE_BYTES if weight.role == "gate_up" else 64)
-        found[name] = _region(weight, offset, 8 if name in manifest.int8 else 4)
-        offset += found[name].size
-    return found
-
-
-def file_size(in_file: dict[str, Region]) -> int:
-    return round_up(max(region.offset + region.size for region in in_file.values()), PAGE_BYTES)
-
-
-def _region(weight: Weight, offset: int, bits: int) -> Region:
+def _measure(weight: Weight, bits: int) -> tuple[int, int, int]:
     rows, columns = weight.shape[0], round_up(weight.shape[-1], GROUP)
     if len(weight.shape) == 1:
-        return Region("vector", weight, offset, 4 * columns, 1, columns, 32)
+        return 1, columns, 4 * columns
     if weight.role == "table":
-        return Region("table", weight, offset, rows * (columns + 4), rows, columns, 8)
+        return rows, columns, rows * (columns + 4)
     if weight.role == "float":
         rows = round_up(rows, HALF_PANEL)
-        return Region("router", weight, offset, 2 * rows * columns, rows, columns, 16)
+        return rows, columns, 2 * rows * columns
     rows = round_up(rows, 2 * GROUP if weight.role == "gate_up" else GROUP)
-    size = 4 * columns + rows // PANEL * (columns // GROUP) * (STREAMS * stream_bytes(bits) + 2 * PANEL)
-    return Region("matrix", weight, offset, size, rows, columns, bits)
+    blocks = rows // PANEL * (columns // GROUP)
+    return rows, columns, 4 * columns + blocks * (STREAMS * stream_bytes(bits) + 2 * PANEL)
+
+
+def _pack(weight: Stored, region: Region, gain: Gain) -> list[NDArray[Any]]:
+    if isinstance(weight, Matrix):
+        return [input_factors(weight, region, gain), *_blocks(weight, region)]
+    if isinstance(weight, Table):
+        return [pad_to(weight.codes, region.rows, region.columns), weight.scales]
+    if weight.ndim == 2:
+        halves = pad_to((weight * gain).astype(np.float16), region.rows, region.columns)
+        return [halves.reshape(-1, HALF_PANEL, region.columns).transpose(0, 2, 1)]
+    return [pad_to(weight * gain, region.columns)]
+
+
+def _blocks(matrix: Matrix, region: Region) -> list[NDArray[Any]]:
+    """Words of codes as [stream, panel, group, step, row], and scales as [panel, group, row]."""
+    groups = region.columns // GROUP
+    codes = _order_rows(matrix.codes, region).view(np.uint8) + np.uint8(1 << matrix.bits - 1)
+    words: NDArray[Any] = codes.view(np.uint32).reshape(-1, PANEL, groups, STEPS // STREAMS, STREAMS)
+    if matrix.bits == 4:
+        words = words[:, : PANEL // 2] | words[:, PANEL // 2 :] << 4
+    scales = _order_rows(np.broadcast_to(matrix.scales, (len(matrix.scales), groups)), region)
+    return [words.transpose(4, 0, 2, 3, 1), scales.reshape(-1, PANEL, groups).transpose(0, 2, 1)]
+
+
+def _order_rows(rows: NDArray[Any], region: Region) -> NDArray[Any]:
+    """Gate and up rows alternate by the group, so that one strip gives a whole group of hidden units."""
+    if region.weight.role != "gate_up":
+        return pad_to(rows, region.rows, rows.shape[1])
+    halves = pad_to(rows.reshape(2, -1, rows.shape[1]), 2, region.rows // 2, rows.shape[1])
+    return halves.reshape(2, -1, GROUP, rows.shape[1]).swapaxes(0, 1).reshape(region.rows, -1)
+
+
+LAYOUT = Layout("cpu", _measure, _pack)

@@ -10,7 +10,6 @@ from moeedge.backends.engines.trt_library import TensorRt
 from moeedge.backends.engines.trt_runner import TrtRunner
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
-from moeedge.errors import MoeEdgeError
 from moeedge.store.folder import Folder
 
 
@@ -20,12 +19,8 @@ def on_onnxruntime(bundle: Folder, context: int, threads: int | None) -> Dispatc
 
 
 def on_tensorrt(bundle: Folder, context: int, *, eager: bool) -> Dispatcher:
-    gpu, target, index = detect.find_gpu(), bundle.manifest.target, read_index(bundle)
-    if gpu is None:
-        raise MoeEdgeError(
-            "The tensorrt back end needs an NVIDIA GPU, and none was found. "
-            "Run `moeedge doctor`, or use --backend onnxruntime."
-        )
+    gpu = detect.require_gpu("tensorrt", "use --backend onnxruntime")
+    target, index = bundle.manifest.target, read_index(bundle)
     library = (target if gpu.sm in target.sm else detect.detect_target()).engines
     assert library
     trt, cuda = TensorRt(library, (gpu.sm,), gpu.name), Cuda(library)

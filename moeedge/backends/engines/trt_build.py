@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import xxhash
 from tqdm import tqdm
 
 from moeedge.backends.engines.index import Index, checked_path, read_index
 from moeedge.backends.engines.trt_library import Stamp, TensorRt
 from moeedge.errors import MoeEdgeError, say
-from moeedge.store.cache import cache_folder, read_cached, write_cached
+from moeedge.store.cache import cache_folder, digest, read_cached, write_cached
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output
 
@@ -50,7 +49,7 @@ def engine_reader(trt: TensorRt, bundle: Folder, index: Index) -> Callable[[str]
 class EngineCache:
     def __init__(self, trt: TensorRt, bundle: Folder, index: Index) -> None:
         self._trt, self._bundle, self._index = trt, bundle, index
-        self.folder = cache_folder() / "engines" / _digest(trt.stamp)
+        self.folder = cache_folder() / "engines" / digest(trt.stamp)
         self._builder: Any = None
         self._timings: Any = None
 
@@ -71,7 +70,7 @@ class EngineCache:
 
     def _path(self, graph: str) -> Path:
         contents = [self._bundle.manifest.files[name] for name in self._index.graphs[graph].files]
-        return self.folder / _digest([contents, self._index.axes])
+        return self.folder / digest([contents, self._index.axes])
 
     def _build(self, graph: str) -> bytes:
         trt, api, entry = self._trt, self._trt.api, self._index.graphs[graph]
@@ -111,7 +110,3 @@ class EngineCache:
                 )
             config.set_compute_capability(getattr(api.ComputeCapability, f"SM{sm}"), number)
         return config
-
-
-def _digest(value: object) -> str:
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(value))

@@ -1,0 +1,69 @@
+"""Counts the instructions in the decoding kernels of two real shapes. It needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from typing import Any
+
+from moeedge.backends.cuda.build import record_plan
+from moeedge.backends.cuda.compiler import compile_kernel, inspect_cubin
+from moeedge.backends.cuda.kernels.matvec import DEPTH
+from moeedge.backends.cuda.plan import Kernel
+from moeedge.measure.random_model import SHAPES, manifest_for
+
+_WEIGHTS_PER_PASS = 32 * DEPTH.value  # For each thread.
+
+
+def count(kernel: Kernel, sm: int) -> dict[str, Any]:
+    image, constants = compile_kernel(kernel, sm)[1], dict(kernel.constants)
+    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\S+)([^;]*);", inspect_cubin(image, "-sass"))
+    code = {int(address, 16): (opcode, operands) for address, opcode, operands in listing if opcode != "NOP"}
+    jumps = [
+        (int(operands.split()[-1], 16), at)
+        for at, (opcode, operands) in code.items()
+        if opcode.startswith("BRA")
+    ]
+    loop = max(([code[at][0] for at in code if start <= at <= end] for start, end in jumps), key=len)
+    # Only the weights are loaded with "evict first".
+    loads = [opcode for opcode in loop if opcode.startswith("LDG") and ".EF" in opcode]
+    assert len(loads) >= DEPTH.value, "this is not the loop over the weights"
+    passes = constants["INPUTS"] // (32 * constants["CHUNKS"])
+    usage = dict(re.findall(r"(\w+):(\d+)", inspect_cubin(image, "-res-usage")))
+    return {
+        "inputs": constants["INPUTS"],
+        "loop_instructions_per_weight": round(len(loop) / _WEIGHTS_PER_PASS, 2),
+        "all_instructions_per_weight": round(
+            (len(loop) + (len(code) - len(loop)) / passes) / _WEIGHTS_PER_PASS, 2
+        ),
+        "weight_load_bytes": sorted(
+            {16 if ".128" in opcode else 8 if ".64" in opcode else 4 for opcode in loads}
+        ),
+        "registers": int(usage["REG"]),
+        "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sm", type=int, default=87)
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    rows = []
+    for name, spec in SHAPES.items():
+        kernels = record_plan(manifest_for(spec, [])).kernels.values()
+        products = zip(
+            ("query, key, value", "output", "gate, up", "down", "head"),
+            (each for each in kernels if each.function == "matvec"),
+            strict=True,
+        )
+        rows += [
+            {"shape": name, "product": product, **count(kernel, arguments.sm)} for product, kernel in products
+        ]
+    lines = (" | ".join(map(str, row)) for row in [rows[0], *(row.values() for row in rows)])
+    print(json.dumps(rows) if arguments.json else "\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

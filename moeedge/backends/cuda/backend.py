@@ -1,0 +1,134 @@
+"""Running a plan behind the runtime's interface."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeedge.backends import Draw
+from moeedge.backends.cuda.plan import Buffer, Launch, Plan
+from moeedge.backends.cuda.state import STATE
+from moeedge.device.memory import Memory, Tensor
+from moeedge.model.rope import rope_table
+from moeedge.model.spec import Spec
+
+ReadFile = Callable[[str, NDArray[np.uint8]], None]
+_PLAIN = Draw()
+
+
+class Launcher(Protocol):
+    description: str
+
+    @property
+    def memory(self) -> Memory: ...
+
+    def bind(self, kernel: str, arguments: Mapping[str, int]) -> Callable[[tuple[int, ...]], None]:
+        """A function that queues the kernel on a grid, with these addresses and numbers."""
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """A function that queues the same work as one graph."""
+
+
+class CudaBackend:
+    """A token costs one small upload, one graph launch, and a download of the token that was drawn."""
+
+    def __init__(self, spec: Spec, plan: Plan, read_file: ReadFile, launcher: Launcher, context: int) -> None:
+        self.spec, self.context, self.chunk, self.description = (
+            spec,
+            context,
+            plan.chunk,
+            launcher.description,
+        )
+        self.plan, self.launcher, self._memory = plan, launcher, launcher.memory
+        self.buffers = {name: self._allocate(buffer, read_file) for name, buffer in plan.buffers.items()}
+        self._prefill = self.link(plan.programs["prefill"])
+        self._graphs: dict[tuple[str, ...], Callable[[], None]] = {}
+        self._wanted = range(0)
+        self._seen: NDArray[np.bool_] | None = None
+
+    def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
+        self._set_state(tokens, position)
+        self._wanted = range(len(tokens) - wanted, len(tokens))
+        if len(tokens) == 1:
+            self._replay("decode")
+        else:
+            self._prefill(len(tokens))
+
+    def logits(self) -> NDArray[np.float32]:
+        logits = np.empty((len(self._wanted), self.spec.vocab), np.float32)
+        for out, row in zip(logits, self._wanted, strict=True):
+            self._set_state([], 0, row)
+            self._replay("head")
+            out[:] = self._memory.download(self.buffers["logits"].shaped(self.spec.vocab))
+        return logits
+
+    def read_and_draw(self, tokens: Sequence[int], position: int, draw: Draw) -> int | None:
+        if len(tokens) > 1:
+            self.read(tokens, position, 1)
+        self._set_state(tokens, position, len(tokens) - 1, draw)
+        # The kernels mark what they draw, so this is sent only when another answer takes over.
+        if draw.penalty != 1 and self._seen is not draw.seen:
+            self._memory.upload(self.buffers["seen"], draw.seen)
+        self._seen = draw.seen
+        steps = {"decode": len(tokens) == 1, "head": True, "top-k": draw.top_k > 0, "top-p": draw.top_p < 1}
+        self._replay(*(name for name, needed in steps.items() if needed), "draw")
+        token = int(self._memory.download(self.buffers["chosen"])[0])
+        return token if token >= 0 else None
+
+    def routes(self) -> list[NDArray[np.int32]]:
+        choices = (self.buffers[name].shaped(self.chunk, each) for name, each in self.plan.routes)
+        return [self._memory.download(tensor)[self._wanted] for tensor in choices]
+
+    def bytes_per_token(self, position: int) -> int:
+        return self.plan.weight_bytes + 2 * position * self.spec.cached_per_position
+
+    def link(self, launches: Sequence[Launch]) -> Callable[[int], None]:
+        """A function that queues these launches for a number of tokens."""
+
+        def bind(launch: Launch) -> Callable[[tuple[int, ...]], None]:
+            given = launch.arguments.items()
+            values = {
+                name: x if isinstance(x, int) else self.buffers[x.buffer].address + x.offset
+                for name, x in given
+            }
+            return self.launcher.bind(launch.kernel, values)
+
+        bound = [(bind(launch), launch) for launch in launches]
+
+        def enqueue(tokens: int) -> None:
+            for start, launch in bound:
+                start(launch.grid(tokens))
+
+        return enqueue
+
+    def _allocate(self, buffer: Buffer, read_file: ReadFile) -> Tensor:
+        count = buffer.count * (self.context if buffer.per_position else 1)
+        tensor = self._memory.allocate((count,), np.dtype(buffer.dtype))
+        if buffer.file:  # The host holds one at a time, which matters where it shares the GPU's memory.
+            contents = np.empty(count, np.uint8)
+            read_file(buffer.file, contents)
+            self._memory.upload(tensor, contents)
+        elif buffer.data:
+            self._memory.upload(tensor, np.frombuffer(buffer.data, buffer.dtype))
+        elif buffer.angles:
+            self._memory.upload(tensor, rope_table(buffer.angles, 0, self.context))
+        return tensor
+
+    def _set_state(self, tokens: Sequence[int], position: int, row: int = 0, draw: Draw = _PLAIN) -> None:
+        # The kernels trust these, so a caller's slip must stop here.
+        assert 0 <= position <= self.context - len(tokens) and all(
+            0 <= each < self.spec.vocab for each in tokens
+        )
+        sampling = draw.seed, draw.top_k, draw.top_p, draw.min_p, draw.temperature, draw.penalty
+        state = np.array([(len(tokens), position, self.context, row, *sampling)], STATE).view(np.int32)
+        self._memory.enter()
+        self._memory.upload(self.buffers["state"], np.concatenate([state, np.array(tokens, np.int32)]))
+
+    def _replay(self, *programs: str) -> None:
+        if programs not in self._graphs:
+            enqueue = self.link([launch for name in programs for launch in self.plan.programs[name]])
+            self._graphs[programs] = self.launcher.capture(lambda: enqueue(1))
+        self._graphs[programs]()

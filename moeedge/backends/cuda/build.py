@@ -1,0 +1,62 @@
+"""Adding the GPU back end's files to a bundle."""
+
+from __future__ import annotations
+
+import msgspec
+from tqdm import tqdm
+
+from moeedge.backends.cuda.layout import LAYOUT
+from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Cubin, Plan, cubin_file
+from moeedge.backends.cuda.recorder import Recorder
+from moeedge.backends.cuda.state import SHIFTS, Bound
+from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.errors import MoeEdgeError, import_extra
+from moeedge.model.decoder import run_body
+from moeedge.store.folder import Folder
+from moeedge.store.manifest import Manifest
+from moeedge.store.output import Output
+
+
+def build_cuda(model: Folder, sms: tuple[int, ...], output: Output) -> None:
+    add_kernels(record_plan(model.manifest), sms, output)
+    LAYOUT.write(model, output)
+
+
+def record_plan(manifest: Manifest) -> Plan:
+    space, programs = Workspace(manifest), {}
+    for name in ("prefill", "decode"):
+        recorder = Recorder(space, decoding=name == "decode")
+        residual = run_body(recorder, manifest.spec)
+        programs[name] = recorder.take_launches()
+    recorder.logits(residual)
+    programs["head"] = recorder.take_launches()
+    for name, bound in (("top-k", Bound.TOP_K), ("top-p", Bound.TOP_P)):
+        recorder.narrow(bound, SHIFTS)
+        programs[name] = recorder.take_launches()
+    recorder.draw()
+    programs["draw"] = recorder.take_launches()
+    return Plan(
+        CHUNK,
+        LAYOUT.bytes_per_token(manifest),
+        space.buffers,
+        space.kernels,
+        programs,
+        list(space.routes.items()),
+    )
+
+
+def add_kernels(plan: Plan, sms: tuple[int, ...], output: Output) -> None:
+    import_extra("triton", "convert", "Compiling the cuda back end, which takes Linux,")
+    from moeedge.backends.cuda.compiler import SMS, assembler_major, compile_kernel
+
+    if unknown := set(sms) - set(SMS):
+        raise MoeEdgeError(f"The cuda back end has no kernels for SM {min(unknown)}. Use --backend tensorrt.")
+    architectures = {}
+    for sm in sms:
+        cubins: dict[str, Cubin] = {}
+        for key, kernel in tqdm(plan.kernels.items(), f"Compiling for SM {sm}", unit="kernel"):
+            cubins[key], image = compile_kernel(kernel, sm)
+            output.write(cubin_file(sm, key), image)
+        architectures[sm] = Architecture(assembler_major(sm), cubins)
+    output.write(CUBINS, msgspec.json.encode(architectures))
+    output.write(PLAN, msgspec.json.encode(plan))

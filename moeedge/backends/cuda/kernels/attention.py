@@ -1,0 +1,156 @@
+"""Causal attention over an FP16 cache of [heads, context, channels]."""
+
+import triton
+import triton.language as tl
+
+from moeedge.backends.cuda.kernels.shared import (
+    CONTEXT,
+    COUNT,
+    POSITION,
+    arrives_last,
+    inverse_rms,
+    load_part,
+)
+
+
+@triton.jit
+def remember(
+    state: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    angles: tl.tensor,
+    query_gains: tl.tensor,
+    key_gains: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    STRIDE: tl.constexpr,
+    SHARING: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:
+    """Normalises and turns one query head in place. The first of each group also fills the cache."""
+    token, head, at = tl.program_id(0), tl.program_id(1), tl.arange(0, SPAN)
+    position = tl.load(state + POSITION) + token
+    angles += position * SIZE
+    query = queries + token * STRIDE + head * SIZE
+    turned = _turn(query, query_gains, angles, SIZE, SPAN, EPS)
+    tl.debug_barrier()  # Every channel is read by two threads before one overwrites it.
+    tl.store(query + at, turned, at < SIZE)
+    if head % SHARING == 0:
+        source = token * STRIDE + head // SHARING * SIZE
+        cached = _cached(state, head // SHARING, SIZE) + position * SIZE + at
+        tl.store(key_cache + cached, _turn(keys + source, key_gains, angles, SIZE, SPAN, EPS), at < SIZE)
+        tl.store(value_cache + cached, tl.load(values + source + at, at < SIZE, 0.0), at < SIZE)
+
+
+@triton.jit
+def _cached(state: tl.tensor, head: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Where a head starts in the cache."""
+    return head.to(tl.int64) * tl.load(state + CONTEXT) * SIZE
+
+
+@triton.jit
+def _turn(
+    head: tl.tensor,
+    gains: tl.tensor,
+    angles: tl.tensor,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    EPS: tl.constexpr,
+) -> tl.tensor:
+    at = tl.arange(0, SPAN)
+    inside, partner, pair = at < SIZE, (at + SIZE // 2) % SIZE, at % (SIZE // 2)
+    x, other = tl.load(head + at, inside, 0.0), tl.load(head + partner)
+    if EPS > 0:
+        scale = inverse_rms(tl.sum(x * x), SIZE, EPS)
+        x, other = x * scale * tl.load(gains + at, inside, 0.0), other * scale * tl.load(gains + partner)
+    return x * tl.load(angles + pair) + tl.where(at < SIZE // 2, -other, other) * tl.load(
+        angles + SIZE // 2 + pair
+    )
+
+
+@triton.jit
+def attend(
+    state: tl.tensor,
+    queries: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    target: tl.tensor,
+    parts: tl.tensor,
+    counters: tl.tensor,
+    STRIDE: tl.constexpr,
+    TARGET_STRIDE: tl.constexpr,
+    SHARING: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    SCALE: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """A program takes a TILE of the queries that share a key/value head. A single token has too few to
+    fill the GPU, so its context is split among programs, and the last to finish joins their parts."""
+    tile, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    count, position = tl.load(state + COUNT), tl.load(state + POSITION)
+    row, channel = tile * TILE + tl.arange(0, TILE), tl.arange(0, SPAN)[None, :]
+    visible = position + tl.minimum(count, tl.cdiv((tile + 1) * TILE, SHARING))
+    length = tl.cdiv(visible, SPLITS * BLOCK) * BLOCK
+    if split * length < visible:
+        token, place = row // SHARING, (head * SHARING + row % SHARING)[:, None] * SIZE + channel
+        inside = (token < count)[:, None] & (channel < SIZE)
+        query = (tl.load(queries + token[:, None] * STRIDE + place, inside, 0.0) * SCALE).to(tl.float16)
+        peak, total = tl.full([TILE], float("-inf"), tl.float32), tl.zeros([TILE], tl.float32)
+        mixed, cached = tl.zeros([TILE, SPAN], tl.float32), _cached(state, head, SIZE)
+        for start in range(split * length, tl.minimum((split + 1) * length, visible), BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            offsets, stored = at[:, None] * SIZE + channel, (at < visible)[:, None] & (channel < SIZE)
+            scores = tl.dot(query, tl.trans(tl.load(key_cache + cached + offsets, stored, 0.0)))
+            scores = tl.where(at[None, :] <= position + token[:, None], scores, float("-inf"))
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            odds, shrink = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+            mixed = tl.dot(
+                odds.to(tl.float16),
+                tl.load(value_cache + cached + offsets, stored, 0.0),
+                mixed * shrink[:, None],
+            )
+            peak, total = higher, total * shrink + tl.sum(odds, 1)
+        mixed /= total[:, None]
+        if SPLITS == 1:
+            tl.store(target + token[:, None] * TARGET_STRIDE + place, mixed, inside)
+        else:
+            # A part is its channels, and then the logarithm of its weight.
+            part = parts + ((head * SHARING + row) * SPLITS + split) * (SPAN + 4)
+            tl.store(part[:, None] + channel, mixed, inside)
+            tl.store(part + SPAN, peak + tl.log(total), token < count)
+            used = tl.cdiv(visible, length)
+            if arrives_last(counters + head, used):
+                for query_head in range(head * SHARING, (head + 1) * SHARING):
+                    _join(
+                        parts + query_head * SPLITS * (SPAN + 4),
+                        used,
+                        target + query_head * SIZE,
+                        SIZE,
+                        SPAN,
+                        SPLITS,
+                    )
+
+
+@triton.jit
+def _join(
+    parts: tl.tensor,
+    used: tl.tensor,
+    target: tl.tensor,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    split, channel = tl.arange(0, SPLITS), tl.arange(0, SPAN)
+    part = parts + split * (SPAN + 4)
+    logs = load_part(part + SPAN, split < used, float("-inf"))
+    odds = tl.exp(logs - tl.max(logs))
+    mixed = load_part(
+        part[:, None] + channel[None, :], (split < used)[:, None] & (channel < SIZE)[None, :], 0.0
+    )
+    tl.store(target + channel, tl.sum(mixed * odds[:, None], 0) / tl.sum(odds), channel < SIZE)

@@ -1,0 +1,88 @@
+"""What a GPU bundle tells the device: buffers, cubins, and lists of launches.
+
+It is stored, and not recorded again on the device, so a bundle outlives any change to the kernels.
+"""
+
+from __future__ import annotations
+
+import msgspec
+import xxhash
+
+from moeedge.model.spec import Attention, Frozen
+
+PLAN, CUBINS = "cuda/plan.json", "cuda/cubins.json"
+
+Constant = int | float | bool
+
+
+class Buffer(Frozen, frozen=True, omit_defaults=True):
+    """It starts as zeros, or as one of the last three fields says."""
+
+    dtype: str
+    count: int
+    per_position: bool = False  # It has `count` values for each position of the context.
+    file: str | None = None
+    data: bytes | None = None
+    angles: Attention | None = None
+
+
+class Place(Frozen, frozen=True, array_like=True):
+    buffer: str
+    dtype: str
+    offset: int = 0  # In bytes.
+
+
+class Kernel(Frozen, frozen=True):
+    """A Triton function with its constants filled in."""
+
+    function: str
+    types: tuple[tuple[str, str], ...]  # Each argument's name, and the dtype that it points to or "scalar".
+    constants: tuple[tuple[str, Constant], ...]
+
+    @property
+    def key(self) -> str:
+        return f"{self.function}-{xxhash.xxh3_64_hexdigest(msgspec.json.encode(self))[:10]}"
+
+
+class PerTokens(Frozen, frozen=True, array_like=True):
+    """An axis of a grid with a program for every `size` of the rows, of which a token has `each`."""
+
+    size: int = 1
+    each: int = 1
+
+
+class Launch(Frozen, frozen=True):
+    kernel: str
+    axes: tuple[int | PerTokens, ...]
+    arguments: dict[str, Place | int]
+
+    def grid(self, tokens: int) -> tuple[int, ...]:
+        sizes = [axis if isinstance(axis, int) else -(-tokens * axis.each // axis.size) for axis in self.axes]
+        return (*sizes, 1, 1)[:3]
+
+
+class Plan(Frozen, frozen=True):
+    chunk: int
+    weight_bytes: int  # Read for each token.
+    buffers: dict[str, Buffer]
+    kernels: dict[str, Kernel]
+    # "prefill" and "decode" run the layers; then "head"; then "top-k" and "top-p" if wanted, and "draw".
+    programs: dict[str, list[Launch]]
+    routes: list[tuple[str, int]]  # For each routed layer: its buffer of choices, and how many a token has.
+
+
+class Cubin(Frozen, frozen=True):
+    symbol: str
+    threads: int
+    shared_bytes: int
+    # As read from the cubin: each one's size, with its argument's name, or None if Triton added it.
+    parameters: tuple[tuple[str | None, int], ...]
+
+
+class Architecture(Frozen, frozen=True):
+    cuda_major: int  # Of the assembler. A driver runs its own major version and older ones.
+    cubins: dict[str, Cubin]
+
+
+def cubin_file(sm: int, kernel: str) -> str:
+    return f"cuda/sm{sm}/{kernel}.cubin"

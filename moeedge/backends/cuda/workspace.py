@@ -1,0 +1,79 @@
+"""Naming everything that a model keeps on the GPU: one copy of the weights, the cache, and fixed buffers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeedge.backends.cuda.layout import LAYOUT, ROW_MULTIPLE
+from moeedge.backends.cuda.plan import Buffer, Kernel, Place
+from moeedge.backends.cuda.state import STATE_WORDS
+from moeedge.backends.packing import file_size
+from moeedge.model.spec import Attention, Bank, LayerNames, layer_of
+from moeedge.store.manifest import Manifest
+from moeedge.store.weights import round_up
+
+# The most tokens in one run of the layers.
+CHUNK = 512
+
+
+class Workspace:
+    def __init__(self, manifest: Manifest) -> None:
+        self.spec, files = manifest.spec, LAYOUT.files(manifest)
+        self.regions = {name: region for in_file in files.values() for name, region in in_file.items()}
+        self.buffers: dict[str, Buffer] = {}
+        self.kernels: dict[str, Kernel] = {}
+        self.routes: dict[str, int] = {}
+        # One buffer for each layer, as very large allocations fail early on a Jetson.
+        for layer, in_file in files.items():
+            self._add(
+                LAYOUT.file_name(layer), Buffer("uint8", file_size(in_file), file=LAYOUT.file_name(layer))
+            )
+        # The host knows these four by name.
+        self.state = self._add("state", Buffer("int32", STATE_WORDS + CHUNK))
+        self.logits = self._add("logits", Buffer("float32", round_up(self.spec.vocab, ROW_MULTIPLE)))
+        self.seen = self._add("seen", Buffer("int8", self.spec.vocab))
+        self.chosen = self._add("chosen", Buffer("int32", 1))
+        # Enough for one to each token, each head, or each block of the residual.
+        self.counters = self.buffer("counters", (max(2 * CHUNK, self.spec.hidden),), "int32")
+
+    def buffer(self, purpose: str, shape: tuple[int, ...], dtype: str = "float32") -> Place:
+        """Layers that ask for the same purpose and shape share one."""
+        return self._add(f"{purpose} {shape}", Buffer(dtype, math.prod(shape)))
+
+    def constant(self, name: str, array: NDArray[Any]) -> Place:
+        return self._add(name, Buffer(array.dtype.name, array.size, data=array.tobytes()))
+
+    def cache(self, name: str, mixer: Attention) -> Place:
+        return self._add(
+            f"{name} cache", Buffer("float16", mixer.kv_heads * mixer.head_dim, per_position=True)
+        )
+
+    def angles(self, mixer: Attention) -> Place:
+        buffer = Buffer("float32", mixer.head_dim, per_position=True, angles=mixer)
+        return self._add(f"angles {mixer.head_dim} {mixer.rope_theta}", buffer)
+
+    def choices(self, names: LayerNames, bank: Bank) -> Place:
+        place = self.buffer(names.router, (CHUNK, bank.active), "int32")
+        self.routes[place.buffer] = bank.active
+        return place
+
+    def file_of(self, name: str) -> Place:
+        return Place(LAYOUT.file_name(layer_of(name)), "int32")
+
+    def weight(self, name: str, dtype: str) -> Place:
+        return Place(self.file_of(name).buffer, dtype, self.regions[name].offset)
+
+    def bank(self, names: Sequence[str]) -> Place:
+        """For each matrix: its first word in its file, its planes of nibbles, and its rows."""
+        regions = [self.regions[name] for name in names]
+        entries = [(region.offset // 4, region.bits // 4, region.rows) for region in regions]
+        return self.constant(f"{names[0]} bank", np.array(entries, np.int32))
+
+    def _add(self, name: str, buffer: Buffer) -> Place:
+        self.buffers[name] = buffer
+        return Place(name, buffer.dtype)

@@ -1,0 +1,114 @@
+"""Laying weights out in flat files, one for each layer, for a back end's own kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from moeedge.model.spec import FINAL_NORM, LayerNames, Weight
+from moeedge.store.folder import Folder, part_name
+from moeedge.store.manifest import Manifest
+from moeedge.store.output import Output
+from moeedge.store.weights import DRAFT_HEAD, RESCORED_ROWS, Matrix, Stored, dequantise, pad_to, round_up
+
+PAGE_BYTES = 4096
+_ALIGNMENT = 256
+
+Gain = NDArray[np.float32] | float
+
+
+class Region(NamedTuple):
+    weight: Weight
+    bits: int
+    offset: int
+    rows: int  # With padding, as are the columns.
+    columns: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Offsets are not stored: they follow from the manifest."""
+
+    folder: str
+    measure: Callable[[Weight, int], tuple[int, int, int]]  # The rows, columns and size, given the bits.
+    pack: Callable[[Stored, Region, Gain], list[NDArray[Any]]]
+
+    def file_name(self, layer: int | None) -> str:
+        return f"{self.folder}/{part_name(layer)}.bin"
+
+    def regions(self, manifest: Manifest, layer: int | None) -> dict[str, Region]:
+        """The weights in one file, in order."""
+        spec, found, offset = manifest.spec, {}, 0
+        if layer is None:
+            weights = spec.outer_weights() | {DRAFT_HEAD: Weight("output", (spec.vocab, spec.hidden))}
+        else:
+            # These two gains are folded into the weights that follow them.
+            folded = LayerNames(layer).mixer_norm, LayerNames(layer).bank_norm
+            weights = {
+                name: weight for name, weight in spec.layer_weights(layer).items() if name not in folded
+            }
+        for name, weight in weights.items():
+            # An expert starts a page, so that one aligned read fetches all of it.
+            offset, bits = (
+                round_up(offset, PAGE_BYTES if weight.role == "gate_up" else _ALIGNMENT),
+                8 if name in manifest.int8 else 4,
+            )
+            found[name] = Region(weight, bits, offset, *self.measure(weight, bits))
+            offset += found[name].size
+        return found
+
+    def files(self, manifest: Manifest) -> dict[int | None, dict[str, Region]]:
+        return {layer: self.regions(manifest, layer) for layer in [None, *range(len(manifest.spec.layers))]}
+
+    def pack_file(
+        self, manifest: Manifest, layer: int | None, read: Callable[[str], Stored]
+    ) -> NDArray[np.uint8]:
+        in_file = self.regions(manifest, layer)
+        data = np.zeros(file_size(in_file), np.uint8)
+        for name, region in in_file.items():
+            parts = self.pack(read(name), region, _gain(manifest, layer, name, region.weight, read))
+            flat = [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in parts]
+            data[region.offset : region.offset + region.size] = np.concatenate(flat)
+        return data
+
+    def write(self, model: Folder, output: Output) -> None:
+        read = model.weight_reader()
+        for layer in tqdm(self.files(model.manifest), "Packing", unit="file"):
+            output.write(self.file_name(layer), self.pack_file(model.manifest, layer, read).data)
+
+    def bytes_per_token(self, manifest: Manifest) -> int:
+        """Of weights, if routing is even."""
+        regions = [region for in_file in self.files(manifest).values() for region in in_file.values()]
+        streamed = sum(
+            region.size * region.weight.share for region in regions if region.weight.role != "table"
+        )
+        return int(streamed) + (1 + min(RESCORED_ROWS, manifest.spec.vocab)) * manifest.spec.hidden
+
+
+def input_factors(matrix: Matrix, region: Region, gain: Gain) -> NDArray[np.float32]:
+    """The kernels' Hadamard transform only adds and subtracts, so its 1/8 goes here too."""
+    return pad_to(gain / matrix.input_scale / np.float32(8), region.columns)
+
+
+def file_size(in_file: dict[str, Region]) -> int:
+    return round_up(max(region.offset + region.size for region in in_file.values()), PAGE_BYTES)
+
+
+def _gain(
+    manifest: Manifest, layer: int | None, name: str, weight: Weight, read: Callable[[str], Stored]
+) -> Gain:
+    """What multiplies this weight's input, once that has been divided by its RMS."""
+    if layer is None:
+        scale = manifest.spec.logit_scale
+        return dequantise(read(FINAL_NORM)) * scale if name == DRAFT_HEAD else scale
+    if weight.role in ("query", "key", "value"):
+        return dequantise(read(LayerNames(layer).mixer_norm))
+    if weight.role == "gate_up" or name == LayerNames(layer).router:
+        return dequantise(read(LayerNames(layer).bank_norm))
+    return 1.0

@@ -1,0 +1,94 @@
+"""Running one of the decoder's operations alone, on each back end that has kernels of its own."""
+
+import numpy as np
+from interpreter import Interpreter, packer
+from stand_ins import runnable
+
+from moeedge.backends.cpu import recorder as cpu
+from moeedge.backends.cpu.compiler import load_kernels
+from moeedge.backends.cpu.kernels.attention import scratch_floats
+from moeedge.backends.cpu.layout import LAYOUT
+from moeedge.backends.cpu.threads import Threads
+from moeedge.backends.cpu.weights import Weights
+from moeedge.backends.cuda import recorder as cuda
+from moeedge.backends.cuda.backend import CudaBackend
+from moeedge.backends.cuda.build import add_kernels
+from moeedge.backends.cuda.driver import DriverLauncher
+from moeedge.backends.cuda.plan import Plan
+from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.device import detect
+from moeedge.model.rope import rope_table
+from moeedge.store.output import Output
+
+CONTEXT = 512
+
+
+class CpuHarness:
+    tolerance = 0.02  # Of its INT8 inputs.
+
+    def __init__(self, isa):
+        self.name, self._isa = str(isa), isa
+
+    def run(self, manifest, read, folder, operation, inputs, head=False):
+        """The operation's rows, and the experts chosen."""
+        isa, output, count = runnable(self._isa), Output(folder), len(inputs[0])
+        for layer in LAYOUT.files(manifest):
+            output.write(LAYOUT.file_name(layer), LAYOUT.pack_file(manifest, layer, read).data)
+        ops = cpu.Recorder(manifest.spec, Weights(output.so_far(manifest), 1), isa, CONTEXT, 2)
+        rows = [ops.rows(str(number), array.shape[1]) for number, array in enumerate(inputs)]
+        result = operation(ops, *rows)
+        for buffer, array in zip(rows, inputs, strict=True):
+            buffer[:count] = array
+        for batch in (ops.all_rows, ops.wanted_rows, ops.head_rows):
+            batch[:] = 0, count, 0
+        for mixer, angles in ops.angles.items():
+            angles[:] = rope_table(mixer, 0, CONTEXT)
+        Threads(load_kernels(isa), 2, scratch_floats(isa, CONTEXT)).link(ops.take_calls())()
+        return result[:count], [choices[:count] for choices in ops.routes]
+
+
+class CudaHarness:
+    """All rows go through the kernels for prompts, and then the last two through those for decoding."""
+
+    tolerance = 0.002
+
+    def __init__(self, on_gpu):
+        self.name, self._on_gpu = "gpu" if on_gpu else "interpreter", on_gpu
+
+    def run(self, manifest, read, folder, operation, inputs, head=False):
+        space, programs, count = Workspace(manifest), {"prefill": []}, len(inputs[0])
+        for name in ["decode"] if head else ["prefill", "decode"]:
+            ops = cuda.Recorder(space, decoding=name == "decode")
+            # Attention's three inputs share a stride.
+            stride = max(array.shape[1] for array in inputs) if len(inputs) == 3 else 0
+            rows = [
+                ops.rows(str(number), stride or x.shape[1])._replace(width=x.shape[1])
+                for number, x in enumerate(inputs)
+            ]
+            result, programs[name] = operation(ops, *rows), ops.take_launches()
+        plan = Plan(CHUNK, 0, space.buffers, space.kernels, programs, list(space.routes.items()))
+        backend = CudaBackend(
+            manifest.spec, plan, packer(manifest, read), self.launcher(manifest, plan, folder), CONTEXT
+        )
+        memory = backend.launcher.memory
+
+        def run(first, stop):
+            for each, array in zip(rows, inputs, strict=True):
+                padded = np.pad(array[first:stop], [(0, 0), (0, each.stride - each.width)])
+                memory.upload(backend.buffers[each.place.buffer], padded)
+            backend.read([0] * (stop - first), first, stop - first)
+            values = memory.download(backend.buffers[result.place.buffer].shaped(stop - first, result.stride))
+            return [values[:, : result.width], *backend.routes()]
+
+        decoded_from = 0 if head else max(0, count - 2)
+        parts = [] if head else [[each[:decoded_from] for each in run(0, count)]]
+        parts += [run(row, row + 1) for row in range(decoded_from, count)]
+        values, *routes = map(np.concatenate, zip(*parts, strict=True))
+        return values, routes
+
+    def launcher(self, manifest, plan, folder):
+        if not self._on_gpu:
+            return Interpreter(plan)
+        output = Output(folder)
+        add_kernels(plan, (detect.require_gpu("cuda", "leave out -m gpu").sm,), output)
+        return DriverLauncher(output.so_far(manifest), eager=False)

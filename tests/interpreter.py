@@ -1,0 +1,76 @@
+"""Running a plan's launches in Triton's interpreter, where the driver would run their cubins."""
+
+import functools
+
+import numpy as np
+import torch
+
+from moeedge.backends.cuda.backend import CudaBackend
+from moeedge.backends.cuda.build import record_plan
+from moeedge.backends.cuda.compiler import find_function
+from moeedge.backends.cuda.layout import LAYOUT
+from moeedge.device.memory import HostMemory, Tensor, host_view
+from moeedge.runtime.model import Model
+from moeedge.store.folder import Folder
+
+
+def interpret(kernel, arguments, grid):
+    def passed(name, kind):
+        if kind == "scalar":
+            return arguments[name]
+        assert arguments[name] % 16 == 0, "cubins are compiled for aligned addresses"
+        return torch.from_numpy(host_view(Tensor(arguments[name], (1,), np.dtype(kind))))
+
+    with np.errstate(all="ignore"):
+        find_function(kernel)[grid](
+            **{name: passed(name, kind) for name, kind in kernel.types}, **dict(kernel.constants)
+        )
+
+
+class GuardedMemory(HostMemory):
+    """Each buffer is followed by NaNs, which spoil a read past its end and show a write."""
+
+    GUARD = 4096
+
+    def __init__(self):
+        super().__init__()
+        self._guards = []
+
+    def allocate(self, shape, dtype):
+        size = Tensor(0, shape, dtype).nbytes
+        whole = super().allocate((size + self.GUARD,), np.dtype(np.uint8))
+        self._guards.append(host_view(whole)[size:])
+        self._guards[-1][:] = 0xFF
+        return Tensor(whole.address, shape, dtype)
+
+    def download(self, tensor):
+        assert all((guard == 0xFF).all() for guard in self._guards), "a kernel wrote past a buffer"
+        return super().download(tensor)
+
+
+class Interpreter:
+    description = "cuda (Triton's interpreter)"
+
+    def __init__(self, plan):
+        self.memory, self._kernels = GuardedMemory(), plan.kernels
+
+    def bind(self, kernel, arguments):
+        return functools.partial(interpret, self._kernels[kernel], arguments)
+
+    def capture(self, enqueue):
+        return enqueue
+
+
+def packer(manifest, read):
+    """Stands in for a bundle's files."""
+    layers = {LAYOUT.file_name(layer): layer for layer in LAYOUT.files(manifest)}
+    return lambda name, buffer: np.copyto(buffer, LAYOUT.pack_file(manifest, layers[name], read))
+
+
+def interpreted(quantised, context=700):
+    folder = Folder(quantised)
+    manifest, plan = folder.manifest, record_plan(folder.manifest)
+    backend = CudaBackend(
+        manifest.spec, plan, packer(manifest, folder.weight_reader()), Interpreter(plan), context
+    )
+    return Model(backend, folder.read_tokenizer(), manifest.text)

@@ -1,0 +1,131 @@
+"""Each operation of each back end against the reference, on seeded, ragged shapes and mixed widths."""
+
+import numpy as np
+import pytest
+import torch
+from harnesses import CpuHarness, CudaHarness
+from stand_ins import ISAS
+
+from moeedge.backends.reference.operations import Reference
+from moeedge.measure.random_model import manifest_for, random_weight
+from moeedge.model.spec import FINAL_NORM, Attention, Bank, Layer, LayerNames, Router, Spec, Weight
+from moeedge.store.weights import DRAFT_HEAD, GROUP, HADAMARD, RESCORED_ROWS, dequantise
+
+HARNESSES = [
+    *map(CpuHarness, ISAS),
+    CudaHarness(on_gpu=False),
+    pytest.param(CudaHarness(on_gpu=True), marks=pytest.mark.gpu),
+]
+NAMES = LayerNames(0)
+# Key/value heads, heads sharing each, head size, experts, active experts, their width, hidden size, tokens.
+SHAPES = [
+    (1, 1, 2, 1, 1, 5, 3, 1),
+    (2, 3, 34, 37, 2, 70, 200, 9),
+    (3, 2, 128, 3, 2, 330, 520, 70),
+    (1, 18, 64, 9, 3, 64, 1024, 12),
+]
+
+
+class Bench:
+    """One random layer."""
+
+    def __init__(self, harness, number, folder):
+        self.harness, self.folder, self.random = harness, folder, np.random.default_rng(number)
+        kv_heads, sharing, size, experts, active, width, hidden, self.count = SHAPES[number]
+        self.mixer = Attention(kv_heads * sharing, kv_heads, size, 0.3, 900.0, qk_norm=bool(number % 2))
+        self.bank = Bank(experts, width, Router(active, renormalise=number < 2))
+        self.spec = Spec(30 + 1500 * number, hidden, 512, 1e-5, True, (Layer(self.mixer, self.bank),))
+        shapes = self.spec.layer_weights(0) | self.spec.outer_weights()
+        shapes[DRAFT_HEAD] = Weight("output", (self.spec.vocab, hidden))
+        self.int8 = {name for at, name in enumerate(shapes) if (at + number) % 3 == 0}
+        self.stored = {
+            name: random_weight(each, 8 if name in self.int8 else 4, self.random)
+            for name, each in shapes.items()
+        }
+        self.reference = Reference(
+            self.spec, lambda name: torch.tensor(dequantise(self.stored[name])), [[0] * self.count]
+        )
+
+    def rows(self, width):
+        return self.random.standard_normal((self.count, width), np.float32)
+
+    def compare(self, operation, *inputs):
+        """The back end's rows and choices, and the reference's rows."""
+        return *self.run(operation, *inputs), operation(self.reference, *map(torch.tensor, inputs)).numpy()
+
+    def run(self, operation, *inputs, head=False):
+        manifest = manifest_for(self.spec, self.int8)
+        return self.harness.run(manifest, self.stored.__getitem__, self.folder, operation, inputs, head)
+
+    def experts(self, ops, x):
+        return ops.add_experts(x, ops.route(x, self.bank, NAMES), self.bank, NAMES)
+
+
+@pytest.fixture(params=HARNESSES, ids=lambda harness: harness.name)
+def harness(request):
+    return request.param
+
+
+@pytest.fixture(params=range(len(SHAPES)))
+def bench(request, harness, tmp_path):
+    return Bench(harness, request.param, tmp_path)
+
+
+def worst_error(ours, expected):
+    return float(np.abs(ours - expected).max() / np.sqrt(np.square(expected).mean()))
+
+
+def test_linear_is_exact_on_inputs_that_int8_holds(bench):
+    width, matrix = bench.mixer.heads * bench.mixer.head_dim, bench.stored[NAMES.output]
+    whole, lowest = width // GROUP * GROUP, -8 if matrix.bits == 4 else -127
+    codes = bench.random.integers(-127, 128, (bench.count, whole // GROUP, GROUP))
+    codes[-1], codes[:, :, 0], matrix.codes[0] = -127, -127, lowest  # The largest sums that there can be.
+    x = np.zeros((bench.count, width), np.float32)
+    x[:, :whole] = (codes @ HADAMARD).reshape(bench.count, -1) * matrix.input_scale[:whole] / 127
+    ours, _, expected = bench.compare(
+        lambda ops, residual, x: ops.add_linear(residual, x, NAMES.output), bench.rows(bench.spec.hidden), x
+    )
+    assert worst_error(ours[-2:], expected[-2:]) < 1e-4
+    assert worst_error(ours, expected) < 2e-3  # A GPU reads prompts in FP16.
+
+
+def test_attention(bench):
+    mixer = bench.mixer
+    inputs = (bench.rows(heads * mixer.head_dim) for heads in (mixer.heads, mixer.kv_heads, mixer.kv_heads))
+    ours, _, expected = bench.compare(lambda ops, *rows: ops.attend(*rows, mixer, NAMES), *inputs)
+    assert worst_error(ours, expected) < 0.015
+
+
+def test_routing_and_experts(bench):
+    x = bench.rows(bench.spec.hidden)
+    ours, [choices], expected = bench.compare(bench.experts, x)
+    same = (choices == bench.reference.routes[0].numpy()).all(
+        1
+    )  # Routers are FP16, which may turn a near tie.
+    assert same.mean() > 0.97
+    assert np.linalg.norm((ours - expected)[same]) < bench.harness.tolerance * np.linalg.norm(expected - x)
+
+
+def test_ties_go_to_the_first_experts_and_leave_the_rest_unused(harness, tmp_path):
+    bench = Bench(harness, 1, tmp_path)
+    bench.stored[NAMES.router][:] = 0
+    x = bench.rows(bench.spec.hidden)
+    ours, [choices] = bench.run(bench.experts, x)
+    assert (choices == [0, 1]).all()
+    routing = torch.tensor(choices).long(), torch.full(choices.shape, 0.5)
+    expected = bench.reference.add_experts(torch.tensor(x), routing, bench.bank, NAMES).numpy()
+    assert np.linalg.norm(ours - expected) < harness.tolerance * np.linalg.norm(expected - x)
+
+
+def test_the_head_rescores_its_best_rows_and_few_others(bench):
+    x = bench.rows(bench.spec.hidden)[:2]
+    draft, exact = (
+        each.numpy()
+        for each in bench.reference.linear(torch.tensor(x), FINAL_NORM, [DRAFT_HEAD, bench.spec.head])
+    )
+    ours, _ = bench.run(lambda ops, x: ops.logits(x), x, head=True)
+    rescored = np.abs(ours - exact) < 1e-5 * exact.std()
+    assert np.take_along_axis(rescored, np.argsort(-draft)[:, : RESCORED_ROWS * 3 // 4], 1).all()
+    counts = rescored.sum(1)
+    assert min(RESCORED_ROWS, bench.spec.vocab) <= counts.min() <= counts.max() < 1.3 * RESCORED_ROWS
+    assert worst_error(np.where(rescored, draft, ours), draft) < 6 * bench.harness.tolerance

@@ -1,0 +1,145 @@
+"""The cuda back end's plans: in Triton's interpreter, and with `make test-gpu` on a real GPU."""
+
+import numpy as np
+import pytest
+import tiny
+from harnesses import CONTEXT, CudaHarness
+from interpreter import interpreted
+
+import moeedge
+from moeedge import MoeEdgeError, stages
+from moeedge.backends import Draw
+from moeedge.backends.cuda.backend import CudaBackend
+from moeedge.backends.cuda.build import record_plan
+from moeedge.backends.cuda.plan import Plan
+from moeedge.backends.cuda.recorder import Recorder
+from moeedge.backends.cuda.state import SHIFTS, Bound
+from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.measure.random_model import SHAPES, manifest_for
+from moeedge.runtime.sampling import Sampler, candidates
+from moeedge.runtime.settings import Settings
+
+where = pytest.mark.parametrize(
+    "on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["interpreter", "gpu"]
+)
+
+
+def open_model(quantised, on_gpu):
+    return moeedge.load(quantised, "cuda") if on_gpu else interpreted(quantised)
+
+
+@where
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_two_prompts_in_a_row_follow_the_reference(made, family, on_gpu):
+    model, reference = (
+        open_model(made("quantised", family), on_gpu),
+        moeedge.load(made("quantised", family), "reference"),
+    )
+    model.context.backend.chunk = 512 if on_gpu else 5  # Each prompt takes more than one.
+    for ids in (tiny.tokens(600 if on_gpu else 8), tiny.tokens(6, seed=1)):
+        expected, true_routes = reference.context.score(ids)
+        logits, routes = model.context.score(ids[:-2])
+        steps = [model.context.next_logits(ids[:end]) for end in (len(ids) - 1, len(ids))]
+        assert tiny.typical_error(logits, expected[:-2]) < 0.03
+        assert tiny.typical_error(np.stack(steps), expected[-2:]) < 0.03
+        for ours, theirs in zip(routes, true_routes, strict=True):
+            assert (ours == theirs[:-2]).mean() > 0.9 and len(np.unique(ours, axis=0)) > 1
+
+
+@where
+def test_generation_draws_what_the_host_would(made, on_gpu):
+    models = open_model(made("quantised"), on_gpu), moeedge.load(made("quantised"), "reference")
+    for penalty in (1.0, 0.2, 5.0):
+        ours, theirs = (
+            [
+                token.id
+                for token in model.generate(tiny.tokens(3), 3, ignore_eos=True, repetition_penalty=penalty)
+            ]
+            for model in models
+        )
+        assert ours == theirs
+
+
+@where
+def test_an_overflow_raises(tmp_path, on_gpu):
+    original = tiny.make_model("granitemoe")
+    original.model.layers[0].self_attn.v_proj.weight.mul_(1e7)  # Too large for the FP16 cache.
+    quantised = stages.quantize(
+        str(tiny.save(original, tmp_path / "original")), tmp_path / "quantised", "rtn"
+    )
+    with pytest.raises(MoeEdgeError, match="not finite"):
+        next(open_model(quantised.path, on_gpu).generate(tiny.tokens(3)))
+
+
+class Sampling:
+    """The sampling kernels alone, on given logits."""
+
+    def __init__(self, logits, on_gpu, folder):
+        manifest = manifest_for(tiny.spec_with_vocab(len(logits)), [])
+        space = Workspace(manifest)
+        recorder, programs = Recorder(space, decoding=True), {"prefill": [], "decode": [], "head": []}
+        for name, bound in (("top-k", Bound.TOP_K), ("top-p", Bound.TOP_P)):
+            recorder.narrow(bound, SHIFTS)
+            programs[name] = recorder.take_launches()
+        recorder.draw()
+        plan = Plan(CHUNK, 0, space.buffers, space.kernels, programs | {"draw": recorder.take_launches()}, [])
+        launcher = CudaHarness(on_gpu).launcher(manifest, plan, folder)
+        self._backend, self._memory = (
+            CudaBackend(manifest.spec, plan, lambda *_: None, launcher, CONTEXT),
+            launcher.memory,
+        )
+        self._bounds = self._backend.buffers[programs["top-k"][0].arguments["bounds"].buffer]
+        self._start = np.array([0, -(1 << 31), -(1 << 31), logits.max().view(np.int32), 0])
+        self._memory.upload(self._backend.buffers["logits"], logits)
+
+    def draw(self, draw):
+        self._memory.upload(self._bounds, self._start)
+        return self._backend.read_and_draw([0], 0, draw)
+
+    def bound(self):
+        rank = self._memory.download(self._bounds)[[Bound.TOP_K, Bound.TOP_P]].max()
+        return (
+            -np.inf
+            if rank == -(1 << 31)
+            else (rank if rank >= 0 else rank ^ np.int32(0x7FFFFFFF)).view(np.float32)
+        )
+
+
+@where
+@pytest.mark.parametrize("shift", [0, -30])
+def test_filters_keep_the_tokens_that_the_host_keeps(tmp_path, on_gpu, shift):
+    logits = np.random.default_rng(1).normal(shift, 3, 2500).astype(np.float32)
+    sampling = Sampling(logits, on_gpu, tmp_path)
+    for top_k, top_p in [(1, 1), (40, 1), (0, 0.0), (0, 0.9), (300, 0.7), (2499, 0.99)]:
+        settings = Settings(temperature=1.4, top_k=top_k, top_p=top_p, seed=0)
+        token = sampling.draw(Sampler(settings, [0], len(logits)).next_draw())
+        kept, _ = candidates(logits.copy(), settings)
+        np.testing.assert_array_equal(np.flatnonzero(logits >= sampling.bound()), kept)
+        assert token in kept
+
+
+@where
+def test_draws_follow_the_distribution(tmp_path, on_gpu):
+    logits, likely = np.full(1100, -50, np.float32), [3, 1023, 1024, 1099]
+    logits[likely] = 0.5 * np.log([0.1, 0.2, 0.3, 0.4])
+    sampling = Sampling(logits, on_gpu, tmp_path)
+    counts = np.bincount([sampling.draw(Draw(seed, temperature=0.5)) for seed in range(200)])
+    np.testing.assert_allclose(counts[likely] / 200, [0.1, 0.2, 0.3, 0.4], atol=0.08)
+    assert {sampling.draw(Draw(seed, temperature=0.5, min_p=0.6)) for seed in range(20)} == {1024, 1099}
+    assert sampling.draw(Draw()) == 1099
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_layer_takes_at_most_seven_launches(shape):
+    spec = SHAPES[shape]
+    assert len(record_plan(manifest_for(spec, [])).programs["decode"]) <= 1 + 7 * len(spec.layers)
+
+
+@pytest.mark.gpu
+def test_replay_equals_eager_and_repeats(made):
+    def logits(**options):
+        model, ids = moeedge.load(made("quantised"), "cuda", **options), tiny.tokens(300)
+        return [model.context.next_logits(ids[:end]) for end in range(200, 300)]
+
+    np.testing.assert_array_equal(logits(), logits(eager=True))
+    np.testing.assert_array_equal(logits(), logits())
