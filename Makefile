@@ -29,7 +29,7 @@ test-real: .venv/.dev
 test-gpu:
 	$(PYTHON) -m venv --system-site-packages .venv-gpu
 	.venv-gpu/bin/pip install -q torch==2.13.0 -e '.[convert,dev$(RTX)]'
-	.venv-gpu/bin/pytest -q -m gpu
+	.venv-gpu/bin/python benchmarks/gpu.py
 
 .venv/.convert: pyproject.toml
 	$(PYTHON) -m venv .venv

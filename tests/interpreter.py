@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import torch
+from triton.runtime import interpreter
 
 from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.build import record_plan
@@ -12,6 +13,17 @@ from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.device.memory import HostMemory, Tensor, host_view
 from moeedge.runtime.model import Model
 from moeedge.store.folder import Folder
+
+_patch_once = functools.cache(interpreter._patch_lang)
+
+
+def _call(self, *arguments, **keywords):
+    """Triton's own version patches the language at every nested call, which takes most of its time."""
+    _patch_once(self.fn)
+    return self.rewrite()(*arguments, **keywords)
+
+
+interpreter.InterpretedFunction.__call__ = _call
 
 
 def interpret(kernel, arguments, grid):

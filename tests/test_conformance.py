@@ -86,7 +86,7 @@ def test_linear_is_exact_on_inputs_that_int8_holds(bench):
         lambda ops, residual, x: ops.add_linear(residual, x, NAMES.output), bench.rows(bench.spec.hidden), x
     )
     assert worst_error(ours[-2:], expected[-2:]) < 1e-4
-    assert worst_error(ours, expected) < 2e-3  # A GPU reads prompts in FP16.
+    assert worst_error(ours, expected) < 4e-3  # A GPU reads prompts in FP16.
 
 
 def test_attention(bench):

@@ -21,6 +21,8 @@ from moeedge.store.folder import Folder
 def on_gpu(request, made):
     if request.param != "real":
         request.getfixturevalue("plug_in")(ORIN if "orin" in request.param else LAPTOP)
+    else:
+        pytest.importorskip(detect.detect_target().engines.replace("-", "_"))
     return lambda family="granitemoe", bits=4, **options: moeedge.load(
         made("quantised", family, bits), "tensorrt", **options
     )

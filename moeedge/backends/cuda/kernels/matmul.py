@@ -82,15 +82,18 @@ def matmul(
         member, row = tile * TILE + tl.arange(0, TILE), block * ROWS + tl.arange(0, ROWS)
         choice = tl.load(members + matrix * MOST + member, member < count, 0)
         total = tl.zeros([TILE, ROWS], tl.float32)
-        for plane in range(planes):
-            for part in range(INPUTS // 64):
-                at = (plane * rows + row) * (INPUTS // 64) + part
-                words = tl.load(codes + at[:, None, None] * 8 + tl.arange(0, 8)[None, None, :])
-                nibbles = tl.reshape(words >> 4 * tl.arange(0, 8)[None, :, None] & 15, [ROWS, 64])
-                # The codes are exact in FP16, and their scales are applied in float32.
-                signed = (nibbles - 8 * (1 - plane)).to(tl.float16)
-                x = tl.load(inputs + choice[:, None] * INPUTS + part * 64 + tl.arange(0, 64)[None, :])
-                total += tl.dot(x, tl.trans(signed)) * tl.load(scales + at).to(tl.float32)[None, :]
+        for step in range(planes * (INPUTS // 64)):
+            plane, part = step // (INPUTS // 64), step % (INPUTS // 64)
+            at = (plane * rows + row) * (INPUTS // 64) + part
+            words = tl.load(codes + at[:, None, None] * 8 + tl.arange(0, 8)[None, None, :])
+            nibbles = tl.reshape(words >> 4 * tl.arange(0, 8)[None, :, None] & 15, [ROWS, 64])
+            # In the low bits of FP16's 1024, a nibble needs no conversion. An INT8's low plane has no offset.
+            halves = (nibbles | 0x6400).to(tl.int16).to(tl.float16, bitcast=True)
+            scaled = (halves - tl.where(plane == 0, 1032.0, 1024.0).to(tl.float16)) * tl.load(scales + at)[
+                :, None
+            ]
+            x = tl.load(inputs + choice[:, None] * INPUTS + part * 64 + tl.arange(0, 64)[None, :])
+            total = tl.dot(x, tl.trans(scaled), total)
         total *= tl.load(peaks + choice)[:, None]
         tl.store(target + choice[:, None] * STRIDE + row[None, :], total, (member < count)[:, None])
 
