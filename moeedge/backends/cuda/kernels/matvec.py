@@ -97,29 +97,42 @@ def _products(
     SPAN: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> tl.tensor:
-    """Tensors are [DEPTH, ACROSS, CHUNKS, 4]. A thread has DEPTH rows, and one chunk of each."""
+    """A thread has DEPTH rows, and of each one chunk of four words at a time.
+
+    Every tensor in the loop is [threads, 4] or [threads]. That leaves Triton only one way to lay them out,
+    so nothing passes between threads until the end.
+    """
     ACROSS: tl.constexpr = 128 // CHUNKS
     WORDS: tl.constexpr = INPUTS // 8
-    row, chunk = first + tl.arange(0, ACROSS)[None, :, None], tl.arange(0, CHUNKS)[None, None, :]
-    # Repeating the inputs' addresses for every row gives them the codes' layout, so nothing is shuffled.
-    word = (0 * row + 4 * chunk)[:, :, :, None] + tl.arange(0, 4)[None, None, None, :]
-    inputs = tl.max_contiguous(tl.multiple_of(word // 8 * 64 + word % 8, [1, 1, 1, 4]), [1, 1, 1, 4])
-    # Constants are added to an address last, where they cost no instruction.
-    deeper = tl.arange(0, DEPTH)[:, None, None] * ACROSS
-    total = tl.zeros([DEPTH, ACROSS, CHUNKS, 4], tl.float32)
+    row, chunk = first + tl.arange(0, 128) // CHUNKS, tl.arange(0, 128) % CHUNKS
+    four = tl.arange(0, 4)[None, :]
+    totals = (tl.zeros([128, 4], tl.float32),) * DEPTH
     for step in range(planes * (WORDS // (4 * CHUNKS))):
         plane = tl.where(step < WORDS // (4 * CHUNKS), 0, 1)
-        at = 4 * CHUNKS * step + plane * (rows - 1) * WORDS
-        packed = tl.load(
-            codes + at + (row[:, :, :, None] * WORDS + word) + deeper[:, :, :, None] * WORDS,
-            eviction_policy="evict_first",
-        )
-        scale = tl.load(scales + at // 8 + (row * (WORDS // 8) + chunk // 2) + deeper * (WORDS // 8))
         at = 4 * CHUNKS * step - plane * WORDS
-        x = staging + at * 8 + inputs
-        sums = tl.load(staging + at + word + SPAN) * (1 - plane)  # An INT8's low plane has no offset.
+        # Constants are added to an address last, where they cost no instruction.
+        words = codes + (at + plane * rows * WORDS) + ((row * WORDS + 4 * chunk)[:, None] + four)
+        word_scales = scales + (at + plane * rows * WORDS) // 8 + (row * (WORDS // 8) + chunk // 2)
+        inputs = staging + 8 * tl.multiple_of(at, 8) + ((chunk // 2 * 64 + chunk % 2 * 4)[:, None] + four)
+        # An INT8's low plane has no offset.
+        start = tl.load(staging + at + (4 * chunk[:, None] + four) + SPAN) * (1 - plane)
+        x, updated = (), ()
         for nibble in tl.static_range(8):
-            bits = packed & 15 << 4 * nibble if nibble < _IN_PLACE else packed >> 8 & 15 << 4 * nibble - 8
-            sums += bits.to(tl.float32, bitcast=True) * tl.load(x + 8 * nibble)
-        total += sums * scale.to(tl.float32)[:, :, :, None]
-    return tl.sum(tl.sum(total, 3), 2) * _RESTORE
+            x += (tl.load(inputs + 8 * nibble),)
+        for depth in tl.static_range(DEPTH):
+            packed = tl.load(words + depth * ACROSS * WORDS, eviction_policy="evict_first")
+            scale = tl.load(word_scales + depth * ACROSS * WORDS // 8).to(tl.float32)
+            updated += (totals[depth] + _word_sums(packed, x, start) * scale[:, None],)
+        totals = updated
+    y = tl.zeros([DEPTH, 128], tl.float32)
+    for depth in tl.static_range(DEPTH):
+        y = tl.where(tl.arange(0, DEPTH)[:, None] == depth, tl.sum(totals[depth], 1)[None, :], y)
+    return tl.sum(tl.reshape(y, [DEPTH, ACROSS, CHUNKS]), 2) * _RESTORE
+
+
+@triton.jit
+def _word_sums(packed: tl.tensor, x: tl.tuple, sums: tl.tensor) -> tl.tensor:
+    for nibble in tl.static_range(8):
+        bits = packed & 15 << 4 * nibble if nibble < _IN_PLACE else packed >> 8 & 15 << 4 * nibble - 8
+        sums += bits.to(tl.float32, bitcast=True) * x[nibble]
+    return sums
