@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from moeedge.backends.engines.index import FOLDER, INDEX, Precision
+from moeedge.backends.engines.index import FOLDER, INDEX, Precision, read_index
 from moeedge.backends.engines.trt_build import add_engines
 from moeedge.backends.engines.trt_library import TensorRt
 from moeedge.device import detect
@@ -25,7 +25,7 @@ def default_backends(source: Folder, target: Target) -> list[str]:
     if not target.engines:
         return ["cpu"]
     if source.manifest.kind == "bundle":
-        return [*({"cuda"} & set(source.manifest.backends)), "tensorrt"]
+        return ["cuda", "tensorrt"] if "cuda" in _reusable(source, target) else ["tensorrt"]
     experts = sum(layer.bank.experts for layer in source.manifest.spec.layers)
     if experts <= MOST_ENGINES:
         return ["cuda", "tensorrt"]
@@ -39,17 +39,19 @@ def default_backends(source: Folder, target: Target) -> list[str]:
 def build(
     source: Folder, out: Path, target: Target, backends: Sequence[str], precision: Precision | None = None
 ) -> Folder:
-    """From a quantised model. A bundle that has graphs will also do, to make engines of them."""
+    """From a quantised model. A bundle with FP16 graphs will also do, to make engines of them."""
     stored = source.manifest
-    possible = {*stored.backends, "tensorrt"} - {"cpu"} if INDEX in stored.files else set()
-    if stored.kind == "bundle" and not set(backends) <= possible:
+    if stored.kind == "bundle" and not set(backends) <= _reusable(source, target):
         raise MoeEdgeError(f"{source.path} is a bundle. Give the quantised model that it was built from.")
     if not target.engines and {"cuda", "tensorrt"} & set(backends):
         raise MoeEdgeError(
             f"The target '{target.name}' has no GPU for {backends[0]}. Give one, such as --target rtx."
         )
     # Found first, so that a missing library does not waste the rest of the work.
-    trt = _tensorrt_for(target) if "tensorrt" in backends else None
+    try:
+        trt = _tensorrt_for(target) if "tensorrt" in backends else None
+    except MoeEdgeError as error:
+        raise MoeEdgeError(f"{error}\nOr build without TensorRT: --backend cuda") from None
     with new_output(out, "bundle") as output:
         for name in (TOKENIZER, SELF_CHECK):
             output.write(name, source.read(name))
@@ -65,6 +67,16 @@ def build(
             "Copy it there: the first `moeedge build` or `moeedge run` finishes it, and needs no torch."
         )
     return Folder(out)
+
+
+def _reusable(bundle: Folder, target: Target) -> set[str]:
+    """The back ends that can be made for this target from the bundle alone."""
+    stored, found = bundle.manifest, set()
+    if INDEX in stored.files and read_index(bundle).precision == "fp16":
+        found |= {"tensorrt", "onnxruntime"}
+    if "cuda" in stored.backends and set(target.sm) <= set(stored.target.sm):
+        found.add("cuda")
+    return found
 
 
 def _add_weights(source: Folder, output: Output, target: Target, backend: str, precision: Precision) -> None:

@@ -29,9 +29,8 @@ def make_tensorrt(driver, version, *, rtx):
     TensorIOMode = enum.Enum("TensorIOMode", "INPUT OUTPUT")
     ExecutionContextAllocationStrategy = enum.Enum("Strategy", "USER_MANAGED")
     DynamicShapesKernelSpecializationStrategy = enum.Enum("Specialisation", "EAGER NONE")
-    NetworkDefinitionCreationFlag = enum.IntEnum(
-        "Creation", {"STRONGLY_TYPED": 3}
-    )  # Values differ by version.
+    # Values differ by version.
+    NetworkDefinitionCreationFlag = enum.IntEnum("Creation", {"STRONGLY_TYPED": 3})
     BuilderFlag = enum.Enum("BuilderFlag", "REQUIRE_USER_ALLOCATION")
     ComputeCapability = enum.Enum("ComputeCapability", "SM86 SM89 SM120")
 
@@ -166,9 +165,8 @@ def make_tensorrt(driver, version, *, rtx):
 
         def update_device_memory_size_for_shapes(self):
             assert set(self._shapes) == set(self._engine()._header["ranges"])
-            return (
-                max(shape[0] for shape in self._shapes.values()) << 16
-            )  # So that long prompts outgrow the buffer.
+            # So that long prompts outgrow the buffer.
+            return max(shape[0] for shape in self._shapes.values()) << 16
 
         def set_device_memory(self, memory, size):
             self._scratch, self._changes = (memory, size), self._changes + 1

@@ -15,6 +15,7 @@ from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.build import add_kernels
 from moeedge.backends.cuda.driver import DriverLauncher
 from moeedge.backends.cuda.plan import Plan
+from moeedge.backends.cuda.tape import Tape
 from moeedge.backends.cuda.workspace import CHUNK, Workspace
 from moeedge.device import detect
 from moeedge.model.rope import rope_table
@@ -58,14 +59,14 @@ class CudaHarness:
     def run(self, manifest, read, folder, operation, inputs, head=False):
         space, programs, count = Workspace(manifest), {"prefill": []}, len(inputs[0])
         for name in ["decode"] if head else ["prefill", "decode"]:
-            ops = cuda.Recorder(space, decoding=name == "decode")
+            tape = Tape(space, decoding=name == "decode")
             # Attention's three inputs share a stride.
             stride = max(array.shape[1] for array in inputs) if len(inputs) == 3 else 0
             rows = [
-                ops.rows(str(number), stride or x.shape[1])._replace(width=x.shape[1])
+                tape.rows(str(number), stride or x.shape[1])._replace(width=x.shape[1])
                 for number, x in enumerate(inputs)
             ]
-            result, programs[name] = operation(ops, *rows), ops.take_launches()
+            result, programs[name] = operation(cuda.Recorder(tape), *rows), tape.take_launches()
         plan = Plan(CHUNK, 0, space.buffers, space.kernels, programs, list(space.routes.items()))
         backend = CudaBackend(
             manifest.spec, plan, packer(manifest, read), self.launcher(manifest, plan, folder), CONTEXT

@@ -99,9 +99,8 @@ def test_attention(bench):
 def test_routing_and_experts(bench):
     x = bench.rows(bench.spec.hidden)
     ours, [choices], expected = bench.compare(bench.experts, x)
-    same = (choices == bench.reference.routes[0].numpy()).all(
-        1
-    )  # Routers are FP16, which may turn a near tie.
+    # Routers are FP16, which may turn a near tie.
+    same = (choices == bench.reference.routes[0].numpy()).all(1)
     assert same.mean() > 0.97
     assert np.linalg.norm((ours - expected)[same]) < bench.harness.tolerance * np.linalg.norm(expected - x)
 

@@ -86,6 +86,12 @@ def test_finishing_a_bundle_keeps_its_cubins(orin, for_orin, tmp_path):
     assert set(Folder(tmp_path / "finished").manifest.files) > set(Folder(for_orin).manifest.files)
 
 
+def test_a_bundle_is_not_reused_where_it_does_not_fit(orin, for_orin, made, tmp_path):
+    for source, backend, target in [(for_orin, "cuda", "thor"), (made("fp32"), "tensorrt", "orin")]:
+        with pytest.raises(MoeEdgeError, match="Give the quantised model"):
+            tiny.build(source, tmp_path / "out", backend, target)
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -11,9 +11,10 @@ from moeedge import MoeEdgeError, stages
 from moeedge.backends import Draw
 from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.build import record_plan
+from moeedge.backends.cuda.head import sampling_programs
 from moeedge.backends.cuda.plan import Plan
-from moeedge.backends.cuda.recorder import Recorder
-from moeedge.backends.cuda.state import SHIFTS, Bound
+from moeedge.backends.cuda.state import Bound
+from moeedge.backends.cuda.tape import Tape
 from moeedge.backends.cuda.workspace import CHUNK, Workspace
 from moeedge.measure.random_model import SHAPES, manifest_for
 from moeedge.runtime.sampling import Sampler, candidates
@@ -77,12 +78,8 @@ class Sampling:
     def __init__(self, logits, on_gpu, folder):
         manifest = manifest_for(tiny.spec_with_vocab(len(logits)), [])
         space = Workspace(manifest)
-        recorder, programs = Recorder(space, decoding=True), {"prefill": [], "decode": [], "head": []}
-        for name, bound in (("top-k", Bound.TOP_K), ("top-p", Bound.TOP_P)):
-            recorder.narrow(bound, SHIFTS)
-            programs[name] = recorder.take_launches()
-        recorder.draw()
-        plan = Plan(CHUNK, 0, space.buffers, space.kernels, programs | {"draw": recorder.take_launches()}, [])
+        programs = {"prefill": [], "decode": [], "head": []} | sampling_programs(Tape(space, decoding=True))
+        plan = Plan(CHUNK, 0, space.buffers, space.kernels, programs, [])
         launcher = CudaHarness(on_gpu).launcher(manifest, plan, folder)
         self._backend, self._memory = (
             CudaBackend(manifest.spec, plan, lambda *_: None, launcher, CONTEXT),

@@ -36,9 +36,8 @@ def expert_errors(quantised, export):
     """Each expert graph's relative error, once it has passed the checker."""
     model, runner = Folder(quantised), runner_for(export)
     spec, options = model.manifest.spec, runner.options()
-    options.add_session_config_entry(
-        "session.disable_quant_qdq", "1"
-    )  # The graph as written, with no INT8 inputs.
+    # The graph as written, with no INT8 inputs.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
     reference = Reference(spec, dequantising(model.weight_reader()), [])
     x = torch.randn(3, spec.hidden, generator=torch.Generator().manual_seed(0))
     for number, layer in enumerate(spec.layers):

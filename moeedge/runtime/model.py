@@ -24,7 +24,6 @@ class Model:
     def __init__(self, backend: Backend, tokenizer: Tokenizer, text: TextSettings) -> None:
         self.backend = backend.description
         self.spec, self.context_length, self.tokenizer = backend.spec, backend.context, tokenizer
-        self.has_chat_template = text.chat_template is not None
         self.context, self._text = Context(backend), text
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:

@@ -22,12 +22,11 @@ def check_bundle(bundle: Folder, context: Context) -> None:
     prompt = context.score(tokens[:half])[0]
     steps = [context.next_logits(tokens[:end]) for end in range(half + 1, len(tokens) + 1)]
     agrees = (np.vstack([prompt, *steps]) - expected).std(axis=1) <= _TOLERANCE * expected.std(axis=1)
-    drawn = context.next_token(tokens, Sampler(Settings(), tokens, expected.shape[1]))[0]
-    last = steps[-1] if steps else prompt[-1]
     # A near tie in a router can move one token a long way, so not all of them need agree.
-    if last[drawn] < last.max() - _TOLERANCE * last.std() or any(
-        2 * part.sum() < len(part) for part in (agrees[:half], agrees[half:])
-    ):
+    computes = all(2 * part.sum() >= len(part) for part in (agrees[:half], agrees[half:]))
+    drawn, _ = context.next_token(tokens, Sampler(Settings(), tokens, expected.shape[1]))
+    last = steps[-1] if steps else prompt[-1]
+    if not computes or last[drawn] < last.max() - _TOLERANCE * last.std():
         raise MoeEdgeError(
             f"{bundle.path} failed its self-check: {context.backend.description} gives wrong logits here. "
             "Use another --backend, or for cpu set MOEEDGE_CPU_ISA=portable, and report the fault."

@@ -5,10 +5,11 @@ from __future__ import annotations
 import msgspec
 from tqdm import tqdm
 
+from moeedge.backends.cuda.head import sampling_programs
 from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Cubin, Plan, cubin_file
 from moeedge.backends.cuda.recorder import Recorder
-from moeedge.backends.cuda.state import SHIFTS, Bound
+from moeedge.backends.cuda.tape import Tape
 from moeedge.backends.cuda.workspace import CHUNK, Workspace
 from moeedge.errors import MoeEdgeError, import_extra
 from moeedge.model.decoder import run_body
@@ -25,16 +26,12 @@ def build_cuda(model: Folder, sms: tuple[int, ...], output: Output) -> None:
 def record_plan(manifest: Manifest) -> Plan:
     space, programs = Workspace(manifest), {}
     for name in ("prefill", "decode"):
-        recorder = Recorder(space, decoding=name == "decode")
-        residual = run_body(recorder, manifest.spec)
-        programs[name] = recorder.take_launches()
-    recorder.logits(residual)
-    programs["head"] = recorder.take_launches()
-    for name, bound in (("top-k", Bound.TOP_K), ("top-p", Bound.TOP_P)):
-        recorder.narrow(bound, SHIFTS)
-        programs[name] = recorder.take_launches()
-    recorder.draw()
-    programs["draw"] = recorder.take_launches()
+        tape = Tape(space, decoding=name == "decode")
+        residual = run_body(Recorder(tape), manifest.spec)
+        programs[name] = tape.take_launches()
+    Recorder(tape).logits(residual)
+    programs["head"] = tape.take_launches()
+    programs |= sampling_programs(tape)
     return Plan(
         CHUNK,
         LAYOUT.bytes_per_token(manifest),

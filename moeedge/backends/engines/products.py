@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from numpy.typing import NDArray
+
 from moeedge.backends.engines.graph import Graph
 from moeedge.store.weights import GROUP, HADAMARD, Matrix, pad_to, round_up
 
@@ -13,23 +17,13 @@ def multiply(
 
     Where no norm has `bounded` the rows, each is brought into FP16's range first and scaled back after.
     """
-    outputs, inputs = matrix.codes.shape
-    x = graph.op("Mul", x, pad_to(1 / matrix.input_scale, inputs))
-    x = graph.op(
-        "Reshape",
-        graph.op("MatMul", graph.op("Reshape", x, [0, inputs // GROUP, GROUP]), HADAMARD),
-        [0, inputs],
+    inputs = matrix.codes.shape[1]
+    groups = graph.op(
+        "Reshape", graph.op("Mul", x, pad_to(1 / matrix.input_scale, inputs)), [0, inputs // GROUP, GROUP]
     )
-    rows = round_up(outputs // parts, GROUP)
-    codes, scales = (
-        pad_to(array.reshape(parts, outputs // parts, -1), parts, rows, array.shape[1], value=filler)
-        .reshape(parts * rows, -1)
-        .T
-        for array, filler in (
-            (matrix.codes, 0),
-            (matrix.scales.astype(dtype), 1),
-        )  # TensorRT refuses a zero scale.
-    )
+    x = graph.op("Reshape", graph.op("MatMul", groups, HADAMARD), [0, inputs])
+    codes = _as_columns(matrix.codes, parts, filler=0)
+    scales = _as_columns(matrix.scales.astype(dtype), parts, filler=1)  # TensorRT refuses a scale of zero.
     if matrix.bits == 4:
         weights = graph.op("DequantizeLinear", graph.int4_constant(codes), scales, axis=0, block_size=GROUP)
     else:
@@ -40,3 +34,9 @@ def multiply(
     halves = graph.cast(graph.op("Div", x, peak) if peak else x, dtype)
     product = graph.cast(graph.op("MatMul", halves, weights), "float32")
     return graph.op("Mul", product, peak) if peak else product
+
+
+def _as_columns(rows: NDArray[Any], parts: int, filler: float) -> NDArray[Any]:
+    split = rows.reshape(parts, -1, rows.shape[1])
+    padded = pad_to(split, parts, round_up(split.shape[1], GROUP), rows.shape[1], value=filler)
+    return padded.reshape(-1, rows.shape[1]).T

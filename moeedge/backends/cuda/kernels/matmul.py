@@ -52,9 +52,8 @@ def group(
         choice = start + tl.arange(0, 1024)
         mine = tl.load(choices + choice, choice < total, -1) == matrix
         place = found + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(
-            members + matrix * MOST + place, choice, mine & (place < MOST)
-        )  # Only NaN routing gives more.
+        # Only NaN routing gives more.
+        tl.store(members + matrix * MOST + place, choice, mine & (place < MOST))
         found += tl.sum(mine.to(tl.int32))
     tl.store(counts + matrix, tl.minimum(found, MOST))
 

@@ -116,9 +116,10 @@ def _products(
         inputs = staging + 8 * tl.multiple_of(at, 8) + ((chunk // 2 * 64 + chunk % 2 * 4)[:, None] + four)
         # An INT8's low plane has no offset.
         start = tl.load(staging + at + (4 * chunk[:, None] + four) + SPAN) * (1 - plane)
-        x, updated = (), ()
+        x: tl.tuple = ()
         for nibble in tl.static_range(8):
             x += (tl.load(inputs + 8 * nibble),)
+        updated: tl.tuple = ()
         for depth in tl.static_range(DEPTH):
             packed = tl.load(words + depth * ACROSS * WORDS, eviction_policy="evict_first")
             scale = tl.load(word_scales + depth * ACROSS * WORDS // 8).to(tl.float32)
