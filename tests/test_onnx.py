@@ -8,6 +8,7 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import tiny
 import torch
@@ -97,13 +98,19 @@ def test_the_dispatcher_follows_the_reference(made, family, precision):
 
 def test_onnx_runtime_fuses_the_weights_and_never_copies_the_cache(made, tmp_path):
     runner = runner_for(made("fp32"))
-    for name, products in [(expert_name(0, 0), 2), (trunk_name(1), 4), (trunk_name(2), 1)]:
+    # Python 3.10's newest fuses INT4 but not INT8, which the value projection is.
+    old = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 25)
+    for name, products, unfused in [
+        (expert_name(0, 0), 2, 0),
+        (trunk_name(1), 4, old),
+        (trunk_name(2), 1, 0),
+    ]:
         options = runner.options()
         options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
         runner.open(name, options)
         nodes = onnx.load(options.optimized_model_filepath).graph.node
         kinds = Counter(node.op_type for node in nodes)
-        assert kinds["MatMulNBits"] == products and not kinds["DequantizeLinear"]
+        assert (kinds["MatMulNBits"], kinds["DequantizeLinear"]) == (products - unfused, unfused)
         assert {node.op_type for node in nodes if {"keys", "values"} & set(node.input)} <= {
             "MatMul",
             "FusedMatMul",
