@@ -51,7 +51,7 @@ def main(arguments: Namespace) -> None:
         "engines": len(engines),
         "engine_bytes": sum(engines),
     }
-    text = f"Wrote {out}: {bundle.size() / 1e6:,.1f} MB, for the target '{target.name}' ({' and '.join(backends)})"
+    text = f"Wrote {out}: {bundle.size() / 1e6:,.1f} MB, for '{target.name}' ({', '.join(backends)})"
     report(
         arguments,
         result,
