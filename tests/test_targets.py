@@ -27,14 +27,20 @@ def test_an_unknown_target_lists_the_known_ones():
 
 def test_a_user_s_own_target(tmp_path):
     path = tmp_path / "Desk.TOML"
-    path.write_bytes(b'\xef\xbb\xbfengines = "tensorrt-rtx"\r\n\r\nsm = [89]\r\nmemory_gb = 24\r\n')
+    path.write_bytes(b'\xef\xbb\xbfengines = "TensorRT-RTX"\r\n\r\nSM = [89]\r\nmemory_gb = "24"\r\n')
     target = find_target(str(path))
     assert (target.name, target.sm, target.memory_gb) == ("Desk", (89,), 24)
 
 
 @pytest.mark.parametrize(
     ("text", "named"),
-    [("sm = [89]", "engines"), ("ram = 8", "ram"), ("sm = ", "valid"), ("memory_gb = -1", "memory_gb")],
+    [
+        ("sm = [89]", "engines"),
+        ("ram = 8", "ram"),
+        ("", "empty"),
+        ("sm = ", "valid"),
+        ("memory_gb = -1", "memory_gb"),
+    ],
 )
 def test_a_bad_target_is_explained(tmp_path, text, named):
     (tmp_path / "bad.toml").write_text(text)

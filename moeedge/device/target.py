@@ -47,7 +47,12 @@ def find_target(name: str) -> Target:
 
 def _read(path: Path) -> Target:
     try:
-        target = msgspec.toml.decode(read_text(path), type=Target)
+        table = {key.lower(): value for key, value in msgspec.toml.decode(read_text(path)).items()}
+        if not table:  # It would pass for a CPU.
+            raise msgspec.ValidationError("it is empty")
+        if "engines" in table:
+            table["engines"] = str(table["engines"]).lower()
+        target = msgspec.convert(table, Target, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
         keys = ", ".join(Target.__struct_fields__)
         raise MoeEdgeError(f"{path} is not a valid target: {error}. Its keys may be: {keys}.") from None
