@@ -89,3 +89,11 @@ def plug_in(monkeypatch, tmp_path, made):
         return SimpleNamespace(driver=driver, api=api, calls=driver.calls)
 
     return plug
+
+
+@pytest.fixture(scope="session")
+def overflowing(tmp_path_factory):
+    """A quantised model whose values are too large for an FP16 cache."""
+    folder, original = tmp_path_factory.mktemp("overflowing"), tiny.make_model("granitemoe")
+    original.model.layers[0].self_attn.v_proj.weight.mul_(1e7)
+    return stages.quantize(str(tiny.save(original, folder / "original")), folder / "quantised", "rtn").path

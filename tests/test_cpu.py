@@ -70,14 +70,9 @@ def test_the_residual_may_pass_the_range_of_fp16(tmp_path):
 
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)
-def test_an_overflow_raises(tmp_path, isa):
-    original = tiny.make_model("granitemoe")
-    original.model.layers[0].self_attn.v_proj.weight.mul_(1e7)  # Too large for the FP16 cache.
-    quantised = stages.quantize(
-        str(tiny.save(original, tmp_path / "original")), tmp_path / "quantised", "rtn"
-    )
+def test_an_overflow_raises(overflowing, tmp_path, isa):
     with pytest.raises(MoeEdgeError, match="not finite"):
-        on_cpu(tiny.build(quantised.path, tmp_path / "bundle"), isa).score(tiny.tokens(20))
+        on_cpu(tiny.build(overflowing, tmp_path / "bundle"), isa).score(tiny.tokens(20))
 
 
 def test_a_wrong_kernel_fails_the_self_check(made, monkeypatch):

@@ -7,7 +7,7 @@ from harnesses import CONTEXT, CudaHarness
 from interpreter import interpreted
 
 import moeedge
-from moeedge import MoeEdgeError, stages
+from moeedge import MoeEdgeError
 from moeedge.backends import Draw
 from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.build import record_plan
@@ -62,14 +62,9 @@ def test_generation_draws_what_the_host_would(made, on_gpu):
 
 
 @where
-def test_an_overflow_raises(tmp_path, on_gpu):
-    original = tiny.make_model("granitemoe")
-    original.model.layers[0].self_attn.v_proj.weight.mul_(1e7)  # Too large for the FP16 cache.
-    quantised = stages.quantize(
-        str(tiny.save(original, tmp_path / "original")), tmp_path / "quantised", "rtn"
-    )
+def test_an_overflow_raises(overflowing, on_gpu):
     with pytest.raises(MoeEdgeError, match="not finite"):
-        next(open_model(quantised.path, on_gpu).generate(tiny.tokens(3)))
+        next(open_model(overflowing, on_gpu).generate(tiny.tokens(3)))
 
 
 class Sampling:

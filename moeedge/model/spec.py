@@ -45,6 +45,11 @@ class Attention(Frozen, frozen=True, tag="attention"):
         if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
             raise ValueError(f"the head size must be even and at most {MAX_HEAD_DIM}, not {self.head_dim}")
 
+    @property
+    def sharing(self) -> int:
+        """Query heads for each key/value head."""
+        return self.heads // self.kv_heads
+
 
 class Router(Frozen, frozen=True):
     top_k: Count

@@ -26,14 +26,13 @@ class Moments:
     """The gate-weighted second moment of a matrix's inputs: the Hessian of its output error."""
 
     def __init__(self) -> None:
-        self.tokens, self.weight = 0, 0.0
+        self.tokens = 0
         self._lower = torch.empty(0)
 
     def add(self, x: Tensor, gate: Tensor | None = None) -> None:
         if not self.tokens:
             self._lower = torch.zeros(x.shape[1], x.shape[1])
         self.tokens += len(x)
-        self.weight += len(x) if gate is None else float(gate.square().sum())
         x = x if gate is None else x * gate
         for start in range(0, x.shape[1], _STRIP):  # It is symmetric, so skip the upper half.
             stop = start + _STRIP

@@ -30,6 +30,12 @@ def pad_to(array: NDArray[Any], *shape: int, value: float = 0) -> NDArray[Any]:
     return np.pad(array, missing, constant_values=value)
 
 
+def pad_parts(array: NDArray[Any], parts: int, multiple: int, columns: int, value: float = 0) -> NDArray[Any]:
+    """Pads each of the equal parts of the rows on its own, as gate rows and up rows must be."""
+    split = array.reshape(parts, -1, array.shape[1])
+    return pad_to(split, parts, round_up(split.shape[1], multiple), columns, value=value).reshape(-1, columns)
+
+
 @dataclass(frozen=True)
 class Matrix:
     """y = (codes * scales) @ rotate(x / input_scale), with x padded by zeros to whole groups."""

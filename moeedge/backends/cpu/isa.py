@@ -79,7 +79,7 @@ class Isa:
 
 def _pin(value: Value) -> Value:
     """An empty asm, which keeps x86 instructions in the order written. Left alone, LLVM regroups a chain
-    of additions and runs out of registers; and two products before their two additions is 8% faster."""
+    of additions and runs out of registers; and two products before their two additions run faster."""
     signature = ir.FunctionType(value.ir.type, [value.ir.type])
     return Value(builder().asm(signature, "", "=x,0", [value.ir], side_effect=True))
 

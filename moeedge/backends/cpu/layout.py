@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from moeedge.backends.cpu.emit import Value
 from moeedge.backends.packing import Gain, Layout, Region, input_factors
 from moeedge.model.spec import Weight
-from moeedge.store.weights import GROUP, Matrix, Stored, Table, pad_to, round_up
+from moeedge.store.weights import GROUP, Matrix, Stored, Table, pad_parts, pad_to, round_up
 
 N = TypeVar("N", int, Value)
 
 PANEL = 32  # Rows of a matrix that are stored together. A block is a panel's share of one group.
 STEPS = GROUP // 4  # In a block. Each holds four inputs of every row.
 # A block's steps are dealt out to this many distant places, as a core that reads several streams at once
-# draws about a fifth more from memory than with one.
+# draws more from memory than with one.
 STREAMS = 4
 HALF_PANEL = 32  # Columns of an FP16 matrix that are stored together.
 
@@ -67,7 +67,7 @@ def _order_rows(rows: NDArray[Any], region: Region) -> NDArray[Any]:
     """Gate and up rows alternate by the group, so that one strip gives a whole group of hidden units."""
     if region.weight.role != "gate_up":
         return pad_to(rows, region.rows, rows.shape[1])
-    halves = pad_to(rows.reshape(2, -1, rows.shape[1]), 2, region.rows // 2, rows.shape[1])
+    halves = pad_parts(rows, 2, GROUP, rows.shape[1])
     return halves.reshape(2, -1, GROUP, rows.shape[1]).swapaxes(0, 1).reshape(region.rows, -1)
 
 

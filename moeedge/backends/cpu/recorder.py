@@ -87,7 +87,7 @@ class Recorder:
             cache=self._pages[0, self._page_used :],
             page_stride=self._pages.shape[1],
             kv_heads=mixer.kv_heads,
-            sharing=mixer.heads // mixer.kv_heads,
+            sharing=mixer.sharing,
             head_dim=mixer.head_dim,
             padded_dim=round_up(mixer.head_dim, HALF_PANEL),
         )

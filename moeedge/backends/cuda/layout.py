@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from moeedge.backends.packing import Gain, Layout, Region, input_factors
 from moeedge.model.spec import Weight
-from moeedge.store.weights import GROUP, Matrix, Stored, Table, pad_to, round_up
+from moeedge.store.weights import GROUP, Matrix, Stored, Table, pad_parts, pad_to, round_up
 
 # A matrix is padded to whole blocks of the kernels.
 ROW_MULTIPLE, INPUT_MULTIPLE = 128, 256
@@ -34,20 +34,15 @@ def _pack(weight: Stored, region: Region, gain: Gain) -> list[NDArray[Any]]:
     if not isinstance(weight, Matrix):
         return [(weight * gain).astype(np.float16 if weight.ndim == 2 else np.float32)]
     factors = input_factors(weight, region, gain)
-    codes = _padded(weight.codes, region, region.columns).view(np.uint8) + np.uint8(1 << weight.bits - 1)
+    parts = 2 if region.weight.role == "gate_up" else 1
+    signed = pad_parts(weight.codes, parts, ROW_MULTIPLE, region.columns)
+    codes = signed.view(np.uint8) + np.uint8(1 << weight.bits - 1)
     scales = np.broadcast_to(weight.scales, (len(weight.scales), weight.codes.shape[1] // GROUP))
-    scales = _padded(scales, region, region.columns // GROUP)
+    scales = pad_parts(scales, parts, ROW_MULTIPLE, region.columns // GROUP)
     if weight.bits == 4:
         return [factors, _words(codes), scales]
     # INT8 is two planes of nibbles, so that one loop serves both widths.
     return [factors, _words(codes >> 4), _words(codes & 15), scales * np.float16(16), scales]
-
-
-def _padded(array: NDArray[Any], region: Region, columns: int) -> NDArray[Any]:
-    """Gate rows and up rows are each padded on their own."""
-    parts = 2 if region.weight.role == "gate_up" else 1
-    split = array.reshape(parts, -1, array.shape[1])
-    return pad_to(split, parts, region.rows // parts, columns).reshape(region.rows, columns)
 
 
 def _words(nibbles: NDArray[Any]) -> NDArray[Any]:

@@ -45,7 +45,7 @@ class Recorder:
         ]
 
     def attend(self, query: Rows, key: Rows, value: Rows, mixer: Attention, names: LayerNames) -> Rows:
-        space, sharing, channels = self._space, mixer.heads // mixer.kv_heads, max(16, span(mixer.head_dim))
+        space, sharing, channels = self._space, mixer.sharing, max(16, span(mixer.head_dim))
         shared: Arguments = {
             "state": space.state,
             "queries": query.place,

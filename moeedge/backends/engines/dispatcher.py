@@ -130,7 +130,7 @@ class Dispatcher:
     def _upload_positions(self, position: int) -> dict[str, Tensor]:
         mixer, count = self._mixer, self._count
         cos, sin = np.split(rope_table(mixer, position, position + count)[:, None], 2, axis=2)
-        query_tokens = np.arange(count).repeat(mixer.heads // mixer.kv_heads)
+        query_tokens = np.arange(count).repeat(mixer.sharing)
         arrays = {
             "cosines": np.concatenate([cos, cos], axis=2),
             "sines": np.concatenate([-sin, sin], axis=2),

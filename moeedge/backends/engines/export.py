@@ -50,7 +50,7 @@ def export_graphs(model: Folder, output: Output, precision: Precision) -> None:
 def _axes(spec: Spec) -> dict[str, tuple[int, int, int]]:
     """Engines are tuned for the usual sizes, which are those of decoding."""
     [mixer] = {layer.mixer for layer in spec.layers}  # Every trunk shares one set of masks and angles.
-    sharing = mixer.heads // mixer.kv_heads
+    sharing = mixer.sharing
     experts, active = (max(getattr(x.bank, count) for x in spec.layers) for count in ("experts", "active"))
     return {
         TOKENS: (1, 1, CHUNK),

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from numpy.typing import NDArray
-
 from moeedge.backends.engines.graph import Graph
-from moeedge.store.weights import GROUP, HADAMARD, Matrix, pad_to, round_up
+from moeedge.store.weights import GROUP, HADAMARD, Matrix, pad_parts, pad_to
 
 
 def multiply(
@@ -22,8 +18,9 @@ def multiply(
         "Reshape", graph.op("Mul", x, pad_to(1 / matrix.input_scale, inputs)), [0, inputs // GROUP, GROUP]
     )
     x = graph.op("Reshape", graph.op("MatMul", groups, HADAMARD), [0, inputs])
-    codes = _as_columns(matrix.codes, parts, filler=0)
-    scales = _as_columns(matrix.scales.astype(dtype), parts, filler=1)  # TensorRT refuses a scale of zero.
+    codes = pad_parts(matrix.codes, parts, GROUP, inputs).T
+    # TensorRT refuses a scale of zero.
+    scales = pad_parts(matrix.scales.astype(dtype), parts, GROUP, matrix.scales.shape[1], value=1).T
     if matrix.bits == 4:
         weights = graph.op("DequantizeLinear", graph.int4_constant(codes), scales, axis=0, block_size=GROUP)
     else:
@@ -34,9 +31,3 @@ def multiply(
     halves = graph.cast(graph.op("Div", x, peak) if peak else x, dtype)
     product = graph.cast(graph.op("MatMul", halves, weights), "float32")
     return graph.op("Mul", product, peak) if peak else product
-
-
-def _as_columns(rows: NDArray[Any], parts: int, filler: float) -> NDArray[Any]:
-    split = rows.reshape(parts, -1, rows.shape[1])
-    padded = pad_to(split, parts, round_up(split.shape[1], GROUP), rows.shape[1], value=filler)
-    return padded.reshape(-1, rows.shape[1]).T

@@ -39,7 +39,7 @@ class Recorder:
     def attend(self, query: str, key: str, value: str, mixer: Attention, names: LayerNames) -> str:
         """The cache is only read. Tokens attend to it and to each other apart, so it is never joined."""
         graph, op, size, kv_heads = self._trunk, self._trunk.op, mixer.head_dim, mixer.kv_heads
-        width, sharing = mixer.heads * size, mixer.heads // kv_heads
+        width, sharing = mixer.heads * size, mixer.sharing
         query, key, value = (
             op("Reshape", x, [0, heads, size])
             for x, heads in ((query, mixer.heads), (key, kv_heads), (value, kv_heads))

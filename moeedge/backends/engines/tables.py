@@ -1,5 +1,4 @@
-"""The INT8 tables stay on the host. A token needs only a few of their rows, and TensorRT 10.3 cannot
-gather from a quantised constant."""
+"""The INT8 tables stay on the host, as a token needs only a few of their rows."""
 
 from __future__ import annotations
 
