@@ -16,6 +16,7 @@ from moeedge.errors import MoeEdgeError, import_extra, say
 from moeedge.model.text import TOKENIZER
 from moeedge.store.folder import SELF_CHECK, Folder
 from moeedge.store.output import Output, new_output
+from moeedge.store.record import RECORD
 
 # Past this many experts, an engine for each takes too long to build and to load.
 MOST_ENGINES = 2048
@@ -53,7 +54,7 @@ def build(
     except MoeEdgeError as error:
         raise MoeEdgeError(f"{error}\nOr build without TensorRT: --backend cuda") from None
     with new_output(out, "bundle") as output:
-        for name in (TOKENIZER, SELF_CHECK):
+        for name in (TOKENIZER, SELF_CHECK, *stored.files.keys() & {RECORD}):
             output.write(name, source.read(name))
         for backend in backends:
             _add_weights(source, output, target, backend, precision or ("fp16" if target.engines else "fp32"))

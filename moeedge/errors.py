@@ -9,6 +9,10 @@ class MoeEdgeError(Exception):
     """Something the user can fix. The message names the cause and the remedy."""
 
 
+class Interrupted(MoeEdgeError):
+    """Nothing is wrong with the input, so the work done so far is worth keeping."""
+
+
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
 
 from moeedge.bundling import build
 from moeedge.device.detect import detect_target
@@ -14,11 +13,13 @@ from moeedge.device.target import find_target
 from moeedge.errors import MoeEdgeError, require_torch, say
 from moeedge.model import hub
 from moeedge.model.text import TEXT_FILES
-from moeedge.store.cache import cache_folder, digest
+from moeedge.quant.settings import Settings
+from moeedge.store.cache import cache_folder, digest, stamps
 from moeedge.store.folder import Folder
-from moeedge.store.manifest import MANIFEST, Method, Origin
+from moeedge.store.manifest import MANIFEST, Origin
 
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+_DEFAULTS = Settings()
 
 
 def open_stored(model: str) -> Folder | None:
@@ -47,17 +48,13 @@ def find_checkpoint(model: str, revision: str | None = None) -> tuple[Path, Orig
     return Path(model), Origin(str(Path(model).resolve()))
 
 
-def quantize(
-    model: str,
-    out: Path,
-    method: Method = "per-expert-awq",
-    bits: Literal[4, 8] = 4,
-    calibration: Path | None = None,
-) -> Folder:
+def quantize(model: str, out: Path, settings: Settings = _DEFAULTS, device: str | None = None) -> Folder:
     checkpoint, origin = find_checkpoint(model)
     from moeedge.quant.quantize import quantize
+    from moeedge.quant.team import gather_team
 
-    quantize(checkpoint, origin, out, method, bits, calibration)
+    with gather_team(device) as team:
+        quantize(checkpoint, origin, out, settings, team)
     return Folder(out)
 
 
@@ -65,10 +62,7 @@ def as_quantised(model: str) -> Folder:
     stored = open_stored(model)
     if stored is None:
         checkpoint, origin = find_checkpoint(model)
-        files = sorted(
-            (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in checkpoint.glob("*.*")
-        )
-        key = origin.revision or files
+        key = origin.revision or stamps(checkpoint)
         return _cached("quantised model", model, origin.model, key, lambda out: quantize(model, out))
     if stored.manifest.kind == "bundle":
         raise MoeEdgeError(f"{model} is a bundle. Give the quantised model that it was built from.")
@@ -100,6 +94,6 @@ def _cached(kind: str, model: str, source: str, key: object, make: Callable[[Pat
         return Folder(path)
     say(f"{model} is not a {kind} yet. Making one, with the default settings, in {path}")
     made = make(path)
-    for stale in set(shelf.glob("[!.]*")) - {path}:
+    for stale in set(shelf.iterdir()) - {path}:
         shutil.rmtree(stale, ignore_errors=True)
     return made

@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 import moeedge
-from moeedge import stages
 from moeedge.backends.engines import trt_library
+from moeedge.cli.main import main
 from moeedge.device import detect
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
@@ -49,8 +49,10 @@ def made(tmp_path_factory, calibration):
         if stage == "checkpoint":
             return tiny.save(tiny.make_model(family), out)
         if stage == "quantised":
-            return stages.quantize(
-                str(make("checkpoint", family)), out, bits=bits, calibration=calibration
+            # Room for about half of the matrices, so that every back end meets a mixture of widths.
+            limit = {"max_size": tiny.HALF_INT8[family]} if bits == 4 else {}
+            return tiny.quantize(
+                make("checkpoint", family), out, bits=bits, calibration=calibration, **limit
             ).path
         if stage == "bundle":
             return tiny.build(make("quantised", family, bits), out)
@@ -63,6 +65,18 @@ def made(tmp_path_factory, calibration):
 def copied(made, tmp_path):
     """The same, as a copy that the test may spoil."""
     return lambda stage, *rest: shutil.copytree(made(stage, *rest), tmp_path / stage)
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        assert main([str(word) for word in words]) == status
+        return capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture
@@ -96,4 +110,4 @@ def overflowing(tmp_path_factory):
     """A quantised model whose values are too large for an FP16 cache."""
     folder, original = tmp_path_factory.mktemp("overflowing"), tiny.make_model("granitemoe")
     original.model.layers[0].self_attn.v_proj.weight.mul_(1e7)
-    return stages.quantize(str(tiny.save(original, folder / "original")), folder / "quantised", "rtn").path
+    return tiny.quantize(tiny.save(original, folder / "original"), folder / "quantised", "rtn").path

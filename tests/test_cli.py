@@ -16,18 +16,6 @@ from moeedge.cli.main import main
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words, status=0):
-        capsys.readouterr()
-        assert main([str(word) for word in words]) == status
-        return capsys.readouterr()
-
-    return run
-
-
 def test_quantize_build_and_run(command, made):
     quantised = command("quantize", made("checkpoint"), "--per-expert-awq", "--json")
     assert json.loads(quantised.out)["calibration_tokens"] > 15_000 and "Quantising" in quantised.err

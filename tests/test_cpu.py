@@ -11,7 +11,7 @@ import tiny
 from stand_ins import ISAS, runnable
 
 import moeedge
-from moeedge import MoeEdgeError, stages
+from moeedge import MoeEdgeError
 from moeedge.backends.cpu import compiler
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import Avx512Vnni, Isa
@@ -54,7 +54,7 @@ def test_a_token_s_logits_depend_on_neither_batch_nor_threads(made, isa, family)
 def test_wide_heads_and_many_experts(tmp_path):
     shape = {"head_dim": 128, "num_experts": 70, "num_experts_per_tok": 9, "num_attention_heads": 14}
     original = tiny.make_model("qwen3_moe", **shape, vocab_size=5000, hidden_size=200, norm_topk_prob=True)
-    stages.quantize(str(tiny.save(original, tmp_path / "original")), tmp_path / "quantised", "rtn")
+    tiny.quantize(tiny.save(original, tmp_path / "original"), tmp_path / "quantised", "rtn")
     ids = tiny.tokens(70)
     expected = moeedge.load(tmp_path / "quantised", backend="reference").logits(ids)
     logits = moeedge.load(tmp_path / "quantised").logits(ids)
@@ -63,7 +63,7 @@ def test_wide_heads_and_many_experts(tmp_path):
 
 def test_the_residual_may_pass_the_range_of_fp16(tmp_path):
     original = tiny.make_model("granitemoe", embedding_multiplier=3e6, residual_multiplier=4e5)
-    stages.quantize(str(tiny.save(original, tmp_path / "original")), tmp_path / "quantised", "rtn", bits=8)
+    tiny.quantize(tiny.save(original, tmp_path / "original"), tmp_path / "quantised", "rtn", bits=8)
     ids = tiny.tokens(30)
     expected = moeedge.load(tmp_path / "original", backend="reference").logits(ids)
     assert tiny.divergence(expected, moeedge.load(tmp_path / "quantised").logits(ids)).median() < 0.01

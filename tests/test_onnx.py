@@ -14,7 +14,7 @@ import tiny
 import torch
 
 import moeedge
-from moeedge import MoeEdgeError, stages
+from moeedge import MoeEdgeError
 from moeedge.backends.engines import graph
 from moeedge.backends.engines.cache import Cache
 from moeedge.backends.engines.index import expert_name, read_index, trunk_name
@@ -154,7 +154,7 @@ def test_graphs_are_written_one_at_a_time(made, tmp_path, monkeypatch):
 def test_an_expert_may_pass_the_range_of_fp16(tmp_path):
     original = tiny.make_model("qwen3_moe")
     original.model.layers[0].mlp.experts.gate_up_proj.mul_(2000)
-    stages.quantize(str(tiny.save(original, tmp_path / "original")), tmp_path / "quantised", "rtn")
+    tiny.quantize(tiny.save(original, tmp_path / "original"), tmp_path / "quantised", "rtn")
     export = tiny.build(tmp_path / "quantised", tmp_path / "export", "onnxruntime", precision="fp16")
     assert all(error < 0.01 for error in expert_errors(tmp_path / "quantised", export))
 

@@ -8,7 +8,6 @@ import transformers
 from test_onnx import expert_errors
 
 import moeedge
-from moeedge import stages
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 pytestmark = pytest.mark.real
@@ -34,6 +33,6 @@ def test_template_and_logits_match_transformers(name):
 
 
 def test_every_expert_graph_of_granite(tmp_path):
-    quantised = stages.quantize(GRANITE, tmp_path / "quantised", "rtn").path
+    quantised = tiny.quantize(GRANITE, tmp_path / "quantised", "rtn").path
     errors = list(expert_errors(quantised, tiny.build(quantised, tmp_path / "export", "onnxruntime", "rtx")))
     assert len(errors) == 768 and max(errors) < 3e-3

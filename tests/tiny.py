@@ -1,15 +1,17 @@
 """Tiny random checkpoints, written by transformers."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from moeedge import bundling
+from moeedge import bundling, stages
 from moeedge.device.target import find_target
 from moeedge.model.spec import Attention, Bank, Layer, Spec
+from moeedge.quant.settings import Settings
 from moeedge.store.folder import Folder
 
 VOCAB = 333
@@ -61,6 +63,7 @@ FAMILIES = {
     },
     "llama": {"intermediate_size": 136, "tie_word_embeddings": False},
 }
+HALF_INT8 = {"granitemoe": 290_000, "qwen3_moe": 500_000, "llama": 225_000}
 
 
 def make_model(family, **changes):
@@ -95,6 +98,15 @@ def save(model, folder, **options):
         json.dumps({"chat_template": TEMPLATE, "eos_token": "<|done|>"})
     )
     return folder
+
+
+def quantize(source, out, *settings, calibration=(), **more):
+    paths = (calibration,) if isinstance(calibration, Path) else tuple(calibration)
+    return stages.quantize(str(source), out, Settings(*settings, calibration=paths, **more), "cpu")
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def build(source, out, backend="cpu", target="cpu", precision=None):

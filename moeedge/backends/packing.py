@@ -14,7 +14,16 @@ from moeedge.model.spec import FINAL_NORM, LayerNames, Weight
 from moeedge.store.folder import Folder, part_name
 from moeedge.store.manifest import Manifest
 from moeedge.store.output import Output
-from moeedge.store.weights import DRAFT_HEAD, RESCORED_ROWS, Matrix, Stored, dequantise, pad_to, round_up
+from moeedge.store.weights import (
+    DRAFT_HEAD,
+    RESCORED_ROWS,
+    Matrix,
+    Stored,
+    dequantise,
+    draft_weight,
+    pad_to,
+    round_up,
+)
 
 PAGE_BYTES = 4096
 _ALIGNMENT = 256
@@ -46,7 +55,7 @@ class Layout:
         """The weights in one file, in order."""
         spec, found, offset = manifest.spec, {}, 0
         if layer is None:
-            weights = spec.outer_weights() | {DRAFT_HEAD: Weight("output", (spec.vocab, spec.hidden))}
+            weights = spec.outer_weights() | draft_weight(spec)
         else:
             # These two gains are folded into the weights that follow them.
             folded = LayerNames(layer).mixer_norm, LayerNames(layer).bank_norm
@@ -55,10 +64,8 @@ class Layout:
             }
         for name, weight in weights.items():
             # An expert starts a page, so that one aligned read fetches all of it.
-            offset, bits = (
-                round_up(offset, PAGE_BYTES if weight.role == "gate_up" else _ALIGNMENT),
-                8 if name in manifest.int8 else 4,
-            )
+            offset = round_up(offset, PAGE_BYTES if weight.role == "gate_up" else _ALIGNMENT)
+            bits = manifest.bits(name)
             found[name] = Region(weight, bits, offset, *self.measure(weight, bits))
             offset += found[name].size
         return found
@@ -83,10 +90,18 @@ class Layout:
             output.write(self.file_name(layer), self.pack_file(model.manifest, layer, read).data)
 
     def bytes_per_token(self, manifest: Manifest) -> int:
-        """Of weights, if routing is even."""
-        regions = [region for in_file in self.files(manifest).values() for region in in_file.values()]
+        """Of weights, if routing is as it was in calibration, or else even."""
+        shares, recipe = dict[str, float](), manifest.recipe
+        for index, bank in enumerate(recipe.banks):
+            for name_of in (LayerNames(index).gate_up, LayerNames(index).down):
+                shares |= {
+                    name_of(e): tokens / recipe.calibration_tokens for e, tokens in enumerate(bank.tokens)
+                }
         streamed = sum(
-            region.size * region.weight.share for region in regions if region.weight.role != "table"
+            region.size * shares.get(name, region.weight.share)
+            for in_file in self.files(manifest).values()
+            for name, region in in_file.items()
+            if region.weight.role != "table"
         )
         return int(streamed) + (1 + min(RESCORED_ROWS, manifest.spec.vocab)) * manifest.spec.hidden
 

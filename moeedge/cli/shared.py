@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from argparse import ArgumentParser, Namespace
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,15 @@ def add_backend_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--eager", action="store_true", help="run on the GPU without CUDA graphs")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
+
+
+def byte_size(text: str) -> int:
+    """A bare number or letter could mean several things, so the unit is needed in full."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b", text.strip().lower())
+    if not found:
+        raise ArgumentTypeError(f"{text!r} is not a size. Write it with its unit, such as 822MB or 4GiB")
+    unit: int = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    return round(float(found[1]) * unit)
 
 
 def default_output(model: str, suffix: str) -> Path:

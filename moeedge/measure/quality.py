@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -34,6 +34,13 @@ class Original(NamedTuple):
     quantised: bool
 
 
+class Truth(NamedTuple):
+    """What the original makes of the scored part of a window."""
+
+    logits: Tensor
+    routes: list[Tensor]
+
+
 class Quality(Struct):
     backend: str
     windows: int
@@ -56,15 +63,15 @@ def read_windows(model: Model, text: str, count: int) -> list[list[int]]:
     return [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)] or [tokens]
 
 
-@torch.inference_mode()
 def evaluate(model: Model, original: Original, windows: list[list[int]]) -> Quality:
-    """Scores the second half of each window, so that every prediction has some context."""
     if original.spec != model.spec:
         raise MoeEdgeError(f"{original.name} is not the model that was quantised. Name that with --original.")
-    first, scores, kept = len(windows[0]) // 2, [], []
-    for window, (true_logits, true_routes) in zip(
-        windows, _run_original(original, windows, first), strict=True
-    ):
+    return compare(model, windows, run_original(original, windows))
+
+
+def compare(model: Model, windows: list[list[int]], truths: Iterable[Truth]) -> Quality:
+    first, scores, kept = _first_scored(windows), [], []
+    for window, (true_logits, true_routes) in zip(windows, truths, strict=True):
         logits, routes = model.context.score(window[:-1], first)
         truth, guess = true_logits.log_softmax(1), torch.from_numpy(logits).log_softmax(1)
         following = torch.tensor(window[first + 1 :])[:, None]
@@ -86,11 +93,14 @@ def evaluate(model: Model, original: Original, windows: list[list[int]]) -> Qual
     )
 
 
-def _run_original(
-    original: Original, windows: list[list[int]], first: int
-) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Each window's logits and routes, with one layer in memory at a time."""
-    spec = original.spec
+def _first_scored(windows: list[list[int]]) -> int:
+    """Only the second half of each window is scored, so that every prediction has some context."""
+    return len(windows[0]) // 2
+
+
+def run_original(original: Original, windows: list[list[int]]) -> Iterator[Truth]:
+    """With one layer in memory at a time."""
+    spec, first = original.spec, _first_scored(windows)
     batches = [
         windows[start : start + _WINDOWS_AT_ONCE] for start in range(0, len(windows), _WINDOWS_AT_ONCE)
     ]
@@ -107,4 +117,4 @@ def _run_original(
             )
             for start in range(0, len(residual), size):
                 scored = slice(start + first, start + size - 1)
-                yield head.logits(residual[scored]), [experts[scored] for experts in ops.routes]
+                yield Truth(head.logits(residual[scored]), [experts[scored] for experts in ops.routes])

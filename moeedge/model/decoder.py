@@ -39,11 +39,16 @@ class Operations(Protocol[Rows, Routing]):
         """The head times the normalised `x`."""
 
 
-def run_layer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
+def run_mixer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
     layer, names = spec.layers[index], LayerNames(index)
     query, key, value = ops.linear(x, names.mixer_norm, (names.query, names.key, names.value))
     mixed = ops.attend(query, key, value, layer.mixer, names)
-    x = ops.add_linear(x, mixed, names.output)
+    return ops.add_linear(x, mixed, names.output)
+
+
+def run_layer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
+    layer, names = spec.layers[index], LayerNames(index)
+    x = run_mixer(ops, spec, index, x)
     routing = ops.route(x, layer.bank, names) if layer.bank.router else None
     return ops.add_experts(x, routing, layer.bank, names)
 

@@ -11,6 +11,9 @@ T = TypeVar("T")
 
 MAX_TEXT_BYTES = 64 << 20
 
+# What file managers leave in any folder that they show.
+LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
 
 def read_text(path: Path) -> str:
     """UTF-8, with or without a BOM, and with any line ending."""

@@ -122,6 +122,10 @@ class Spec(Frozen, frozen=True):
         table = Weight("table", (self.vocab, self.hidden))
         return {EMBEDDING: table, self.head: table, FINAL_NORM: Weight("float", (self.hidden,))}
 
+    def mixer_matrices(self, index: int) -> list[str]:
+        weights = self.layer_weights(index)
+        return [name for name, weight in weights.items() if weight.role not in ("float", "gate_up", "down")]
+
     def layer_weights(self, index: int) -> dict[str, Weight]:
         """Matrices are [outputs, inputs]."""
         names, mixer, bank = LayerNames(index), self.layers[index].mixer, self.layers[index].bank

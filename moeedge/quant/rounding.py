@@ -2,84 +2,122 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
-from moeedge.quant.transform import damp
+from moeedge.quant.transform import diagonal_blocks
 from moeedge.store.weights import GROUP
 
-_CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8)
 _SMALLEST_STEP = torch.finfo(torch.float16).tiny
-# Groups searched at once: few enough to stay in the cores' caches.
-_SEARCH_GROUPS = 4096
+# The steps to try for a group, as shares of the one that just reaches its largest weight.
+_CLIPS = (1.05, 1.01, 0.98, 0.95, 0.92, 0.89, 0.85, 0.8)
+# Inputs that are rounded at once. Fewer would make up for a little more error, in many more operations.
+_STRIDE = 16
+_HEAD_STRIDE = 8  # The same for a head's outputs.
 
 
 def code_range(bits: int) -> tuple[int, int]:
     return (-8, 7) if bits == 4 else (-127, 127)
 
 
-def choose_steps(weight: Tensor, bits: int, clip: bool) -> Tensor:
-    """The FP16 scales: [outputs, groups] for INT4 and [outputs, 1] for INT8."""
-    lowest, highest = code_range(bits)
-    groups = weight.reshape(-1, GROUP) if bits == 4 else weight
-    steps = torch.maximum(groups.amin(1, keepdim=True) / lowest, groups.amax(1, keepdim=True) / highest)
-    steps = steps.clamp(min=_SMALLEST_STEP)
-    if clip and bits == 4:
-        pieces = zip(groups.split(_SEARCH_GROUPS), steps.split(_SEARCH_GROUPS), strict=True)
-        steps = torch.cat([_best_clipped(*piece) for piece in pieces])
-    return steps.clamp(min=_SMALLEST_STEP).half().reshape(len(weight), -1)
+def round_nearest(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """The codes, and FP16 steps: [..., outputs, groups] for INT4 and [..., outputs, 1] for INT8."""
+    groups = weight.unflatten(-1, (-1, GROUP) if bits == 4 else (1, -1))
+    steps = _widest_steps(groups, bits, -1).half()
+    codes = (groups / steps).round_().clamp_(*code_range(bits))
+    return codes.flatten(-2).to(torch.int8), steps[..., 0]
 
 
-def _best_clipped(groups: Tensor, widest: Tensor) -> Tensor:
-    """Clipping a group's largest weight buys a finer step for the other 63."""
-    clips = torch.tensor(_CLIPS)
-    units, errors = groups / widest, []
-    for clip in _CLIPS:
-        scaled = units / clip
-        errors.append(
-            torch.linalg.vector_norm(scaled.round().clamp_(*code_range(4)).sub_(scaled), dim=1) * clip
-        )
-    return widest * clips[torch.stack(errors, dim=1).argmin(1), None]
+def restore(codes: Tensor, steps: Tensor) -> Tensor:
+    groups: Tensor = codes.unflatten(-1, (steps.shape[-1], -1))
+    return (groups * steps[..., None].float()).flatten(-2)
 
 
-def round_nearest(weight: Tensor, steps: Tensor, bits: int) -> Tensor:
-    scaled: Tensor = weight.unflatten(1, (steps.shape[1], -1)) / steps.float()[:, :, None]
-    return scaled.round_().clamp_(*code_range(bits)).flatten(1).to(torch.int8)
+class Compensator:
+    """Rounds a batch of matrices to INT4, making up for each error with the inputs still unrounded (GPTQ).
 
-
-def round_compensated(
-    weights: list[Tensor], steps: list[Tensor], hessians: list[Tensor], bits: int
-) -> list[Tensor]:
-    """GPTQ on a batch of matrices of one shape: each column's error is made up by those still unrounded.
-
-    With H = L L^T, the output error is |E L|^2. Column j of E L holds only columns j and later of E,
-    so rounding from the last column to the first needs one Cholesky factor and no inverse.
+    With H = L L^T, the output error is |E L|^2. Column j of E L holds only columns j and later of E, so
+    rounding from the last input to the first needs one Cholesky factor and no inverse.
     """
-    outputs, inputs = weights[0].shape
+
+    def __init__(self, hessians: Tensor) -> None:
+        # The busiest groups go last, where the most others can make up for them.
+        self._groups = hessians.diagonal(dim1=1, dim2=2).unflatten(1, (-1, GROUP)).sum(2).argsort(stable=True)
+        ordered = self._in_order(self._in_order(hessians).mT)
+        upper = torch.linalg.cholesky(ordered).mT
+        self._costs, self._between = diagonal_blocks(upper, GROUP), _feedback(upper, GROUP)
+        self._within = _feedback(self._costs, _STRIDE)
+        self._clips = hessians.new_tensor(_CLIPS)[:, None]
+
+    def round(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """As round_nearest. Rows do not affect each other, so any run of them will do."""
+        errors = self._in_order(weights.mT)  # An input's weights, until it is rounded.
+        codes, steps = [], []
+        for group in reversed(range(self._groups.shape[1])):
+            own, later = slice(group * GROUP, (group + 1) * GROUP), slice((group + 1) * GROUP, None)
+            ideal = torch.baddbmm(errors[:, own], self._between[:, own, later], errors[:, later])
+            code, step = self._round_group(ideal, group)
+            errors[:, own].addcmul_(code, step, value=-1)
+            codes.append(code.to(torch.int8))
+            steps.append(step)
+        members = torch.arange(len(weights), device=weights.device)[:, None]
+        back = members, self._groups.flip(1).argsort()
+        return torch.stack(codes, 1)[back].flatten(1, 2).mT, torch.cat(steps, 1)[back].mT.half()
+
+    def round_heads(self, weights: Tensor, costs: Tensor) -> tuple[Tensor, Tensor]:
+        """Also makes up for each error with the head's other outputs, whose own Hessians are `costs`.
+
+        A query matters only along the directions that keys take, and a key along those of queries.
+        """
+        heads, width = costs.shape[:2]
+        stride = math.gcd(width, _HEAD_STRIDE)
+        feedback = _feedback(torch.linalg.cholesky(costs).mT, stride)
+        errors, parts = weights.unflatten(1, (heads, width)).clone(), []
+        for start in reversed(range(0, width, stride)):
+            own, later = slice(start, start + stride), slice(start + stride, None)
+            aim = errors[:, :, own] + feedback[:, own, later] @ errors[:, :, later]
+            codes, steps = (part.unflatten(1, (heads, stride)) for part in self.round(aim.flatten(1, 2)))
+            errors[:, :, own] -= restore(codes, steps)
+            parts.append((codes, steps))
+        codes, steps = (torch.cat(part[::-1], 2).flatten(1, 2) for part in zip(*parts, strict=True))
+        return codes, steps
+
+    def _round_group(self, ideal: Tensor, group: int) -> tuple[Tensor, Tensor]:
+        """Rounds with every step side by side, fits each step to its codes, and keeps each row's best."""
+        tried = _widest_steps(ideal, 4, 1) * self._clips
+        missed = (ideal[:, :, None] / tried[:, None]).flatten(2)  # [batch, inputs, clips x outputs]
+        codes = torch.empty_like(missed)
+        for start in reversed(range(0, GROUP, _STRIDE)):
+            own, later = slice(start, start + _STRIDE), slice(start + _STRIDE, None)
+            aim = torch.baddbmm(missed[:, own], self._within[:, group, own, later], missed[:, later])
+            missed[:, own] -= torch.clamp(aim.round_(), *code_range(4), out=codes[:, own])
+
+        cost = self._costs[:, group]
+        got, wanted = (cost @ codes).unflatten(2, (len(_CLIPS), -1)), (cost @ ideal)[:, :, None]
+        overlap = (got * wanted).sum(1)
+        fitted = overlap / got.square_().sum(1).clamp(min=1e-30)
+        best = (overlap * fitted).max(1, keepdim=True).indices
+        chosen = codes.view_as(got).gather(2, best[:, None].expand(-1, GROUP, -1, -1))[:, :, 0]
+        return chosen, fitted.gather(1, best).clamp(min=_SMALLEST_STEP).half().float()
+
+    def _in_order(self, rows: Tensor) -> Tensor:
+        members = torch.arange(len(rows), device=rows.device)[:, None]
+        groups: Tensor = rows.contiguous().unflatten(1, (-1, GROUP))
+        return groups[members, self._groups].flatten(1, 2)
+
+
+def _widest_steps(groups: Tensor, bits: int, axis: int) -> Tensor:
     lowest, highest = code_range(bits)
-    # Columns become rows, and the busiest come last, where the most others can make up for them.
-    orders = [hessian.diagonal().argsort(stable=True) for hessian in hessians]
-    feedback = torch.empty(len(weights), inputs, inputs)
-    errors = torch.empty(len(weights), inputs, outputs)
-    for index, (weight, hessian, order) in enumerate(zip(weights, hessians, orders, strict=True)):
-        factor = torch.linalg.cholesky(damp(hessian[order].index_select(1, order)))
-        torch.div(factor.T, factor.diagonal()[:, None], out=feedback[index])
-        torch.index_select(weight.T.contiguous(), 0, order, out=errors[index])
-    group_steps = torch.stack(steps).mT.float().contiguous()
-    group_of = torch.stack(orders) // (inputs // group_steps.shape[1])
-    members = torch.arange(len(weights))
-    targets = errors.clone()  # Each row becomes its codes once it is rounded.
+    steps = torch.maximum(groups.amin(axis, keepdim=True) / lowest, groups.amax(axis, keepdim=True) / highest)
+    return steps.clamp(min=_SMALLEST_STEP)
 
-    def settle(start: int, stop: int) -> None:
-        if stop - start == 1:
-            step = group_steps[members, group_of[:, start]]
-            codes = targets[:, start].div_(step).round_().clamp_(lowest, highest)
-            errors[:, start].addcmul_(codes, step, value=-1)
-            return
-        middle = (start + stop) // 2
-        settle(middle, stop)
-        targets[:, start:middle] += feedback[:, start:middle, middle:stop] @ errors[:, middle:stop]
-        settle(start, middle)
 
-    settle(0, inputs)
-    return [codes.to(torch.int8)[order.argsort()].T for codes, order in zip(targets, orders, strict=True)]
+def _feedback(upper: Tensor, size: int) -> Tensor:
+    """How each block of inputs should move, given the errors of the blocks after it."""
+    solved: Tensor = solve_triangular(
+        diagonal_blocks(upper, size), upper.unflatten(-2, (-1, size)), upper=True
+    )
+    return solved.flatten(-3, -2)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from moeedge.store.weights import GROUP, HADAMARD
 
-_HADAMARD = torch.from_numpy(HADAMARD)
-
 # How strongly large activations are moved into the weights; 0 only evens out the weights' columns.
 _STRENGTHS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5)
-# A dead or wild channel may move its scale only this far from the typical one.
+# A dead or wild channel counts as no further than this from the typical one.
 _MAX_SPREAD = 1e4
 # Transformed weights get this RMS, which puts their FP16 scales far from both ends of FP16's range.
 _TARGET_RMS = 1 / 16
@@ -21,7 +21,7 @@ _TARGET_RMS = 1 / 16
 def rotate(x: Tensor) -> Tensor:
     """Pads the last axis to whole groups, and mixes each group so that no outlier stands alone."""
     x = _pad_to_groups(x)
-    return (x.reshape(-1, GROUP) @ _HADAMARD).reshape(x.shape)
+    return (x.reshape(-1, GROUP) @ _hadamard(x.device)).reshape(x.shape)
 
 
 def transform_weight(weight: Tensor, scale: Tensor) -> Tensor:
@@ -29,11 +29,12 @@ def transform_weight(weight: Tensor, scale: Tensor) -> Tensor:
 
 
 def transform_hessian(hessian: Tensor, scale: Tensor) -> Tensor:
-    return rotate(rotate(hessian / scale).T / scale)
+    return _damp(rotate(rotate(hessian / scale).T / scale))
 
 
 def column_energy(weight: Tensor) -> Tensor:
-    return weight.square().mean(0)
+    energy: Tensor = torch.linalg.vector_norm(weight, dim=0).square() / len(weight)
+    return energy.clamp(min=(energy.mean() / _MAX_SPREAD).clamp(min=1e-24))
 
 
 def flat_scale(energy: Tensor) -> Tensor:
@@ -52,18 +53,27 @@ def _expected_errors(scales: Tensor, energy: Tensor, hessian: Tensor) -> Tensor:
     leaves of that noise is given by the pivots of the group's Hessian."""
     groups = _pad_to_groups(scales, 1.0).unflatten(1, (-1, GROUP))
     noise = _pad_to_groups(scales.square() * energy).unflatten(1, (-1, GROUP)).mean(2)
-    padded = _pad_to_groups(_pad_to_groups(hessian).T).double()
-    blocks = torch.stack([padded[at : at + GROUP, at : at + GROUP] for at in range(0, len(padded), GROUP)])
-    rotation = (_HADAMARD / groups[:, :, None, :]).double()
-    pivots = torch.linalg.cholesky(damp(rotation @ blocks @ rotation.mT)).diagonal(dim1=-2, dim2=-1)
+    blocks = diagonal_blocks(_pad_to_groups(_pad_to_groups(hessian).T), GROUP).double()
+    rotation = (_hadamard(scales.device) / groups[:, :, None, :]).double()
+    pivots = torch.linalg.cholesky(_damp(rotation @ blocks @ rotation.mT)).diagonal(dim1=-2, dim2=-1)
     return torch.sum(noise * pivots.square().sum(2), dim=1)
 
 
-def damp(hessians: Tensor, share: float = 0.01) -> Tensor:
-    """In place. Keeps the Hessian positive definite, and the rounding from trusting it too far."""
+def diagonal_blocks(square: Tensor, size: int) -> Tensor:
+    blocks: Tensor = square.unflatten(-1, (-1, size)).unflatten(-3, (-1, size))
+    return blocks.diagonal(dim1=-4, dim2=-2).movedim(-1, -3).contiguous()
+
+
+def _damp(hessians: Tensor) -> Tensor:
+    """In place. Padding would leave them singular."""
     diagonal = hessians.diagonal(dim1=-2, dim2=-1)
-    diagonal += share * diagonal.mean(-1, keepdim=True) + 1e-20
+    diagonal += 1e-3 * diagonal.mean(-1, keepdim=True) + 1e-30
     return hessians
+
+
+@cache
+def _hadamard(device: torch.device) -> Tensor:
+    return torch.tensor(HADAMARD, device=device)
 
 
 def _pad_to_groups(x: Tensor, value: float = 0.0) -> Tensor:
@@ -72,10 +82,9 @@ def _pad_to_groups(x: Tensor, value: float = 0.0) -> Tensor:
 
 
 def _relative(values: Tensor) -> Tensor:
-    typical = values.median().clamp(min=1e-30)
+    typical = values.quantile(0.5).clamp(min=1e-30)
     return (values / typical).clamp(1 / _MAX_SPREAD, _MAX_SPREAD)
 
 
 def _normalise(scale: Tensor, energy: Tensor) -> Tensor:
-    rms = float((scale.square() * energy).mean().sqrt())
-    return scale * (_TARGET_RMS / rms) if rms else scale
+    return scale * (_TARGET_RMS / (scale.square() * energy).mean().sqrt())

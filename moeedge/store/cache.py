@@ -19,6 +19,12 @@ def digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(value))[:24]
 
 
+def stamps(checkpoint: Path) -> list[tuple[str, int, int]]:
+    """What changes if the checkpoint does."""
+    files = (file for suffix in ("json", "jinja", "safetensors") for file in checkpoint.glob(f"*.{suffix}"))
+    return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+
+
 def read_cached(path: Path) -> bytes | None:
     """None if it is missing or damaged."""
     try:
@@ -31,7 +37,11 @@ def read_cached(path: Path) -> bytes | None:
 
 def write_cached(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, xxhash.xxh3_128_digest(data), data)
+
+
+def write_whole(path: Path, *parts: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         with (Path(folder) / path.name).open("wb") as file:
-            file.writelines([xxhash.xxh3_128_digest(data), data])
+            file.writelines(parts)
         Path(file.name).replace(path)

@@ -59,6 +59,9 @@ class Manifest(Frozen, frozen=True, kw_only=True):
     target: Target = field(default_factory=Target)
     files: dict[str, FileEntry] = field(default_factory=dict)
 
+    def bits(self, matrix: str) -> int:
+        return 8 if matrix in self.int8 else 4
+
 
 class _Versioned(Struct):
     version: int

@@ -18,7 +18,7 @@ from moeedge.store.weights import Stored, dequantise
 
 
 def dequantising(read: Callable[[str], Stored]) -> Reader:
-    return lambda name: torch.tensor(dequantise(read(name)))
+    return lambda name: torch.tensor(dequantise(read(name)), device="cpu")
 
 
 class ReferenceBackend:

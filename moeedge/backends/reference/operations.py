@@ -51,7 +51,7 @@ class Reference:
         self._sequences, self._cache, self._two_step_head = sequences, cache, two_step_head
 
     def embed(self) -> Tensor:
-        tokens = torch.tensor([token for sequence in self._sequences for token in sequence])
+        tokens = [token for sequence in self._sequences for token in sequence]
         return self.read(EMBEDDING)[tokens] * self.spec.embedding_scale
 
     def linear(self, x: Tensor, norm: str, matrices: Sequence[str]) -> Sequence[Tensor]:
@@ -73,18 +73,20 @@ class Reference:
 
     def route(self, x: Tensor, bank: Bank, names: LayerNames) -> Routing:
         assert bank.router
-        scores = self.normalise(x, names.bank_norm) @ self.read(names.router).T
-        gates, experts = scores.softmax(1).topk(bank.router.top_k)
+        gates, experts = self.router_chances(x, names).topk(bank.router.top_k)
         self.routes.append(experts)
         return Routing(experts, gates / gates.sum(1, keepdim=True) if bank.router.renormalise else gates)
 
     def add_experts(self, x: Tensor, routing: Routing | None, bank: Bank, names: LayerNames) -> Tensor:
-        experts, gates = routing or Routing(torch.zeros(len(x), 1, dtype=torch.long), torch.ones(len(x), 1))
-        normalised, total = self.normalise(x, names.bank_norm), x.clone()
-        for expert in sorted(set(experts.flatten().tolist())):
-            tokens, ranks = torch.where(experts == expert)
-            gate = gates[tokens, ranks, None]
-            total.index_add_(0, tokens, self.expert(normalised[tokens], gate, names, expert).mul_(gate))
+        tokens, gates = sort_by_expert(x, routing, bank)
+        # One gather for all experts, as its gradient is then one scatter.
+        inputs = self.normalise(x, names.bank_norm).index_select(0, torch.cat(tokens))
+        total = x.clone()
+        for expert, rows in enumerate(inputs.split([len(own) for own in tokens])):
+            if len(rows):
+                total.index_add_(
+                    0, tokens[expert], self.expert(rows, gates[expert], names, expert) * gates[expert]
+                )
         return total
 
     def logits(self, x: Tensor) -> Tensor:
@@ -99,9 +101,12 @@ class Reference:
     def normalise(self, x: Tensor, gain: str) -> Tensor:
         return rms_norm(x, x.shape[-1:], self.read(gain), self.spec.norm_eps)
 
+    def router_chances(self, x: Tensor, names: LayerNames) -> Tensor:
+        return (self.normalise(x, names.bank_norm) @ self.read(names.router).T).softmax(1)
+
     def expert(self, x: Tensor, gate: Tensor, names: LayerNames, expert: int) -> Tensor:
         gated, up = self.multiply(x, names.gate_up(expert), gate).chunk(2, dim=1)
-        return self.multiply(silu(gated).mul_(up), names.down(expert), gate)
+        return self.multiply(silu(gated) * up, names.down(expert), gate)
 
     def multiply(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:
         """Every quantised product passes here, where calibration watches it. `gate` is for the watcher."""
@@ -111,7 +116,7 @@ class Reference:
         self, query: Tensor, key: Tensor, value: Tensor, mixer: Attention, names: LayerNames
     ) -> Tensor:
         start = self._cache.length if self._cache else 0
-        angles = torch.from_numpy(rope_table(mixer, start, start + len(query)))
+        angles = torch.from_numpy(rope_table(mixer, start, start + len(query))).to(query.device)
         query, key = _turn(query, angles), _turn(key, angles)
         if self._cache:
             key, value = self._cache.extend(names.prefix, key, value)
@@ -121,6 +126,16 @@ class Reference:
             query, key, value, visible, is_causal=not start, scale=mixer.scale, enable_gqa=True
         )
         return mixed[0].transpose(0, 1)
+
+
+def sort_by_expert(x: Tensor, routing: Routing | None, bank: Bank) -> tuple[tuple[Tensor, ...], ...]:
+    """Each expert's tokens, and their gates as a column."""
+    experts, gates = routing or Routing(x.new_zeros(len(x), 1, dtype=torch.long), x.new_ones(len(x), 1))
+    order, counts = (
+        experts.flatten().argsort(stable=True),
+        experts.flatten().bincount(minlength=bank.experts).tolist(),
+    )
+    return (order // bank.active).split(counts), gates.flatten()[order, None].split(counts)
 
 
 def _turn(heads: Tensor, angles: Tensor) -> Tensor:

@@ -1,0 +1,55 @@
+"""Saving the work after every layer, so that a run that was stopped can carry on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from tqdm import tqdm
+
+from moeedge.errors import MoeEdgeError, say
+from moeedge.quant.team import Team, Tensors, from_bytes, to_bytes
+from moeedge.store.cache import read_cached, write_cached
+from moeedge.store.output import Output
+
+_DONE = "layers done"
+
+
+class Journal:
+    """Every rank calls it alike. The leader has the output, and passes on what it reads there."""
+
+    def __init__(self, output: Output | None, team: Team) -> None:
+        self._output, self._team = output, team
+
+    def carry(
+        self,
+        task: str,
+        layers: Sequence[int],
+        start: Callable[[], Tensors],
+        step: Callable[[int, Tensors], Tensors],
+    ) -> Tensors:
+        """Takes a state through the layers, from where an earlier run left it. Steps return what changed."""
+        state = self._find(task)
+        done = int(state.pop(_DONE, 0))
+        if self._output and 0 < done < len(layers):
+            say(f"Resuming: {task.lower()} had finished {done} of {len(layers)} layers.")
+        state = state or start()
+        hidden = not self._output or done == len(layers)
+        for layer in tqdm(layers[done:], task, len(layers), unit="layer", initial=done, disable=hidden):
+            state |= step(layer, state)
+            done += 1
+            self.save(task, state | {_DONE: torch.tensor(done, device="cpu")})
+        return state
+
+    def save(self, name: str, tensors: Tensors) -> None:
+        if self._output:
+            write_cached(self._output.notes / name, to_bytes(tensors))
+
+    def load(self, name: str) -> Tensors:
+        if tensors := self._find(name):
+            return tensors
+        raise MoeEdgeError("The saved work was damaged, and is now cleared. Run the command again.")
+
+    def _find(self, name: str) -> Tensors:
+        data = read_cached(self._output.notes / name) if self._output else None
+        return self._team.share(from_bytes(data, self._team.device) if data else {})

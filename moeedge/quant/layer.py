@@ -1,0 +1,163 @@
+"""Quantising one layer, while the original layer runs on the calibration text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cache, reduce
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from moeedge.backends.reference.operations import Reader, Reference, sort_by_expert
+from moeedge.model.decoder import run_mixer
+from moeedge.model.spec import LayerNames, Spec
+from moeedge.quant.corpus import Batch, cut_into_batches
+from moeedge.quant.matrices import Job, quantise_matrices
+from moeedge.quant.statistics import Moments
+from moeedge.quant.team import Team, Tensors
+from moeedge.quant.transform import awq_scale, column_energy
+from moeedge.store.manifest import Manifest
+from moeedge.store.record import TOPPED_UP_BELOW
+from moeedge.store.weights import to_tensors
+
+ERROR = ".error"  # Ends the name of a result that is not a weight.
+
+_BATCH_TOKENS = 2048
+# A GPU rounds about this many weights of a kind at once. A CPU is quickest on one expert for each thread.
+_GPU_VALUES = 1 << 25
+
+
+class _Watcher(Reference):
+    def __init__(self, spec: Spec, read: Reader, sequences: Sequence[Sequence[int]] = ()) -> None:
+        super().__init__(spec, read, sequences)
+        self.inputs: dict[str, Moments] = {}
+        self._last: tuple[Tensor, Moments] | None = None
+
+    def multiply(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:
+        if not self._last or self._last[0] is not x:  # Query, key and value read the same.
+            self._last = x, Moments.of(x, gate)
+        self.inputs[matrix] = self._last[1]
+        return super().multiply(x, matrix)
+
+
+class LayerQuantiser:
+    """It moves `residual` past the layer, in place. With no calibration text, that has no rows."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        index: int,
+        read: Reader,
+        sequences: list[list[int]],
+        residual: Tensor,
+        team: Team,
+    ) -> None:
+        self._manifest, self._spec, self._index, self._read = manifest, manifest.spec, index, read
+        self._sequences, self._residual, self._team = sequences, residual, team
+        self._names, self._bank = LayerNames(index), manifest.spec.layers[index].bank
+        self._weights = manifest.spec.layer_weights(index)
+
+    def run(self, heads: Tensors) -> tuple[Tensors, list[int]]:
+        """The layer's tensors with each matrix's error, and how many tokens each expert got."""
+        floats = {name: self._read(name) for name, weight in self._weights.items() if weight.role == "float"}
+        mixer = self._quantise_mixer(heads)
+        experts, tokens = self._quantise_bank()
+        return floats | mixer | experts, tokens
+
+    def _quantise_mixer(self, heads: Tensors) -> Tensors:
+        names, read = self._spec.mixer_matrices(self._index), cache(self._read)
+        list(self._team.spread(read, names))
+
+        def run(batch: Batch) -> dict[str, Moments]:
+            ops = _Watcher(self._spec, read, batch.sequences)
+            self._residual[batch.rows] = run_mixer(ops, self._spec, self._index, self._residual[batch.rows])
+            return ops.inputs
+
+        seen = _total(self._team.spread(run, cut_into_batches(self._sequences, _BATCH_TOKENS)))
+        jobs = [
+            [Job(name, read(name), self._manifest.bits(name), seen.get(name), heads=heads.get(name))]
+            for name in names
+        ]
+        return {key: value for done in self._team.deal(self._round, jobs) for key, value in done.items()}
+
+    def _quantise_bank(self) -> tuple[Tensors, list[int]]:
+        """Each expert is read, run and rounded in one go, so only a few are ever in memory."""
+        ops, names, bank = Reference(self._spec, self._read, []), self._names, self._bank
+        routing = ops.route(self._residual, bank, names) if bank.router else None
+        tokens, gates = sort_by_expert(self._residual, routing, bank)
+        inputs = ops.normalise(self._residual, names.bank_norm)
+        pooled, shared = None, None
+        if bank.router and self._sequences:
+            pooled = reduce(Moments.plus, self._team.spread(Moments.of, inputs.split(_BATCH_TOKENS)))
+            shared = self._shared_scale(pooled) if self._manifest.recipe.method == "shared-awq" else None
+
+        def run(experts: range) -> Tensors:
+            jobs, outputs = [], {}
+            for expert in experts:
+                gate_up, down = names.gate_up(expert), names.down(expert)
+                weights = {name: self._read(name) for name in (gate_up, down)}
+                output, seen = self._run_expert(expert, weights, inputs, tokens[expert], gates[expert])
+                outputs[str(expert)] = output
+                if pooled:
+                    seen[gate_up] = seen[gate_up].toward(pooled)
+                for name, scale in ((gate_up, shared), (down, None)):
+                    jobs.append(Job(name, weights[name], self._manifest.bits(name), seen.get(name), scale))
+            return outputs | self._round(jobs)
+
+        size = self._experts_at_once()
+        runs = [range(bank.experts)[at : at + size] for at in range(0, bank.experts, size)]
+        found: Tensors = {}
+        for experts, done in zip(runs, self._team.deal(run, runs), strict=True):
+            for expert in experts:
+                self._residual.index_add_(0, tokens[expert], done.pop(str(expert)))
+            found |= done
+        return found, [len(own) for own in tokens]
+
+    def _run_expert(
+        self, expert: int, weights: Tensors, inputs: Tensor, tokens: Tensor, gates: Tensor
+    ) -> tuple[Tensor, dict[str, Moments]]:
+        """What it adds to its tokens, and the inputs of its matrices."""
+        if not self._sequences:
+            return inputs, {}
+        # Its hidden units are its own, so only running it on more tokens can make up for too few.
+        missing = max(0, min(TOPPED_UP_BELOW, len(inputs)) - len(tokens))
+        borrowed = torch.arange(missing, device=inputs.device) * (len(inputs) // max(missing, 1))
+        all_tokens, all_gates = (
+            torch.cat([tokens, borrowed]),
+            pad(gates, (0, 0, 0, missing), value=1 / self._bank.active),
+        )
+        output = inputs.new_empty(len(all_tokens), inputs.shape[1])
+
+        def run(start: int) -> dict[str, Moments]:
+            ops, rows = _Watcher(self._spec, weights.__getitem__), slice(start, start + _BATCH_TOKENS)
+            x, gate = inputs.index_select(0, all_tokens[rows]), all_gates[rows]
+            torch.mul(ops.expert(x, gate, self._names, expert), gate, out=output[rows])
+            return ops.inputs
+
+        seen = _total(self._team.spread(run, range(0, len(all_tokens), _BATCH_TOKENS)))
+        return output[: len(tokens)], seen
+
+    def _shared_scale(self, pooled: Moments) -> Tensor:
+        names = [self._names.gate_up(expert) for expert in range(self._bank.experts)]
+        energy = torch.stack(
+            list(self._team.spread(lambda name: column_energy(self._read(name)), names))
+        ).mean(0)
+        return awq_scale(energy, pooled.hessian(energy))
+
+    def _experts_at_once(self) -> int:
+        largest = max(self._weights[self._names.gate_up(0)].shape)
+        return max(1, _GPU_VALUES // largest**2) if self._team.on_gpu else 1
+
+    def _round(self, jobs: list[Job]) -> Tensors:
+        rounded = quantise_matrices(jobs, self._team)
+        stored = to_tensors({name: matrix for name, (matrix, _) in rounded.items()})
+        errors = {name + ERROR: torch.tensor(error, device="cpu") for name, (_, error) in rounded.items()}
+        return {name: torch.from_numpy(array) for name, array in stored.items()} | errors
+
+
+def _total(parts: Iterable[dict[str, Moments]]) -> dict[str, Moments]:
+    total: dict[str, Moments] = {}
+    for part in parts:
+        total = {name: total[name].plus(moments) for name, moments in part.items()} if total else part
+    return total

@@ -1,0 +1,29 @@
+"""What the user asks of the quantiser."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from moeedge.errors import MoeEdgeError
+from moeedge.store.manifest import Method
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: Method = "per-expert-awq"
+    bits: Literal[4, 8] = 4
+    calibration: tuple[Path, ...] = ()  # Files and folders. With none, the default set.
+    max_size: int | None = None
+    max_read: int | None = None
+
+    def __post_init__(self) -> None:
+        limited = self.max_size is not None or self.max_read is not None
+        if self.method == "rtn" and self.calibration:
+            raise MoeEdgeError("--rtn does not calibrate. Leave out either --rtn or --calibration.")
+        if limited and (self.method == "rtn" or self.bits == 8):
+            option = "--rtn" if self.method == "rtn" else "--bits 8"
+            raise MoeEdgeError(
+                f"--max-size and --max-read choose each matrix's width by calibration. Leave out {option}."
+            )

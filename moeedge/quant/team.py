@@ -1,0 +1,122 @@
+"""Sharing out work among threads, and among the ranks that torchrun started.
+
+Each piece of work runs on one thread and results come back in order, so no sum depends on how many threads or
+ranks there are. That also suits the quantiser's many small operations better than threading each of them.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+import safetensors.numpy
+import safetensors.torch
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+from moeedge.errors import Interrupted, MoeEdgeError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Tensors = dict[str, Tensor]
+
+# Each thread holds an expert's working set, so this bounds the memory on a large machine.
+_MOST_THREADS = 16
+# A rank that dies is noticed at once. This only has to outlast a slow one's share of a layer.
+_PATIENCE = timedelta(hours=6)
+
+
+class Team:
+    def __init__(self, device: torch.device, pool: ThreadPoolExecutor | None, rank: int, ranks: int) -> None:
+        self.device, self.rank, self.ranks = device, rank, ranks
+        self.on_gpu = device.type != "cpu"
+        self._pool, self._home = pool, threading.current_thread()
+
+    @property
+    def leads(self) -> bool:
+        """Only the leader writes files and talks to the user."""
+        return self.rank == 0
+
+    def spread(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """Over this process's threads. A lone item stays on this one, so that it can spread its own parts."""
+        if self._pool and len(items) > 1 and threading.current_thread() is self._home:
+            return self._pool.map(work, items)
+        return map(work, items)
+
+    def deal(self, work: Callable[[Item], Tensors], items: Sequence[Item]) -> Iterator[Tensors]:
+        """Over all ranks, each of which gets every result."""
+        mine = self.spread(work, items[self.rank :: self.ranks])
+        for index in range(len(items)):
+            owner = index % self.ranks
+            yield self.share(next(mine) if owner == self.rank else {}, owner)
+
+    def share(self, tensors: Tensors, owner: int = 0) -> Tensors:
+        """The owner's tensors, on every rank."""
+        if self.ranks == 1:
+            return tensors
+        sent = bytearray(to_bytes(tensors))
+        size = torch.tensor(len(sent), device="cpu")
+        try:
+            distributed.broadcast(size, owner)
+            data = sent if owner == self.rank else bytearray(int(size))
+            distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), owner)
+        except RuntimeError:
+            raise Interrupted(f"Rank {self.rank} lost another rank. See that one's message.") from None
+        return from_bytes(bytes(data), self.device)
+
+
+def to_bytes(tensors: Tensors) -> bytes:
+    return safetensors.numpy.save(
+        {name: tensor.contiguous().numpy(force=True) for name, tensor in tensors.items()}
+    )
+
+
+def from_bytes(data: bytes, device: torch.device) -> Tensors:
+    # The copy is aligned like any other tensor. A product's last bits can depend on that.
+    return {name: tensor.to(device, copy=True) for name, tensor in safetensors.torch.load(data).items()}
+
+
+@contextmanager
+def gather_team(device_name: str | None, *, ranks: bool = False) -> Iterator[Team]:
+    """With `ranks`, joins the other processes that torchrun started, if it did."""
+    size = int(os.environ.get("WORLD_SIZE", 1)) if ranks else 1
+    device = _choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
+    with ExitStack() as stack:
+        pool, threads = None, torch.get_num_threads()
+        torch.set_num_threads(1)
+        stack.callback(torch.set_num_threads, threads)
+        if device.type == "cpu":
+            pool = ThreadPoolExecutor(min(threads, _MOST_THREADS), "quantiser", torch.set_num_threads, (1,))
+            stack.callback(pool.shutdown, cancel_futures=True)
+        else:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
+        if size > 1:
+            distributed.init_process_group("gloo", timeout=_PATIENCE)
+            stack.callback(distributed.destroy_process_group)
+        try:
+            yield Team(device, pool, distributed.get_rank() if size > 1 else 0, size)
+        except torch.OutOfMemoryError:
+            raise Interrupted(f"{device} ran out of memory. Free some, or use --device cpu.") from None
+
+
+def _choose_device(name: str | None, local_rank: int) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    known = {"cpu": torch.device("cpu")} | {
+        f"cuda:{index}": torch.device("cuda", index) for index in range(gpus)
+    }
+    if gpus:
+        known["cuda"] = torch.device("cuda", local_rank % gpus)
+    if name is None:
+        return known.get("cuda", known["cpu"])
+    if name not in known:
+        remedy = "" if gpus else " For a GPU, install a CUDA build of torch and check nvidia-smi."
+        raise MoeEdgeError(f"torch has no device '{name}' here. Choose from: {', '.join(known)}.{remedy}")
+    return known[name]

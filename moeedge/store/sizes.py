@@ -1,0 +1,34 @@
+"""How large a quantised model will be, before it is made."""
+
+from __future__ import annotations
+
+import math
+
+from moeedge.model.spec import Weight
+from moeedge.store.manifest import Manifest
+from moeedge.store.weights import GROUP, draft_weight, round_up
+
+CHECK_TOKENS = 8
+
+# Upper bounds on what describes the weights: safetensors headers, the manifest and the calibration record.
+_PER_WEIGHT, _PER_LAYER, _PER_MODEL = 560, 800, 2048
+
+
+def stored_size(weight: Weight, bits: int) -> int:
+    rows, inputs = weight.shape[0], weight.shape[-1]
+    if weight.role == "float":
+        return 4 * math.prod(weight.shape)
+    if weight.role == "table":
+        return rows * (inputs + 4)
+    padded = round_up(inputs, GROUP)
+    return 4 * inputs + rows * (padded // 2 + 2 * padded // GROUP if bits == 4 else padded + 2)
+
+
+def model_size(manifest: Manifest, other_bytes: int) -> int:
+    """Of the whole folder: never too low, and a few hundred bytes a matrix too high."""
+    spec = manifest.spec
+    weights = spec.outer_weights() | draft_weight(spec)
+    for index in range(len(spec.layers)):
+        weights |= spec.layer_weights(index)
+    stored = sum(stored_size(weight, manifest.bits(name)) + _PER_WEIGHT for name, weight in weights.items())
+    return stored + 4 * CHECK_TOKENS * spec.vocab + _PER_LAYER * len(spec.layers) + _PER_MODEL + other_bytes

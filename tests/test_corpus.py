@@ -1,0 +1,84 @@
+"""Calibration text, as users save it."""
+
+import json
+
+import pytest
+import tiny
+
+from moeedge import MoeEdgeError
+from moeedge.model.text import read_text_settings
+from moeedge.quant import corpus
+
+
+@pytest.fixture
+def read(made):
+    tokenizer = tiny.make_tokenizer()
+    settings = read_text_settings(made("checkpoint"), tokenizer)
+    return lambda *paths: corpus.read_corpus(paths, tokenizer, settings)
+
+
+def test_every_calibration_token_is_used_and_counted(made, tmp_path):
+    texts = [tiny.TEXT * 9, "Short.", tiny.TEXT]
+    path = tmp_path / "Mine.JSONL"
+    path.write_bytes(("\ufeff" + "\r\n\r\n".join(json.dumps({"text": text}) for text in texts)).encode())
+    recipe = tiny.quantize(made("checkpoint"), tmp_path / "out", calibration=path).manifest.recipe
+    assert recipe.calibration_tokens == sum(len(tiny.make_tokenizer().encode(text).ids) for text in texts)
+    assert sum(recipe.banks[0].tokens) == 3 * recipe.calibration_tokens
+
+
+def test_a_folder_is_its_files_in_order(read, tmp_path):
+    for name in ["b.txt", "a/c.md", ".git/config", "Thumbs.db"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name + tiny.TEXT, encoding="utf-8")
+    (tmp_path / "chat.jsonl").write_text('{"messages": [{"role": "user", "content": "Hello"}]}')
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    found = read(tmp_path, tmp_path / "b.txt")
+    assert found == read(tmp_path / "a/c.md", tmp_path / "b.txt", tmp_path / "chat.jsonl")
+    assert tiny.make_tokenizer().decode(found.sequences[-1], False) == "<|turn|>user\nHello<|done|>\n"
+
+
+@pytest.mark.parametrize("model_first", [True, False])
+def test_the_command_takes_several_files(command, made, calibration, tmp_path, model_first):
+    (tmp_path / "more.txt").write_text(tiny.TEXT, encoding="utf-8")
+    options = ["--calibration", calibration, "more.txt"]
+    command(
+        "quantize",
+        "-o",
+        "out",
+        *([made("checkpoint"), *options] if model_first else [*options, made("checkpoint")]),
+    )
+    sources = json.loads((tmp_path / "out/calibration.json").read_text())["sources"]
+    assert [name for name, _ in sources] == ["calibration.txt", "more.txt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "named"),
+    [
+        ("a.txt", b"", r"a\.txt holds 0 tokens"),
+        ("a.txt", b"Too short.", "at least 128"),
+        ("a.txt", "UTF-16".encode("utf-16"), "UTF-8"),
+        ("a.jsonl", b'{"text": "x"}\n{"text": ', "Line 2"),
+        ("a.jsonl", b'\n\n{"prompt": "x"}', "Line 3.*either 'text' or 'messages'"),
+    ],
+)
+def test_a_bad_file_is_explained(read, tmp_path, name, content, named):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(MoeEdgeError, match=named):
+        read(tmp_path / name)
+
+
+def test_an_empty_folder_is_named(read, tmp_path):
+    with pytest.raises(MoeEdgeError, match="holds no files"):
+        read(tmp_path)
+
+
+def test_the_default_set_has_every_kind_of_text(read):
+    text = "".join(tiny.make_tokenizer().decode_batch(read().sequences, skip_special_tokens=False))
+    assert all(mark in text for mark in ["<|turn|>assistant", "def ", "\\int", "的", "の", "ß"])
+
+
+@pytest.mark.parametrize(("count", "length"), [(3, 100), (40, 512), (1000, 512), (9000, 5)])
+def test_excerpts_come_from_all_over_the_text(count, length):
+    chosen = corpus.excerpts([[index] * length for index in range(count)], 6000)
+    assert 0.9 * min(6000, count * length) < sum(map(len, chosen)) <= 6000
+    assert chosen[-1][0] >= 0.95 * (count - 1)
