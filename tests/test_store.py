@@ -3,23 +3,23 @@
 import signal
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import pytest
 import tiny
 
 import moeedge
 from moeedge import MoeEdgeError, stages
+from moeedge.cli.main import main
+from moeedge.store.folder import Folder
 from moeedge.store.output import new_output
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_quantize_leaves_the_old_output(made, copied, tmp_path, how):
     out = copied("quantised")
-    before, command = contents(out), ["quantize", str(made("checkpoint")), "--rtn", "-o", str(out)]
+    before, command = tiny.contents(out), ["quantize", str(made("checkpoint")), "--rtn", "-o", str(out)]
     script = (
         "import os, signal, sys; from moeedge.cli.main import main; from moeedge.store.output import Output;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
@@ -29,22 +29,22 @@ def test_an_interrupted_quantize_leaves_the_old_output(made, copied, tmp_path, h
     assert (
         finished.returncode == (-how if how == signal.SIGKILL else 130) and "Traceback" not in finished.stderr
     )
-    assert contents(out) == before
+    assert tiny.contents(out) == before
     assert list(tmp_path.rglob("moeedge.json")) == [out / "moeedge.json"]
 
-    assert stages.quantize(str(made("checkpoint")), out, "rtn").manifest.recipe.method == "rtn"
+    assert tiny.quantize(made("checkpoint"), out, "rtn").manifest.recipe.method == "rtn"
     assert list(tmp_path.iterdir()) == [out]
 
 
 def test_nothing_of_the_user_s_is_replaced(made, copied):
     checkpoint, quantised = copied("checkpoint"), copied("quantised")
     with pytest.raises(MoeEdgeError, match="did not write"):
-        stages.quantize(str(checkpoint), checkpoint, "rtn")
+        tiny.quantize(checkpoint, checkpoint, "rtn")
     with pytest.raises(MoeEdgeError, match="holds a quantised model"):
         tiny.build(quantised, quantised)
     (quantised / "notes.txt").write_text("mine")
     with pytest.raises(MoeEdgeError, match=r"notes\.txt"):
-        stages.quantize(str(checkpoint), quantised, "rtn")
+        tiny.quantize(checkpoint, quantised, "rtn")
 
 
 def test_two_commands_cannot_write_one_output(made, tmp_path):
@@ -80,6 +80,19 @@ def test_missing_stages_are_made_once_and_again_when_the_source_changes(made, co
     assert "not a bundle yet" in capsys.readouterr().err
     assert stages.as_bundle(str(quantised)).path == first.path
     assert "cached" in capsys.readouterr().err
-    stages.quantize(str(made("checkpoint")), quantised, "rtn")
+    tiny.quantize(made("checkpoint"), quantised, "rtn")
     assert stages.as_bundle(str(quantised)).manifest.recipe.method == "rtn"
     assert not first.path.exists()
+
+
+@pytest.mark.parametrize(
+    "release", sorted(Path(__file__).parent.glob("released/*.tar.xz")), ids=lambda p: p.name
+)
+def test_what_a_release_stored_still_opens(release, tmp_path):
+    with tarfile.open(release) as archive:
+        archive.extractall(tmp_path, filter="data")
+    check = Folder(tmp_path / "quantised").read_tensors("self-check.safetensors")
+    for name, backend in [("quantised", "reference"), ("quantised", "cpu"), ("cpu", None), ("onnx", None)]:
+        logits = moeedge.load(tmp_path / name, backend).logits(check["tokens"].tolist())
+        assert tiny.typical_error(logits, check["logits"]) < 0.03
+        assert main(["report", str(tmp_path / name), "-o", str(tmp_path / "report.html")]) == 0

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from moeedge.cli import build, doctor, evaluate, export, quantize, run
+from moeedge.cli import build, doctor, evaluate, export, quantize, report, run
 from moeedge.errors import MoeEdgeError, say
 
 _COMMANDS = {
@@ -17,6 +17,7 @@ _COMMANDS = {
     "build": build,
     "run": run,
     "eval": evaluate,
+    "report": report,
     "doctor": doctor,
 }
 

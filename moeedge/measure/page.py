@@ -1,0 +1,142 @@
+"""A report as one HTML page, with no scripts and nothing to fetch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from moeedge.errors import MoeEdgeError
+from moeedge.measure.report import CAPACITY_FACTOR, CONCENTRATED_ABOVE, ExpertReport, LayerReport, Report
+from moeedge.store.cache import write_whole
+from moeedge.store.record import STARVED_BELOW, TOPPED_UP_BELOW
+
+_OPENING = '<!DOCTYPE html>\n<html lang="en" data-generator="moeedge">'
+_SHADES = 9
+
+
+class Cell(NamedTuple):
+    style: str
+    note: str
+
+
+class HeatMap(NamedTuple):
+    title: str
+    caption: str
+    key: list[Cell]
+    rows: list[list[Cell]]
+
+
+def check_destination(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise MoeEdgeError(f"The folder {path.parent} does not exist. Make it, or choose another -o.")
+    if path.is_file():
+        with path.open("rb") as file:
+            if _OPENING.encode().startswith(file.read(len(_OPENING))):
+                return
+    if path.exists():
+        raise MoeEdgeError(f"{path} exists, and is not a report. Choose another -o.")
+
+
+def write_page(report: Report, path: Path) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"count": "{:,.0f}".format, "percent": "{:.1%}".format}
+    page = environment.get_template("page.html").render(
+        report=report,
+        maps=_heat_maps(report),
+        capacity_factor=CAPACITY_FACTOR,
+        concentrated_above=CONCENTRATED_ABOVE,
+        starved_below=STARVED_BELOW,
+        thin_below=TOPPED_UP_BELOW,
+    )
+    write_whole(path, f"{_OPENING}\n{page}".encode())
+
+
+def _heat_maps(report: Report) -> list[HeatMap]:
+    maps = []
+    if report.coverage:
+        counts = [[expert.calibration_tokens or 0 for expert in layer.experts] for layer in report.layers]
+        maps.append(_traffic("Traffic in calibration", counts))
+    if report.text_tokens:
+        counts = [layer.router_test.tokens if layer.router_test else [] for layer in report.layers]
+        maps.append(_traffic("Traffic in your text", counts))
+    maps.append(_widths(report.layers))
+    first = report.layers[0].experts[0].down
+    if first.error is not None:
+        caption = "The relative error of an expert's two products together."
+        maps.append(_scaled("Error", caption, report.layers, _error, "{:.1%}".format))
+    if first.sensitivity is not None:
+        caption = "The KL that an expert was expected to add in INT4."
+        maps.append(_scaled("Sensitivity", caption, report.layers, _sensitivity, "{:.1e}".format, math.log))
+    return maps
+
+
+def _traffic(title: str, counts: list[list[int]]) -> HeatMap:
+    def cell(tokens: int, even: float) -> Cell:
+        shade = _shade((math.log2(tokens / even) + 2) / 4) if tokens else "none"
+        return Cell(shade, f"{tokens:,} tokens, {tokens / even:.2f} times an even share")
+
+    key = [
+        Cell("none", "none"),
+        Cell(_shade(0), "¼ or less"),
+        Cell(_shade(0.5), "1"),
+        Cell(_shade(1), "4 or more"),
+    ]
+    rows = [[cell(tokens, sum(row) / len(row)) for tokens in row] for row in counts]
+    return HeatMap(title, "Tokens for each expert, over an even share.", key, rows)
+
+
+def _widths(layers: list[LayerReport]) -> HeatMap:
+    def cell(expert: ExpertReport) -> Cell:
+        marks = [mark for mark in ("super", "starved") if getattr(expert, mark)]
+        note = ", ".join([f"gate/up INT{expert.gate_up.bits}", f"down INT{expert.down.bits}", *marks])
+        return Cell(" ".join([f"w{expert.gate_up.bits}{expert.down.bits}", *marks]), note)
+
+    key = [
+        Cell("w44", "INT4"),
+        Cell("w84", "gate/up INT8"),
+        Cell("w48", "down INT8"),
+        Cell("w88", "both"),
+        Cell("w88 super", "super"),
+        Cell("w44 starved", "starved"),
+    ]
+    rows = [list(map(cell, layer.experts)) for layer in layers]
+    return HeatMap("Width", "Which of an expert's two matrices are INT8.", key, rows)
+
+
+def _scaled(
+    title: str,
+    caption: str,
+    layers: list[LayerReport],
+    value_of: Callable[[ExpertReport], float],
+    spell: Callable[[float], str],
+    warp: Callable[[float], float] = float,
+) -> HeatMap:
+    """Shaded between the 2nd and 98th percentiles, so that a few extremes do not wash out the rest."""
+    values = [list(map(value_of, layer.experts)) for layer in layers]
+    ranked = sorted(value for row in values for value in row if value > 0) or [1.0]
+    low, high = ranked[len(ranked) // 50], ranked[-1 - len(ranked) // 50]
+
+    def cell(value: float) -> Cell:
+        level = (warp(max(value, low)) - warp(low)) / (warp(high) - warp(low) or 1)
+        return Cell(_shade(level), spell(value))
+
+    key = [Cell(_shade(0), f"{spell(low)} or less"), Cell(_shade(1), f"{spell(high)} or more")]
+    return HeatMap(title, caption, key, [list(map(cell, row)) for row in values])
+
+
+def _error(expert: ExpertReport) -> float:
+    return math.hypot(expert.gate_up.error or 0, expert.down.error or 0)
+
+
+def _sensitivity(expert: ExpertReport) -> float:
+    return (expert.gate_up.sensitivity or 0) + (expert.down.sensitivity or 0)
+
+
+def _shade(level: float) -> str:
+    return f"s{round(min(max(level, 0), 1) * (_SHADES - 1))}"

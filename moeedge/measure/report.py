@@ -1,0 +1,132 @@
+"""What `moeedge report` knows about a quantised model. docs/usage.md defines each figure."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from statistics import median
+
+from msgspec import Struct
+
+from moeedge.backends.cpu.layout import LAYOUT
+from moeedge.model.spec import LayerNames
+from moeedge.store.folder import Folder
+from moeedge.store.manifest import Manifest
+from moeedge.store.record import TOPPED_UP_BELOW, Record, read_record
+
+CONCENTRATED_ABOVE = 0.7
+CAPACITY_FACTOR = 1.2
+
+
+class RouterTest(Struct):
+    tokens: list[int]
+    top_three_share: float
+    concentrated: bool
+    utilisation: float
+    dead_experts: list[int]
+    load_balancing_loss: float
+    entropy: float
+    churn: float
+    overflow: float
+
+
+class MatrixReport(Struct):
+    bits: int
+    error: float | None
+    sensitivity: float | None
+
+
+class ExpertReport(Struct):
+    gate_up: MatrixReport
+    down: MatrixReport
+    calibration_tokens: int | None
+    super: bool
+    starved: bool
+
+
+class LayerReport(Struct):
+    mixer: dict[str, MatrixReport]
+    active_experts: int
+    experts: list[ExpertReport]
+    router_test: RouterTest | None
+
+
+class Coverage(Struct):
+    tokens: int
+    sources: list[tuple[str, int]]
+    fewest_tokens: int
+    median_tokens: float
+    thin_experts: int
+    text_share_on_thin_experts: float | None
+
+
+class Report(Struct):
+    model: str
+    method: str
+    bytes: int
+    bytes_per_token: int
+    coverage: Coverage | None
+    text_tokens: int | None
+    layers: list[LayerReport]
+
+
+def make_report(stored: Folder, tests: list[RouterTest | None] | None = None) -> Report:
+    manifest, record = stored.manifest, read_record(stored) or Record([], {})
+    layers = [
+        _layer(manifest, record, index, tests[index] if tests else None)
+        for index in range(len(manifest.spec.layers))
+    ]
+    tested = [sum(layer.router_test.tokens) // layer.active_experts for layer in layers if layer.router_test]
+    return Report(
+        # A folder's full path is nobody else's business, and a page gets passed on.
+        model=manifest.origin.model if manifest.origin.revision else Path(manifest.origin.model).name,
+        method=manifest.recipe.method,
+        bytes=stored.size(),
+        bytes_per_token=LAYOUT.bytes_per_token(manifest),
+        coverage=_coverage(manifest, record, layers) if manifest.recipe.banks else None,
+        text_tokens=tested[0] if tested else None,
+        layers=layers,
+    )
+
+
+def _layer(manifest: Manifest, record: Record, index: int, test: RouterTest | None) -> LayerReport:
+    names, bank = LayerNames(index), manifest.spec.layers[index].bank
+    seen = manifest.recipe.banks[index] if manifest.recipe.banks else None
+
+    def matrix(name: str) -> MatrixReport:
+        known = record.matrices.get(name)
+        return MatrixReport(
+            manifest.bits(name), *((known.error, known.sensitivity) if known else (None, None))
+        )
+
+    experts = [
+        ExpertReport(
+            matrix(names.gate_up(expert)),
+            matrix(names.down(expert)),
+            calibration_tokens=seen.tokens[expert] if seen else None,
+            super=bool(seen and expert in seen.super_experts),
+            starved=bool(seen and expert in seen.starved_experts),
+        )
+        for expert in range(bank.experts)
+    ]
+    mixer = {name.rpartition(".")[2]: matrix(name) for name in manifest.spec.mixer_matrices(index)}
+    return LayerReport(mixer, bank.active, experts, test)
+
+
+def _coverage(manifest: Manifest, record: Record, layers: list[LayerReport]) -> Coverage:
+    banks = manifest.recipe.banks
+    counts = [tokens for bank in banks for tokens in bank.tokens]
+    traffic = [
+        (seen < TOPPED_UP_BELOW, routed)
+        for bank, layer in zip(banks, layers, strict=True)
+        if layer.router_test
+        for seen, routed in zip(bank.tokens, layer.router_test.tokens, strict=True)
+    ]
+    on_thin = sum(routed for thin, routed in traffic if thin)
+    return Coverage(
+        tokens=manifest.recipe.calibration_tokens,
+        sources=record.sources,
+        fewest_tokens=min(counts),
+        median_tokens=median(counts),
+        thin_experts=sum(tokens < TOPPED_UP_BELOW for tokens in counts),
+        text_share_on_thin_experts=on_thin / sum(routed for _, routed in traffic) if traffic else None,
+    )

@@ -1,0 +1,64 @@
+"""How the routers of a quantised model behave on some text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from moeedge.backends.reference.backend import dequantising
+from moeedge.backends.reference.operations import Reference, Routing
+from moeedge.measure.report import CAPACITY_FACTOR, CONCENTRATED_ABOVE, RouterTest
+from moeedge.model.decoder import run_layer
+from moeedge.model.spec import Bank, LayerNames
+from moeedge.store.folder import Folder
+
+
+class _Listener(Reference):
+    heard: tuple[Tensor, Tensor] | None = None
+
+    def route(self, x: Tensor, bank: Bank, names: LayerNames) -> Routing:
+        routing = super().route(x, bank, names)
+        self.heard = self.router_chances(x, names), routing.experts
+        return routing
+
+
+def measure_routers(quantised: Folder, sequences: list[list[int]]) -> list[RouterTest | None]:
+    """For each layer, with one in memory at a time."""
+    spec, tests = quantised.manifest.spec, list[RouterTest | None]()
+    ops = _Listener(spec, dequantising(quantised.weight_reader()), sequences)
+    residual = ops.embed()
+    for index in tqdm(range(len(spec.layers)), "Routing", unit="layer"):
+        ops.heard = None
+        residual = run_layer(ops, spec, index, residual)
+        tests.append(summarise(*ops.heard, list(map(len, sequences))) if ops.heard else None)
+    return tests
+
+
+def summarise(chances: Tensor, chosen: Tensor, lengths: Sequence[int]) -> RouterTest:
+    """From each token's chances [tokens, experts] and choices [tokens, top_k], and the windows' lengths."""
+    experts, top_k = chances.shape[1], chosen.shape[1]
+    used = torch.zeros_like(chances, dtype=torch.bool).scatter_(1, chosen, True)
+    windows, counts = used.split(list(lengths)), used.sum(0)
+    shares = counts.double() / chosen.numel()
+    top_three = float(shares.sort().values[-3:].sum())
+    arrivals = sum(int((window[1:] & ~window[:-1]).sum()) for window in windows)
+    overflowed = sum(
+        int((window.sum(0) - math.ceil(CAPACITY_FACTOR * len(window) * top_k / experts)).clamp(min=0).sum())
+        for window in windows
+    )
+    return RouterTest(
+        tokens=counts.tolist(),
+        top_three_share=top_three,
+        # With under six experts, even routing already gives the top three over half.
+        concentrated=top_three > CONCENTRATED_ABOVE and experts >= 6,
+        utilisation=float((counts > 0).double().mean()),
+        dead_experts=torch.where(counts == 0)[0].tolist(),
+        load_balancing_loss=experts * float(shares @ chances.double().mean(0)),
+        entropy=float(torch.special.entr(chances).sum(1).mean()),
+        churn=arrivals / max(1, (len(chosen) - len(windows)) * top_k),
+        overflow=overflowed / chosen.numel(),
+    )
