@@ -16,7 +16,8 @@ from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_body
 from moeedge.quant.allocate import Upgrade, best_upgrades
 from moeedge.quant.journal import Journal
-from moeedge.quant.survey import INT4_NOISE, REAL_COST, survey
+from moeedge.quant.probe import INT4_NOISE, REAL_COST
+from moeedge.quant.survey import survey
 from moeedge.quant.team import gather_team
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cache, reduce
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from moeedge.model.decoder import run_mixer
 from moeedge.model.spec import LayerNames, Spec
 from moeedge.quant.corpus import Batch, cut_into_batches
 from moeedge.quant.matrices import Job, quantise_matrices
-from moeedge.quant.statistics import Moments
+from moeedge.quant.statistics import BATCH_TOKENS, Moments
 from moeedge.quant.team import Team, Tensors
 from moeedge.quant.transform import awq_scale, column_energy
 from moeedge.store.manifest import Manifest
@@ -23,7 +23,6 @@ from moeedge.store.weights import to_tensors
 
 ERROR = ".error"  # Ends the name of a result that is not a weight.
 
-_BATCH_TOKENS = 2048
 # A GPU rounds about this many weights of a kind at once. A CPU is quickest on one expert for each thread.
 _GPU_VALUES = 1 << 25
 
@@ -74,7 +73,7 @@ class LayerQuantiser:
             self._residual[batch.rows] = run_mixer(ops, self._spec, self._index, self._residual[batch.rows])
             return ops.inputs
 
-        seen = _total(self._team.spread(run, cut_into_batches(self._sequences, _BATCH_TOKENS)))
+        seen = _total(self._team.spread(run, cut_into_batches(self._sequences, BATCH_TOKENS)))
         jobs = [
             [Job(name, read(name), self._manifest.bits(name), seen.get(name), heads=heads.get(name))]
             for name in names
@@ -87,10 +86,7 @@ class LayerQuantiser:
         routing = ops.route(self._residual, bank, names) if bank.router else None
         tokens, gates = sort_by_expert(self._residual, routing, bank)
         inputs = ops.normalise(self._residual, names.bank_norm)
-        pooled, shared = None, None
-        if bank.router and self._sequences:
-            pooled = reduce(Moments.plus, self._team.spread(Moments.of, inputs.split(_BATCH_TOKENS)))
-            shared = self._shared_scale(pooled) if self._manifest.recipe.method == "shared-awq" else None
+        shared = self._shared_scale(inputs) if self._manifest.recipe.method == "shared-awq" else None
 
         def run(experts: range) -> Tensors:
             jobs, outputs = [], {}
@@ -99,8 +95,6 @@ class LayerQuantiser:
                 weights = {name: self._read(name) for name in (gate_up, down)}
                 output, seen = self._run_expert(expert, weights, inputs, tokens[expert], gates[expert])
                 outputs[str(expert)] = output
-                if pooled:
-                    seen[gate_up] = seen[gate_up].toward(pooled)
                 for name, scale in ((gate_up, shared), (down, None)):
                     jobs.append(Job(name, weights[name], self._manifest.bits(name), seen.get(name), scale))
             return outputs | self._round(jobs)
@@ -120,7 +114,7 @@ class LayerQuantiser:
         """What it adds to its tokens, and the inputs of its matrices."""
         if not self._sequences:
             return inputs, {}
-        # Its hidden units are its own, so only running it on more tokens can make up for too few.
+        # Too few tokens of its own are topped up with the layer's, whose outputs are then dropped.
         missing = max(0, min(TOPPED_UP_BELOW, len(inputs)) - len(tokens))
         borrowed = torch.arange(missing, device=inputs.device) * (len(inputs) // max(missing, 1))
         all_tokens, all_gates = (
@@ -130,20 +124,20 @@ class LayerQuantiser:
         output = inputs.new_empty(len(all_tokens), inputs.shape[1])
 
         def run(start: int) -> dict[str, Moments]:
-            ops, rows = _Watcher(self._spec, weights.__getitem__), slice(start, start + _BATCH_TOKENS)
+            ops, rows = _Watcher(self._spec, weights.__getitem__), slice(start, start + BATCH_TOKENS)
             x, gate = inputs.index_select(0, all_tokens[rows]), all_gates[rows]
             torch.mul(ops.expert(x, gate, self._names, expert), gate, out=output[rows])
             return ops.inputs
 
-        seen = _total(self._team.spread(run, range(0, len(all_tokens), _BATCH_TOKENS)))
+        seen = _total(self._team.spread(run, range(0, len(all_tokens), BATCH_TOKENS)))
         return output[: len(tokens)], seen
 
-    def _shared_scale(self, pooled: Moments) -> Tensor:
+    def _shared_scale(self, inputs: Tensor) -> Tensor:
         names = [self._names.gate_up(expert) for expert in range(self._bank.experts)]
         energy = torch.stack(
             list(self._team.spread(lambda name: column_energy(self._read(name)), names))
         ).mean(0)
-        return awq_scale(energy, pooled.hessian(energy))
+        return awq_scale(energy, Moments.of_many(inputs, self._team).hessian(energy))
 
     def _experts_at_once(self) -> int:
         largest = max(self._weights[self._names.gate_up(0)].shape)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -24,14 +23,12 @@ from moeedge.store.sizes import CHECK_TOKENS
 from moeedge.store.weights import DRAFT_HEAD, Stored
 
 _CHECK_TEXT = "Rivers run to the sea, and 2 + 2 = 4."
-_BATCH_TOKENS = 2048
 
 
 def quantise_outer(manifest: Manifest, read: Reader, residual: Tensor, team: Team) -> dict[str, Stored]:
     spec, seen = manifest.spec, None
     if len(residual):
-        inputs = Reference(spec, read, []).normalise(residual, FINAL_NORM)
-        seen = reduce(Moments.plus, team.spread(Moments.of, inputs.split(_BATCH_TOKENS)))
+        seen = Moments.of_many(Reference(spec, read, []).normalise(residual, FINAL_NORM), team)
     outer: dict[str, Stored] = {name: quantise_table(read(name)) for name in {EMBEDDING, spec.head}}
     draft = quantise_matrices([Job(DRAFT_HEAD, read(spec.head), manifest.bits(DRAFT_HEAD), seen)], team)
     return outer | {DRAFT_HEAD: draft[DRAFT_HEAD].matrix, FINAL_NORM: read(FINAL_NORM).numpy(force=True)}

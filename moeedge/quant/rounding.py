@@ -14,9 +14,8 @@ from moeedge.store.weights import GROUP
 _SMALLEST_STEP = torch.finfo(torch.float16).tiny
 # The steps to try for a group, as shares of the one that just reaches its largest weight.
 _CLIPS = (1.05, 1.01, 0.98, 0.95, 0.92, 0.89, 0.85, 0.8)
-# Inputs that are rounded at once. Fewer would make up for a little more error, in many more operations.
-_STRIDE = 16
-_HEAD_STRIDE = 8  # The same for a head's outputs.
+# Inputs, or a head's outputs, that are rounded at once. Fewer would gain little, in many more operations.
+_STRIDE = 8
 
 
 def code_range(bits: int) -> tuple[int, int]:
@@ -73,7 +72,7 @@ class Compensator:
         A query matters only along the directions that keys take, and a key along those of queries.
         """
         heads, width = costs.shape[:2]
-        stride = math.gcd(width, _HEAD_STRIDE)
+        stride = math.gcd(width, _STRIDE)
         feedback = _feedback(torch.linalg.cholesky(costs).mT, stride)
         errors, parts = weights.unflatten(1, (heads, width)).clone(), []
         for start in reversed(range(0, width, stride)):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from moeedge.quant.team import Team
+
+BATCH_TOKENS = 2048
 _STRIP = 256
-# An expert's gate/up statistics are pulled toward its layer's, as if by this many tokens.
-_PRIOR_TOKENS = 1024
 # Over the root of the token count, how much of the inputs to expect in directions that calibration missed.
 _DOUBT = 50.0
 
@@ -31,22 +33,19 @@ class Moments(NamedTuple):
             lower[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])
         return cls(lower, len(x))
 
+    @classmethod
+    def of_many(cls, x: Tensor, team: Team) -> Moments:
+        return reduce(cls.plus, team.spread(cls.of, x.split(BATCH_TOKENS)))
+
     def plus(self, other: Moments) -> Moments:
         return Moments(self.lower + other.lower, self.tokens + other.tokens)
-
-    def toward(self, layer: Moments) -> Moments:
-        pulled = torch.add(self._unit() * self.tokens, layer._unit(), alpha=_PRIOR_TOKENS)
-        return Moments(pulled, self.tokens + _PRIOR_TOKENS)
 
     def hessian(self, energy: Tensor) -> Tensor:
         """For text that calibration did not see. Rounding pushes its error to wherever the inputs seem
         quiet, so every channel gets a floor: one that is level once the weights' columns are."""
-        unit = self._unit()
+        unit = self.lower / self.lower.diagonal().mean().clamp(min=1e-30)
         hessian = unit.tril() + unit.tril(-1).T
         diagonal = hessian.diagonal()
         typical = (diagonal * energy).quantile(0.5).clamp(min=1e-12)
         diagonal += _DOUBT / max(self.tokens, 1) ** 0.5 * typical / energy + 1e-4 * diagonal
         return hessian
-
-    def _unit(self) -> Tensor:
-        return self.lower / self.lower.diagonal().mean().clamp(min=1e-30)
