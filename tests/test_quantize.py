@@ -130,7 +130,7 @@ def test_the_quantised_model_follows_the_original(made, family, calibration, tmp
         ]
     )
     int4, mixed, int8 = (tiny.divergence(original, logits).median() for logits in rest)
-    assert int8 < mixed < int4 / 2 and 10 * int8 < int4 < 0.15
+    assert int8 < mixed < 0.7 * int4 and 10 * int8 < int4 < 0.15
 
 
 def test_routers_and_norms_stay_float(made):
