@@ -17,7 +17,7 @@ from moeedge.quant.transform import awq_scale, column_energy, flat_scale, transf
 from moeedge.store.weights import Matrix, Table
 
 # Rows that are rounded at once: on a CPU, few enough to stay near the core.
-_CPU_ROWS, _GPU_ROWS = 512, 16384
+_CPU_ROWS, _GPU_ROWS = 1024, 16384
 # About this many rows stand for a matrix when its error is measured.
 _SAMPLED_ROWS = 64
 

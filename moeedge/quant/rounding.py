@@ -6,7 +6,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.linalg import solve_triangular
 
 from moeedge.quant.transform import diagonal_blocks
 from moeedge.store.weights import GROUP
@@ -14,8 +13,8 @@ from moeedge.store.weights import GROUP
 _SMALLEST_STEP = torch.finfo(torch.float16).tiny
 # The steps to try for a group, as shares of the one that just reaches its largest weight.
 _CLIPS = (1.05, 1.01, 0.98, 0.95, 0.92, 0.89, 0.85, 0.8)
-# Inputs, or a head's outputs, that are rounded at once. Fewer would gain little, in many more operations.
-_STRIDE = 8
+# Inputs, and a head's outputs, that are rounded at once. Fewer would gain little, in many more operations.
+_STRIDE, _HEAD_STRIDE = 16, 8
 
 
 def code_range(bits: int) -> tuple[int, int]:
@@ -72,7 +71,7 @@ class Compensator:
         A query matters only along the directions that keys take, and a key along those of queries.
         """
         heads, width = costs.shape[:2]
-        stride = math.gcd(width, _STRIDE)
+        stride = math.gcd(width, _HEAD_STRIDE)
         feedback = _feedback(torch.linalg.cholesky(costs).mT, stride)
         errors, parts = weights.unflatten(1, (heads, width)).clone(), []
         for start in reversed(range(0, width, stride)):
@@ -116,7 +115,5 @@ def _widest_steps(groups: Tensor, bits: int, axis: int) -> Tensor:
 
 def _feedback(upper: Tensor, size: int) -> Tensor:
     """How each block of inputs should move, given the errors of the blocks after it."""
-    solved: Tensor = solve_triangular(
-        diagonal_blocks(upper, size), upper.unflatten(-2, (-1, size)), upper=True
-    )
-    return solved.flatten(-3, -2)
+    inverses: Tensor = torch.linalg.inv(diagonal_blocks(upper, size))
+    return torch.flatten(inverses @ upper.unflatten(-2, (-1, size)), -3, -2)

@@ -11,7 +11,7 @@ from torch import Tensor
 from moeedge.quant.team import Team
 
 BATCH_TOKENS = 2048
-_STRIP = 256
+_STRIP = 128
 # Over the root of the token count, how much of the inputs to expect in directions that calibration missed.
 _DOUBT = 50.0
 

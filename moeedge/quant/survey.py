@@ -16,7 +16,7 @@ from moeedge.quant.journal import Journal
 from moeedge.quant.probe import LayerProbe, noise_spread, probe_head
 from moeedge.quant.team import Team, Tensors
 
-SURVEY_TOKENS = 6144
+SURVEY_TOKENS = 4096
 _BATCH_TOKENS, _HEAD_TOKENS = 1024, 128
 # A text's first tokens are many times more sensitive than the rest, and far rarer in use than in excerpts.
 _OPENING = 24

@@ -53,8 +53,8 @@ def _expected_errors(scales: Tensor, energy: Tensor, hessian: Tensor) -> Tensor:
     leaves of that noise is given by the pivots of the group's Hessian."""
     groups = _pad_to_groups(scales, 1.0).unflatten(1, (-1, GROUP))
     noise = _pad_to_groups(scales.square() * energy).unflatten(1, (-1, GROUP)).mean(2)
-    blocks = diagonal_blocks(_pad_to_groups(_pad_to_groups(hessian).T), GROUP).double()
-    rotation = (_hadamard(scales.device) / groups[:, :, None, :]).double()
+    blocks = diagonal_blocks(_pad_to_groups(_pad_to_groups(hessian).T), GROUP)
+    rotation = _hadamard(scales.device) / groups[:, :, None, :]
     pivots = torch.linalg.cholesky(_damp(rotation @ blocks @ rotation.mT)).diagonal(dim1=-2, dim2=-1)
     return torch.sum(noise * pivots.square().sum(2), dim=1)
 
