@@ -12,6 +12,7 @@ from moeedge.device.detect import detect_target
 from moeedge.device.target import find_target
 from moeedge.errors import MoeEdgeError, require_torch, say
 from moeedge.model import hub
+from moeedge.model.architecture import read_config, read_spec
 from moeedge.model.text import TEXT_FILES
 from moeedge.quant.settings import Settings
 from moeedge.store.cache import cache_folder, digest, stamps
@@ -29,13 +30,20 @@ def open_stored(model: str) -> Folder | None:
 
 def find_checkpoint(model: str, revision: str | None = None) -> tuple[Path, Origin]:
     require_torch("Reading a Hugging Face checkpoint")
-    if hub.is_hub_name(model):
-        from moeedge.model.checkpoint import read_config, read_spec
+    folder, origin = find_config(model, revision)
+    if origin.revision:
+        read_spec(
+            read_config(folder)
+        )  # A model that cannot be used is refused before its weights are fetched.
+        folder = hub.download(model, [*TEXT_FILES, *_WEIGHT_FILES], origin.revision)
+    return folder, origin
 
-        # A model that cannot be used is refused before its weights are fetched.
+
+def find_config(model: str, revision: str | None = None) -> tuple[Path, Origin]:
+    """A folder that has at least the checkpoint's config.json."""
+    if hub.is_hub_name(model):
         folder = hub.download(model, ["config.json"], revision)
-        read_spec(read_config(folder))
-        return hub.download(model, [*TEXT_FILES, *_WEIGHT_FILES], folder.name), Origin(model, folder.name)
+        return folder, Origin(model, folder.name)
     if stored := open_stored(model):
         raise MoeEdgeError(
             f"{model} is already quantised: it is a {stored.manifest.kind}. Give the original model."

@@ -73,7 +73,7 @@ def test_a_rare_expert_is_cheap_to_read():
     assert best_upgrades(upgrades, 1000, 100) == {f"rare {n}" for n in range(4)}
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.COVERING)
 def test_a_size_limit_is_kept_and_used(made, family):
     folder = Folder(made("quantised", family))
     assert (

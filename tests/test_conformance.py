@@ -32,7 +32,9 @@ class Bench:
     def __init__(self, harness, number, folder):
         self.harness, self.folder, self.random = harness, folder, np.random.default_rng(number)
         kv_heads, sharing, size, experts, active, width, hidden, self.count = SHAPES[number]
-        self.mixer = Attention(kv_heads * sharing, kv_heads, size, 0.3, 900.0, qk_norm=bool(number % 2))
+        self.mixer = Attention(
+            kv_heads * sharing, kv_heads, size, 0.3, 900.0, qk_norm=bool(number % 2), bias=number in (1, 2)
+        )
         self.bank = Bank(experts, width, Router(active, renormalise=number < 2))
         self.spec = Spec(30 + 1500 * number, hidden, 512, 1e-5, True, (Layer(self.mixer, self.bank),))
         shapes = self.spec.layer_weights(0) | self.spec.outer_weights()

@@ -30,7 +30,7 @@ def open_model(quantised, on_gpu):
 
 
 @where
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.COVERING)
 def test_two_prompts_in_a_row_follow_the_reference(made, family, on_gpu):
     model, reference = (
         open_model(made("quantised", family), on_gpu),

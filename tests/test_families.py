@@ -95,3 +95,10 @@ def test_a_config_saved_on_windows_reads_the_same(made, copied):
     config = copied("checkpoint") / "config.json"
     config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b"\n", b"\r\n"))
     assert reference(config.parent).spec == reference(made("checkpoint")).spec
+
+
+def test_a_sliding_layer_is_refused(copied):
+    folder = copied("checkpoint", "qwen2")
+    tiny.edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
+    with pytest.raises(MoeEdgeError, match="layer_types"):
+        reference(folder)

@@ -52,7 +52,7 @@ def expert_errors(quantised, export):
             yield np.linalg.norm(y - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.COVERING)
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 3e-3)])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_every_expert_matches_the_reference(made, family, precision, tolerance, bits):
@@ -61,7 +61,7 @@ def test_every_expert_matches_the_reference(made, family, precision, tolerance, 
     assert max(errors) < tolerance
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.COVERING)
 def test_graphs_are_standard_and_in_tensorrt_s_form(made, family):
     for path in made("fp16", family).rglob("*.onnx"):
         onnx.checker.check_model(path, full_check=True)
@@ -78,7 +78,7 @@ def test_graphs_are_standard_and_in_tensorrt_s_form(made, family):
                 ]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.COVERING)
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_dispatcher_follows_the_reference(made, family, precision):
     ids, model = tiny.tokens(600), moeedge.load(made(precision, family))

@@ -97,7 +97,7 @@ def test_a_matrix_of_any_width_survives_storage(bits, inputs):
     assert np.linalg.norm(back.dequantise() - weight.numpy()) < 0.15 * weight.norm()
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.COVERING)
 def test_without_rounding_the_transforms_change_nothing(made, family):
     checkpoint, ids = Checkpoint(made("checkpoint", family)), tiny.tokens(200)
 
@@ -115,7 +115,7 @@ def test_without_rounding_the_transforms_change_nothing(made, family):
     torch.testing.assert_close(plain.routes, transformed.routes)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.COVERING)
 def test_the_quantised_model_follows_the_original(made, family, calibration, tmp_path):
     ids, default = (
         tiny.tokens(100),

@@ -32,7 +32,7 @@ def stepwise(model, ids, start):
     return np.stack([model.context.next_logits(ids[:end]) for end in range(start + 1, len(ids) + 1)])
 
 
-@pytest.mark.parametrize(("family", "bits"), [*((family, 4) for family in tiny.FAMILIES), ("granitemoe", 8)])
+@pytest.mark.parametrize(("family", "bits"), [*((family, 4) for family in tiny.COVERING), ("granitemoe", 8)])
 def test_prompts_and_decoding_follow_the_reference(on_gpu, made, family, bits):
     ids, model = tiny.tokens(300), on_gpu(family, bits)
     expected = moeedge.load(made("quantised", family, bits), "reference").logits(ids)

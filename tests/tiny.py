@@ -39,16 +39,19 @@ _COMMON = {
     "bos_token_id": 0,
     "eos_token_id": 0,
 }
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 0.3,
+    "tie_word_embeddings": True,
+}
 FAMILIES = {
     "granitemoe": {
         "intermediate_size": 40,
         "num_local_experts": 6,
         "num_experts_per_tok": 3,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "attention_multiplier": 0.2,
-        "logits_scaling": 0.3,
-        "tie_word_embeddings": True,
+        **_GRANITE,
     },
     "qwen3_moe": {
         "num_hidden_layers": 3,
@@ -62,8 +65,13 @@ FAMILIES = {
         "tie_word_embeddings": False,
     },
     "llama": {"intermediate_size": 136, "tie_word_embeddings": False},
+    "qwen2": {"intermediate_size": 136, "tie_word_embeddings": False},
+    "qwen3": {"intermediate_size": 136, "head_dim": 34, "tie_word_embeddings": True},
+    "granite": {"intermediate_size": 136, **_GRANITE},
 }
-HALF_INT8 = {"granitemoe": 290_000, "qwen3_moe": 500_000, "llama": 225_000}
+# Between them, these use every operation.
+COVERING = ["granitemoe", "qwen3_moe", "qwen2"]
+HALF_INT8 = {"granitemoe": 290_000, "qwen3_moe": 500_000, "llama": 225_000, "qwen2": 230_000}
 
 
 def make_model(family, **changes):
@@ -74,6 +82,8 @@ def make_model(family, **changes):
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.uniform_(0.5, 1.5)
+        elif "bias" in name:
+            weight.normal_()
         else:
             weight.normal_(0, (0.05 if "embed" in name else weight.shape[-1] ** -0.5))
     return model

@@ -3,43 +3,20 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
 from moeedge.errors import MoeEdgeError
-from moeedge.model.config import Config
+from moeedge.model.architecture import read_config, read_spec
 from moeedge.model.families import find_family
 from moeedge.model.families._common import HEAD_TENSOR, OUTER_SOURCES, Part
-from moeedge.model.files import read_json
 from moeedge.model.shards import Shards
-from moeedge.model.spec import EMBEDDING, Spec, Weight
+from moeedge.model.spec import EMBEDDING, Weight
 
 # Old checkpoints saved the rotary frequencies, which follow from the config.
 _DERIVED = ".rotary_emb.inv_freq"
-
-
-def read_config(folder: Path) -> Config:
-    path = folder / "config.json"
-    config = Config(read_json(path, dict[str, Any]), str(path))
-    if method := config.get("quantization_config", dict[str, Any], None):
-        raise MoeEdgeError(
-            f"{folder} is already quantised ({method.get('quant_method', 'see quantization_config')}). "
-            "Use the original BF16, FP16 or FP32 model."
-        )
-    return config
-
-
-def read_spec(config: Config) -> Spec:
-    try:
-        spec = find_family(config).read_spec(config)
-        msgspec.convert(msgspec.to_builtins(spec), Spec)  # The limits apply only on conversion.
-    except ValueError as error:
-        raise MoeEdgeError(f"config.json is not supported: {error}. Check it against the original.") from None
-    config.refuse_unread()
-    return spec
 
 
 class Checkpoint:

@@ -24,7 +24,7 @@ class Operations(Protocol[Rows, Routing]):
         """Each matrix times the normalised `x`."""
 
     def attend(self, query: Rows, key: Rows, value: Rows, mixer: Attention, names: LayerNames) -> Rows:
-        """Causal attention with rotary positions, over the cache and these tokens."""
+        """Causal attention over the cache and these tokens, after any biases, norms and rotary positions."""
 
     def add_linear(self, residual: Rows, x: Rows, matrix: str) -> Rows:
         """The residual plus the matrix times `x`."""

@@ -31,13 +31,14 @@ class Frozen(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class Attention(Frozen, frozen=True, tag="attention"):
+class Attention(Frozen, frozen=True, tag="attention", omit_defaults=True):
     heads: Count
     kv_heads: Count
     head_dim: Count
     scale: Positive
     rope_theta: Positive
     qk_norm: bool = False
+    bias: bool = False  # On queries, keys and values.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -86,6 +87,9 @@ class LayerNames:
         self.mixer_norm, self.bank_norm = f"{prefix}.mixer_norm", f"{prefix}.bank_norm"
         self.query, self.key, self.value = f"{prefix}.query", f"{prefix}.key", f"{prefix}.value"
         self.query_norm, self.key_norm = f"{prefix}.query_norm", f"{prefix}.key_norm"
+        self.query_bias, self.key_bias = f"{prefix}.query_bias", f"{prefix}.key_bias"
+        self.value_bias = f"{prefix}.value_bias"
+        self.biases = self.query_bias, self.key_bias, self.value_bias
         self.output, self.router = f"{prefix}.output", f"{prefix}.router"
 
     def gate_up(self, expert: int) -> str:
@@ -140,6 +144,9 @@ class Spec(Frozen, frozen=True):
         }
         if mixer.qk_norm:
             weights[names.query_norm] = weights[names.key_norm] = Weight("float", (mixer.head_dim,))
+        if mixer.bias:
+            for name, width in zip(names.biases, (queries, keys, keys), strict=True):
+                weights[name] = Weight("float", (width,))
         if bank.router:
             weights[names.router] = Weight("float", (bank.experts, self.hidden))
         share = bank.active / bank.experts

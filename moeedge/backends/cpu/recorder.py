@@ -103,6 +103,10 @@ class Recorder:
             query_gains=self._weights[names.query_norm] if mixer.qk_norm else 0,
             key_gains=self._weights[names.key_norm] if mixer.qk_norm else 0,
             eps=self._eps(mixer.qk_norm),
+            biased=mixer.bias,
+            query_biases=self._weights[names.query_bias] if mixer.bias else 0,
+            key_biases=self._weights[names.key_bias] if mixer.bias else 0,
+            value_biases=self._weights[names.value_bias] if mixer.bias else 0,
         )
         if layer_of(names.prefix) == len(self._spec.layers) - 1:
             self._batch = self.wanted_rows  # Nothing reads the other tokens again.

@@ -61,6 +61,7 @@ class Recorder:
             space.weight(name, "float32") if mixer.qk_norm else angles
             for name in (names.query_norm, names.key_norm)
         ]
+        biases = [space.weight(name, "float32") if mixer.bias else angles for name in names.biases]
         self._tape.launch(
             "remember",
             [PerTokens(), mixer.heads],
@@ -69,6 +70,10 @@ class Recorder:
             angles=angles,
             query_gains=gains[0],
             key_gains=gains[1],
+            query_biases=biases[0],
+            key_biases=biases[1],
+            value_biases=biases[2],
+            BIAS=mixer.bias,
             EPS=self._tape.eps if mixer.qk_norm else 0.0,
             **shared,
         )

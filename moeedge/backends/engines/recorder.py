@@ -40,6 +40,9 @@ class Recorder:
         """The cache is only read. Tokens attend to it and to each other apart, so it is never joined."""
         graph, op, size, kv_heads = self._trunk, self._trunk.op, mixer.head_dim, mixer.kv_heads
         width, sharing = mixer.heads * size, mixer.sharing
+        if mixer.bias:
+            biases = (dequantise(self._read(name)) for name in names.biases)
+            query, key, value = (op("Add", x, b) for x, b in zip((query, key, value), biases, strict=True))
         query, key, value = (
             op("Reshape", x, [0, heads, size])
             for x, heads in ((query, mixer.heads), (key, kv_heads), (value, kv_heads))

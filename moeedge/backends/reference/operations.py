@@ -61,6 +61,10 @@ class Reference:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, mixer: Attention, names: LayerNames
     ) -> Tensor:
+        if mixer.bias:
+            query, key, value = (
+                x + self.read(b) for x, b in zip((query, key, value), names.biases, strict=True)
+            )
         query, key, value = (x.unflatten(1, (-1, mixer.head_dim)) for x in (query, key, value))
         if mixer.qk_norm:
             query, key = self.normalise(query, names.query_norm), self.normalise(key, names.key_norm)

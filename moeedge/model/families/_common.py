@@ -54,8 +54,10 @@ OUTER_SOURCES = {
 }
 
 
-def read_attention(config: Config, *, scale: float | None = None, qk_norm: bool = False) -> Attention:
-    config.expect("attention_bias", False)
+def read_attention(
+    config: Config, *, scale: float | None = None, qk_norm: bool = False, bias: bool = False
+) -> Attention:
+    config.expect("attention_bias", bias)
     heads = config.get("num_attention_heads", Count)
     head_dim = config.get("head_dim", Count, max(1, config.get("hidden_size", Width) // heads))
     theta = config.get("rope_theta", Positive, 10_000.0)
@@ -68,7 +70,20 @@ def read_attention(config: Config, *, scale: float | None = None, qk_norm: bool 
         rope.refuse_unread()
     config.expect("partial_rotary_factor", 1.0)
     kv_heads = config.get("num_key_value_heads", Count, heads)
-    return Attention(heads, kv_heads, head_dim, scale or head_dim**-0.5, theta, qk_norm)
+    return Attention(heads, kv_heads, head_dim, scale or head_dim**-0.5, theta, qk_norm, bias)
+
+
+def expect_full_attention(config: Config) -> None:
+    config.expect("use_sliding_window", False)
+    config.ignore("sliding_window", "max_window_layers")  # They apply only with the switch above.
+    if set(config.get("layer_types", list[str], [])) - {"full_attention"}:
+        config.refuse("layer_types", "moeedge implements only 'full_attention'")
+
+
+def read_dense(config: Config, mixer: Attention, **scales: float) -> Spec:
+    config.expect("mlp_bias", False)
+    bank = Bank(1, config.get("intermediate_size", Width))
+    return assemble(config, mixer, lambda _: bank, **scales)
 
 
 def assemble(
@@ -101,6 +116,9 @@ def trunk_sources(index: int, residual_scale: float = 1.0) -> dict[str, Source]:
         names.query: whole(f"{layer}.self_attn.q_proj.weight"),
         names.key: whole(f"{layer}.self_attn.k_proj.weight"),
         names.value: whole(f"{layer}.self_attn.v_proj.weight"),
+        names.query_bias: whole(f"{layer}.self_attn.q_proj.bias"),
+        names.key_bias: whole(f"{layer}.self_attn.k_proj.bias"),
+        names.value_bias: whole(f"{layer}.self_attn.v_proj.bias"),
         names.query_norm: whole(f"{layer}.self_attn.q_norm.weight"),
         names.key_norm: whole(f"{layer}.self_attn.k_norm.weight"),
         names.output: whole(f"{layer}.self_attn.o_proj.weight", multiplier=residual_scale),
@@ -108,11 +126,20 @@ def trunk_sources(index: int, residual_scale: float = 1.0) -> dict[str, Source]:
     }
 
 
-def mlp_sources(names: LayerNames, expert: int, module: str) -> dict[str, Source]:
+def mlp_sources(
+    names: LayerNames, expert: int, module: str, residual_scale: float = 1.0
+) -> dict[str, Source]:
     return {
         names.gate_up(expert): whole(f"{module}.gate_proj.weight", f"{module}.up_proj.weight"),
-        names.down(expert): whole(f"{module}.down_proj.weight"),
+        names.down(expert): whole(f"{module}.down_proj.weight", multiplier=residual_scale),
     }
+
+
+def dense_sources(
+    config: Config, spec: Spec, index: int, stored: Container[str], residual_scale: float = 1.0
+) -> dict[str, Source]:
+    mlp = mlp_sources(LayerNames(index), 0, f"model.layers.{index}.mlp", residual_scale)
+    return trunk_sources(index, residual_scale) | mlp
 
 
 def fused_sources(

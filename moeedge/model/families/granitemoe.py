@@ -3,29 +3,22 @@
 from collections.abc import Container
 
 from moeedge.model.config import Config
+from moeedge.model.families import granite
 from moeedge.model.families._common import (
     Source,
     assemble,
     fused_sources,
-    read_attention,
     trunk_sources,
     whole,
 )
-from moeedge.model.spec import Bank, Count, LayerNames, Positive, Router, Spec, Width
+from moeedge.model.spec import Bank, Count, LayerNames, Router, Spec, Width
 
 
 def read_spec(config: Config) -> Spec:
-    config.ignore("residual_multiplier")  # Folded into the weights, below.
     # Granite takes the softmax after the top-k, which equals renormalising.
     router = Router(config.get("num_experts_per_tok", Count), renormalise=True)
     bank = Bank(config.get("num_local_experts", Count), config.get("intermediate_size", Width), router)
-    return assemble(
-        config,
-        read_attention(config, scale=config.get("attention_multiplier", Positive, 1.0)),
-        lambda _: bank,
-        embedding_scale=config.get("embedding_multiplier", Positive, 1.0),
-        logit_scale=1 / config.get("logits_scaling", Positive, 1.0),
-    )
+    return assemble(config, granite.read_mixer(config), lambda _: bank, **granite.read_multipliers(config))
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> dict[str, Source]:
@@ -34,7 +27,7 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
         router, gate_up, down = "router.weight", "experts.gate_up_proj", "experts.down_proj"
     else:
         router, gate_up, down = "router.layer.weight", "input_linear.weight", "output_linear.weight"
-    residual_scale = config.get("residual_multiplier", Positive, 1.0)
+    residual_scale = granite.residual_scale(config)
     return (
         trunk_sources(index, residual_scale)
         | {names.router: whole(f"{moe}.{router}")}

@@ -6,8 +6,9 @@ from moeedge.model.config import Config
 from moeedge.model.families._common import (
     Source,
     assemble,
+    dense_sources,
+    expect_full_attention,
     expert_sources,
-    mlp_sources,
     read_attention,
     trunk_sources,
     whole,
@@ -16,8 +17,7 @@ from moeedge.model.spec import Bank, Count, LayerNames, Router, Spec, Width
 
 
 def read_spec(config: Config) -> Spec:
-    config.expect("use_sliding_window", False)
-    config.ignore("sliding_window", "max_window_layers")  # They apply only with the switch above.
+    expect_full_attention(config)
     config.expect("shared_expert_intermediate_size", 0)
     experts = config.get("num_local_experts", Count, None) or config.get("num_experts", Count)
     config.expect("num_experts", experts)
@@ -37,6 +37,6 @@ def read_spec(config: Config) -> Spec:
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> dict[str, Source]:
     names, bank, mlp = LayerNames(index), spec.layers[index].bank, f"model.layers.{index}.mlp"
     if bank.router is None:
-        return trunk_sources(index) | mlp_sources(names, 0, mlp)
+        return dense_sources(config, spec, index, stored)
     router = {names.router: whole(f"{mlp}.gate.weight")}
     return trunk_sources(index) | router | expert_sources(names, bank, f"{mlp}.experts", stored)

@@ -73,20 +73,23 @@ class Remember(Kernel):
     query_gains = pointer(F32)
     key_gains = pointer(F32)
     eps = real()  # 0 if heads are not normalised.
+    biased = integer()
+    query_biases = pointer(F32)
+    key_biases = pointer(F32)
+    value_biases = pointer(F32)
 
     def tasks(self, isa: Isa) -> Index:
         return self.heads.kv_heads
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         heads, size = self.heads, self.heads.head_dim
-        # While decoding, each of these is a wait for memory or for another core, so they wait together.
-        (self.queries.data + task * heads.sharing * size).prefetch(heads.sharing * size)
-        for rows in (self.keys, self.values):
-            (rows.data + task * size).prefetch(size)
-        heads.keys(task, self.batch.position).prefetch(size * HALF_PANEL)
         for token in loop(self.batch.count):
             position = self.batch.position + token
             angles = self.angles + position * size
+            with when(self.biased > 0):
+                _add(isa, self.queries.row(token), self.query_biases, task, heads.sharing * size)
+                _add(isa, self.keys.row(token), self.key_biases, task, size)
+                _add(isa, self.values.row(token), self.value_biases, task, size)
             for head in loop((task + 1) * heads.sharing, start=task * heads.sharing):
                 self._turn(isa, self.queries.row(token) + head * size, self.query_gains, angles)
             key, value = self.keys.row(token) + task * size, self.values.row(token) + task * size
@@ -109,6 +112,12 @@ class Remember(Kernel):
             first, second = head.load(at, lanes), head.load(at + half, lanes)
             cos, sin = angles.load(at, lanes), angles.load(at + half, lanes)
             head[at], head[at + half] = first * cos - second * sin, fma(second, cos, first * sin)
+
+
+def _add(isa: Isa, row: Pointer, biases: Pointer, part: Value, size: Value) -> None:
+    row, biases = row + part * size, biases + part * size
+    for at, lanes in spans(size, isa.lanes):
+        row[at] = row.load(at, lanes) + biases.load(at, lanes)
 
 
 class Attend(Kernel):
@@ -137,7 +146,6 @@ class Attend(Kernel):
         def place(rows: Rows, row: Value) -> Pointer:
             return rows.row(token(row)) + (head * heads.sharing + (first + row) % heads.sharing) * size
 
-        heads.keys(head, constant(0)).prefetch(AHEAD)
         for row in loop(count):
             query, scale = place(self.queries, row), self.scale
             for at, lanes in spans(size, isa.lanes):

@@ -80,8 +80,6 @@ class Prepare(Kernel):
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         matrix = self.matrices.at(self.plan.tile_matrices[task])
         factors, groups, inputs = matrix.factors, matrix.groups, self.inputs
-        self.source.row(self.plan.slot_tokens[task * isa.tile]).prefetch(groups * GROUP)
-        factors.prefetch(groups * GROUP)
         for slot in loop(self.plan.tile_counts[task]):
             token = self.plan.slot_tokens[task * isa.tile + slot]
             row, scale = self.source.row(token), Variable(constant(1, F32))

@@ -22,6 +22,9 @@ def remember(
     angles: tl.tensor,
     query_gains: tl.tensor,
     key_gains: tl.tensor,
+    query_biases: tl.tensor,
+    key_biases: tl.tensor,
+    value_biases: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     STRIDE: tl.constexpr,
@@ -29,20 +32,25 @@ def remember(
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
+    BIAS: tl.constexpr,
 ) -> None:
     """Normalises and turns one query head in place. The first of each group also fills the cache."""
     token, head, at = tl.program_id(0), tl.program_id(1), tl.arange(0, SPAN)
     position = tl.load(state + POSITION) + token
     angles += position * SIZE
     query = queries + token * STRIDE + head * SIZE
-    turned = _turn(query, query_gains, angles, SIZE, SPAN, EPS)
+    turned = _turn(query, query_biases + head * SIZE, query_gains, angles, SIZE, SPAN, EPS, BIAS)
     tl.debug_barrier()  # Every channel is read by two threads before one overwrites it.
     tl.store(query + at, turned, at < SIZE)
     if head % SHARING == 0:
-        source = token * STRIDE + head // SHARING * SIZE
+        start, row = head // SHARING * SIZE, token * STRIDE
+        key = _turn(keys + row + start, key_biases + start, key_gains, angles, SIZE, SPAN, EPS, BIAS)
+        value = tl.load(values + row + start + at, at < SIZE, 0.0)
+        if BIAS:
+            value += tl.load(value_biases + start + at, at < SIZE, 0.0)
         cached = _cached(state, head // SHARING, SIZE) + position * SIZE + at
-        tl.store(key_cache + cached, _turn(keys + source, key_gains, angles, SIZE, SPAN, EPS), at < SIZE)
-        tl.store(value_cache + cached, tl.load(values + source + at, at < SIZE, 0.0), at < SIZE)
+        tl.store(key_cache + cached, key, at < SIZE)
+        tl.store(value_cache + cached, value, at < SIZE)
 
 
 @triton.jit
@@ -54,15 +62,19 @@ def _cached(state: tl.tensor, head: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _turn(
     head: tl.tensor,
+    biases: tl.tensor,
     gains: tl.tensor,
     angles: tl.tensor,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
+    BIAS: tl.constexpr,
 ) -> tl.tensor:
     at = tl.arange(0, SPAN)
     inside, partner, pair = at < SIZE, (at + SIZE // 2) % SIZE, at % (SIZE // 2)
     x, other = tl.load(head + at, inside, 0.0), tl.load(head + partner)
+    if BIAS:
+        x, other = x + tl.load(biases + at, inside, 0.0), other + tl.load(biases + partner)
     if EPS > 0:
         scale = inverse_rms(tl.sum(x * x), SIZE, EPS)
         x, other = x * scale * tl.load(gains + at, inside, 0.0), other * scale * tl.load(gains + partner)
