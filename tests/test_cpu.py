@@ -17,6 +17,7 @@ from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import Avx512Vnni, Isa
 from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.backends.packing import PAGE_BYTES
+from moeedge.device import cores
 from moeedge.model.spec import LayerNames
 from moeedge.runtime.context import Context
 from moeedge.store.folder import Folder
@@ -27,7 +28,7 @@ def on_cpu(bundle, isa=None, threads=2):
 
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.COVERING)
 @pytest.mark.parametrize("bits", [4, 8])
 def test_logits_and_routes_follow_the_reference(made, isa, family, bits):
     ids = tiny.tokens(600)  # More than one chunk, and more than two pages of the cache.
@@ -42,7 +43,7 @@ def test_logits_and_routes_follow_the_reference(made, isa, family, bits):
 
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.COVERING)
 def test_a_token_s_logits_depend_on_neither_batch_nor_threads(made, isa, family):
     ids, bundle = tiny.tokens(530), made("bundle", family)
     together = on_cpu(bundle, isa, threads=1).score(ids)[0]
@@ -129,3 +130,27 @@ def test_threads_end_with_the_model(made):
     del model
     gc.collect()
     assert threading.active_count() == before
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "threads"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 6),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/a/b", {"a/cpu.max": "350000 100000", "a/b/cpu.max": "max 100000"}, 3),
+        (
+            "3:memory:/x\n2:cpu,cpuacct:/x",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "200000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            2,
+        ),
+    ],
+)
+def test_threads_respect_affinity_and_container_limits(tmp_path, monkeypatch, membership, files, threads):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(6)))
+    assert cores.default_threads() == threads

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from moeedge.model.spec import Spec
@@ -53,12 +51,6 @@ class Drawing(Protocol):
 
     def read_and_draw(self, tokens: Sequence[int], position: int, draw: Draw) -> int | None:
         """Reads the tokens, and gives the next one, or None if a logit is not finite."""
-
-
-def default_threads() -> int:
-    """One for each core that this process may use. A second on the same core only gets in the way."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
 
 
 def describe_threads(count: int) -> str:

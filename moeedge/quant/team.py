@@ -20,6 +20,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
+from moeedge.device.cores import default_threads
 from moeedge.errors import Interrupted, MoeEdgeError
 
 Item = TypeVar("Item")
@@ -92,7 +93,9 @@ def gather_team(device_name: str | None, *, ranks: bool = False) -> Iterator[Tea
         torch.set_num_threads(1)
         stack.callback(torch.set_num_threads, threads)
         if device.type == "cpu":
-            pool = ThreadPoolExecutor(min(threads, _MOST_THREADS), "quantiser", torch.set_num_threads, (1,))
+            pool = ThreadPoolExecutor(
+                min(threads, default_threads(), _MOST_THREADS), "quantiser", torch.set_num_threads, (1,)
+            )
             stack.callback(pool.shutdown, cancel_futures=True)
         else:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import default_threads, describe_threads
+from moeedge.backends import describe_threads
 from moeedge.backends.cpu.compiler import load_kernels
 from moeedge.backends.cpu.isa import Isa, choose_isa
 from moeedge.backends.cpu.kernels.attention import scratch_floats
@@ -15,6 +15,7 @@ from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.backends.cpu.recorder import CHUNK, HEAD_CHUNK, Recorder
 from moeedge.backends.cpu.threads import Threads
 from moeedge.backends.cpu.weights import Weights
+from moeedge.device.cores import default_threads
 from moeedge.model.decoder import run_body
 from moeedge.model.rope import rope_table
 from moeedge.store.folder import Folder

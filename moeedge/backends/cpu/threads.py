@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -34,6 +35,7 @@ class Threads:
             runs=counters[1:],
             scratch=scratch,
             scratch_stride=scratch.shape[1],
+            yield_core=_yield_address(),
         )
         self._team = team.ctypes.data
         self._lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library.address("lead"))
@@ -79,6 +81,13 @@ class _Helper(threading.Thread):
             if self.dismissed:
                 return
             self._assist(*self._arguments)
+
+
+def _yield_address() -> int:
+    function = (
+        ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    )
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _dismiss(helpers: list[_Helper]) -> None:

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
 
-from moeedge.backends import default_threads, describe_threads
+from moeedge.backends import describe_threads
 from moeedge.backends.engines.dispatcher import Launch
 from moeedge.backends.engines.index import Index, checked_path
 from moeedge.device import detect
+from moeedge.device.cores import default_threads
 from moeedge.device.cuda import Cuda
 from moeedge.device.memory import HostMemory, Memory, Tensor
 from moeedge.errors import MoeEdgeError, import_extra, install_line, say

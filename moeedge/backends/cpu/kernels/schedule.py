@@ -37,6 +37,9 @@ SPACING = 16
 # Steps whose arguments are prefetched. A program ends with this many blank ones.
 STEPS_AHEAD = 3
 
+# Some microseconds: longer than most waits when every thread has a core.
+_POLLS_BEFORE_YIELD = 256
+
 
 class Step(Record):
     count_tasks = integer()  # The addresses of a kernel's two functions.
@@ -57,6 +60,7 @@ class Team(Record):
     runs = pointer(I64)
     scratch = pointer(F32)
     scratch_stride = integer()
+    yield_core = integer()  # The address of the system's function for that.
 
 
 def lead(isa: Isa, team: Team, program: Program) -> None:
@@ -69,8 +73,10 @@ def lead(isa: Isa, team: Team, program: Program) -> None:
         with when(tasks > 1):
             _deal(team, step, tasks)
             _work(team, leader)
+            polls = Variable(0)
             with as_long_as(lambda: _load(team.unfinished) > 0):
-                isa.pause()
+                polls.value += 1
+                _wait(isa, team, polls.value)
 
 
 def assist(isa: Isa, team: Team, thread: Value, patience: Value) -> None:
@@ -78,7 +84,14 @@ def assist(isa: Isa, team: Team, thread: Value, patience: Value) -> None:
     idle = Variable(0)
     with as_long_as(lambda: idle.value < patience):
         idle.value = select(_work(team, thread) > 0, 0, idle.value + 1)
-        isa.pause()
+        _wait(isa, team, idle.value)
+
+
+def _wait(isa: Isa, team: Team, polls: Value) -> None:
+    """With more threads than free cores, the thread that holds up the rest may be waiting for this core."""
+    isa.pause()
+    with when((polls % _POLLS_BEFORE_YIELD).equals(_POLLS_BEFORE_YIELD - 1)):
+        _call(team.yield_core, VOID)
 
 
 def _deal(team: Team, step: Step, tasks: Value) -> None:
