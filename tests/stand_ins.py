@@ -2,7 +2,7 @@
 
 import pytest
 
-from moeedge.backends.cpu.isa import FASTEST_FIRST, Avx512Vnni, Isa, runs_here
+from moeedge.backends.cpu.isa import FASTEST_FIRST, Avx512Vnni, Isa, NeonDot, runs_here
 
 
 class EmulatedVnni(Isa):
@@ -21,7 +21,8 @@ class EmulatedVnni(Isa):
         return [total + products(plane) for total, plane in zip(sums, planes, strict=True)]
 
 
-ISAS = [*FASTEST_FIRST, EmulatedVnni()]
+# On an Arm processor, only its own.
+ISAS = [NeonDot()] if runs_here(NeonDot()) else [*FASTEST_FIRST[:2], Isa(), EmulatedVnni()]
 
 
 def runnable(isa):

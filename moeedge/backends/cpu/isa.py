@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Sequence
 from functools import cache
@@ -41,6 +42,7 @@ class Isa:
     lanes = 4  # Of 32 bits, in one register.
     tile_sizes: tuple[int, ...] = (1, 2, 4)  # Tokens whose sums stay in registers at once.
     wide_sums = False
+    signed_planes = False  # Whether `dot` takes its planes as signed bytes.
 
     @property
     def tile(self) -> int:
@@ -77,14 +79,22 @@ class Isa:
         """Tells the processor that this thread is only waiting."""
 
 
-def _pin(value: Value) -> Value:
-    """An empty asm, which keeps x86 instructions in the order written. Left alone, LLVM regroups a chain
+def _pin(value: Value, registers: str = "x") -> Value:
+    """An empty asm, which keeps instructions in the order written. Left alone, LLVM regroups a chain
     of additions and runs out of registers; and two products before their two additions run faster."""
     signature = ir.FunctionType(value.ir.type, [value.ir.type])
-    return Value(builder().asm(signature, "", "=x,0", [value.ir], side_effect=True))
+    return Value(builder().asm(signature, "", f"={registers},0", [value.ir], side_effect=True))
 
 
-class Avx2(Isa):
+class _NativeHalves(Isa):
+    def from_half(self, halves: Value) -> Value:
+        return halves.view(F16).to(F32)
+
+    def to_half(self, floats: Value) -> Value:
+        return floats.to(F16).view(I16)
+
+
+class Avx2(_NativeHalves):
     name = "avx2"
     features: tuple[str, ...] = ("avx2", "fma", "f16c")
     lanes = 8
@@ -100,12 +110,6 @@ class Avx2(Isa):
     def total(self, sums: Value) -> Value:
         ones = constant(1, I16, 16)
         return Value(intrinsic("llvm.x86.avx2.pmadd.wd", vector(I32, 8), sums.view(I16).ir, ones.ir))
-
-    def from_half(self, halves: Value) -> Value:
-        return halves.view(F16).to(F32)
-
-    def to_half(self, floats: Value) -> Value:
-        return floats.to(F16).view(I16)
 
     def pause(self) -> None:
         intrinsic("llvm.x86.sse2.pause", VOID)
@@ -127,13 +131,43 @@ class Avx512Vnni(Avx2):
         return sums
 
 
-FASTEST_FIRST: tuple[Isa, ...] = (Avx512Vnni(), Avx2(), Isa())
+class NeonDot(_NativeHalves):
+    """Armv8.2 with `sdot`, such as Orin's Cortex-A78AE."""
+
+    name = "neon-dot"
+    features = ("neon", "dotprod", "lse")
+    tile_sizes = (1, 2, 4, 6)
+    wide_sums = signed_planes = True
+
+    def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
+        name, result = "llvm.aarch64.neon.sdot.v4i32.v16i8", vector(I32, 4)
+        return [
+            _pin(Value(intrinsic(name, result, total.ir, plane.view(I8).ir, inputs.view(I8).ir)), "w")
+            for total, plane in zip(sums, planes, strict=True)
+        ]
+
+    def pause(self) -> None:
+        # A core with one thread ignores the `yield` hint, and this does take a moment.
+        intrinsic("llvm.aarch64.isb", VOID, constant(15, I32).ir)
+
+
+FASTEST_FIRST: tuple[Isa, ...] = (Avx512Vnni(), Avx2(), NeonDot(), Isa())
 
 
 @cache
 def runs_here(isa: Isa) -> bool:
-    host = llvm.get_host_cpu_features()
+    host = (
+        _arm_features()
+        if llvm.get_process_triple().startswith("aarch64-unknown-linux")
+        else llvm.get_host_cpu_features()
+    )
     return all(host.get(feature) for feature in isa.features)
+
+
+def _arm_features() -> dict[str, bool]:
+    """From AT_HWCAP, as LLVM does not look for the dot product."""
+    capabilities = ctypes.CDLL(None).getauxval(16)
+    return {name: bool(capabilities >> bit & 1) for name, bit in [("neon", 1), ("lse", 8), ("dotprod", 20)]}
 
 
 def choose_isa() -> Isa:

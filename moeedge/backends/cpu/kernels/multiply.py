@@ -20,6 +20,7 @@ from moeedge.backends.cpu.kernels.maths import zeros
 from moeedge.backends.cpu.layout import PANEL, STEPS, STREAMS, stream_bytes
 
 MAX_ROWS = 256  # In one call, and the stride of its products.
+_SIGNS = 0x80808080 - (1 << 32)
 
 
 @subroutine
@@ -86,7 +87,9 @@ class _Block:
     def _sums(self, rows: list[Value]) -> list[list[list[Value]]]:
         """[register of rows][slot][plane]"""
         isa, step_bytes = self._isa, PANEL * self._bits // 2
-        words = [self._inputs.start_word(slot)[0] * (16 if self._whole_bytes else 1) for slot in self._slots]
+        # A start word makes up for codes that are 8 too high. Whole bytes are 128 too high, unless signed.
+        excess = 1 if not self._whole_bytes else 0 if isa.signed_planes else 16
+        words = [self._inputs.start_word(slot)[0] * excess for slot in self._slots]
         sums = [[[word.splat(isa.lanes)] * 2 for word in words] for _ in rows]
         for step in range(STEPS):
             codes = self._codes[step % STREAMS] + step // STREAMS * step_bytes
@@ -101,7 +104,8 @@ class _Block:
     def _planes(self, codes: Pointer) -> tuple[Value, Value]:
         packed = codes.load(0, self._isa.lanes)
         if self._whole_bytes:
-            return packed, codes.load(PANEL // 2, self._isa.lanes)
+            planes = packed, codes.load(PANEL // 2, self._isa.lanes)
+            return (planes[0] ^ _SIGNS, planes[1] ^ _SIGNS) if self._isa.signed_planes else planes
         return packed & 0x0F0F0F0F, packed >> 4 & 0x0F0F0F0F
 
     def _scale(self, sums: list[list[Value]], plane: int, products: Pointer, scales: Pointer) -> None:
