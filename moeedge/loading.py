@@ -65,14 +65,14 @@ def _open(bundle: Folder, backend: str, threads: int | None, context: int | None
     if backend == "cpu":
         from moeedge.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(bundle, context=_context(longest, context), threads=threads)
+        return CpuBackend(bundle, context=choose_context(longest, context), threads=threads)
     if backend == "cuda":
         from moeedge.backends.cuda.driver import on_cuda
 
-        return on_cuda(bundle, _context(longest, context), eager=eager)
+        return on_cuda(bundle, choose_context(longest, context), eager=eager)
     from moeedge.backends.engines.loading import on_onnxruntime, on_tensorrt
 
-    context = _context(min(longest, MAX_CAPACITY), context)
+    context = choose_context(min(longest, MAX_CAPACITY), context)
     return (
         on_tensorrt(bundle, context, eager=eager)
         if backend == "tensorrt"
@@ -95,12 +95,12 @@ def _load_reference(model: str, threads: int | None, context: int | None) -> Mod
         spec, read, tokenizer = checkpoint.spec, checkpoint.read, read_tokenizer(checkpoint.folder)
         text = read_text_settings(checkpoint.folder, tokenizer)
     backend = ReferenceBackend(
-        spec, read, quantised=quantised, context=_context(spec.max_positions, context), threads=threads
+        spec, read, quantised=quantised, context=choose_context(spec.max_positions, context), threads=threads
     )
     return Model(backend, tokenizer, text)
 
 
-def _context(longest: int, asked: int | None) -> int:
+def choose_context(longest: int, asked: int | None) -> int:
     if asked is None:
         return min(longest, DEFAULT_CONTEXT)
     check_range("context", asked, Integral, 2, longest)

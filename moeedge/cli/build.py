@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from moeedge.cli.plan import verdict
 from moeedge.cli.shared import default_output, report
 from moeedge.runtime.settings import BUNDLE_BACKENDS
 
@@ -27,6 +28,8 @@ def main(arguments: Namespace) -> None:
     from moeedge.device.detect import detect_target
     from moeedge.device.target import find_target
     from moeedge.errors import say
+    from moeedge.loading import choose_context
+    from moeedge.measure.plan import Planner
 
     target = arguments.target and find_target(arguments.target)
     source, out = stages.open_stored(arguments.model), arguments.output
@@ -40,6 +43,9 @@ def main(arguments: Namespace) -> None:
     source = source or stages.as_quantised(arguments.model)
     backends = [arguments.backend] if arguments.backend else bundling.default_backends(source, target)
     out = out or default_output(arguments.model, Path(target.name).name)
+    fit = Planner(source.manifest, choose_context(source.manifest.spec.max_positions, None)).fit(target)
+    if fit.remedy:
+        say(f"This model may not fit. {verdict(fit)}")
     bundle = bundling.build(source, out, target, backends)
 
     engines = [entry.size for name, entry in bundle.manifest.files.items() if name.endswith(".engine")]

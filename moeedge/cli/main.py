@@ -8,10 +8,11 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from moeedge.cli import build, doctor, evaluate, export, quantize, report, run
+from moeedge.cli import build, doctor, evaluate, export, plan, quantize, report, run
 from moeedge.errors import MoeEdgeError, say
 
 _COMMANDS = {
+    "plan": plan,
     "quantize": quantize,
     "export": export,
     "build": build,

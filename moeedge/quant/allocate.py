@@ -15,13 +15,11 @@ from moeedge.model.spec import LayerNames, Spec
 from moeedge.quant.settings import Settings
 from moeedge.quant.survey import LayerSurvey
 from moeedge.store.manifest import Manifest
-from moeedge.store.sizes import model_size, stored_size
+from moeedge.store.sizes import DEFAULT_SPARE, model_size, stored_size
 from moeedge.store.weights import DRAFT_HEAD
 
 # A few experts write the huge activations that attention sinks rest on, and INT4 ruins them.
 _SUPER_PEAK_RATIO = 20
-# With no limit given, how far INT8 may raise the size, and the bytes that a token reads.
-_SPARE = 0.03
 
 
 class Upgrade(NamedTuple):
@@ -82,7 +80,7 @@ class Budget:
 
     def _room(self, spent: np.typing.NDArray[np.float64], how: str) -> list[float]:
         if self._limits == (None, None):
-            return list(np.maximum(self._floor * (1 + _SPARE) - spent, 0))
+            return list(np.maximum(self._floor * (1 + DEFAULT_SPARE) - spent, 0))
         for option, limit, least in zip(("--max-size", "--max-read"), self._limits, spent, strict=True):
             if limit is not None and limit < least:
                 enough = f"{math.ceil(least / 1e4) / 100:.2f}MB"

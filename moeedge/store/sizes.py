@@ -9,6 +9,8 @@ from moeedge.store.manifest import Manifest
 from moeedge.store.weights import GROUP, draft_weight, round_up
 
 CHECK_TOKENS = 8
+# With no limit given, how far INT8 may raise the size, and the bytes that a token reads.
+DEFAULT_SPARE = 0.03
 
 # Upper bounds on what describes the weights: safetensors headers, the manifest and the calibration record.
 _PER_WEIGHT, _PER_LAYER, _PER_MODEL = 560, 800, 2048

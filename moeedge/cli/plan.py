@@ -1,0 +1,94 @@
+"""Say whether a model fits a device and how fast it could go, from its config alone."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from moeedge.cli.shared import ANY_MODEL, report, table
+
+if TYPE_CHECKING:
+    from moeedge.measure.plan import Fit
+
+_CAVEAT = "Speeds are projections: the device's whole bandwidth over the bytes that a token reads."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", help=ANY_MODEL)
+    parser.add_argument(
+        "--target", help="a name, as for build, or a .toml file (default: a table of them all)"
+    )
+    parser.add_argument("--context", type=int, metavar="N", help="default: the model's own, up to 16,384")
+
+
+def main(arguments: Namespace) -> None:
+    import msgspec
+
+    from moeedge import stages
+    from moeedge.device.target import find_target, known_targets
+    from moeedge.loading import choose_context
+    from moeedge.measure.plan import Planner
+    from moeedge.model.architecture import read_config, read_spec
+
+    targets = [find_target(arguments.target)] if arguments.target else known_targets().values()
+    stored = stages.open_stored(arguments.model)
+    spec = stored.manifest.spec if stored else read_spec(read_config(stages.find_config(arguments.model)[0]))
+    planner = Planner(
+        stored.manifest if stored else spec, choose_context(spec.max_positions, arguments.context)
+    )
+    (total, active), quantised = planner.parameters(), planner.quantised_bytes()
+    fits = list(map(planner.fit, targets))
+
+    lines = {
+        "Parameters": f"{total / 1e6:,.0f} million, of which {active / 1e6:,.0f} million are active",
+        "Quantised": _megabytes(quantised),
+        "Cache": f"{_megabytes(planner.cache_bytes)} for {planner.context:,} tokens",
+    }
+    parts = [table(lines | _details(fits[0]))] if arguments.target else [table(lines), _overview(fits)]
+    if any(fit.projected_tokens_per_second for fit in fits):
+        parts.append(_CAVEAT)
+    result = {
+        "parameters": total,
+        "active_parameters": active,
+        "quantised_bytes": quantised,
+        "context": planner.context,
+        "cache_bytes": planner.cache_bytes,
+        "targets": msgspec.to_builtins(fits),
+    }
+    report(arguments, result, "\n\n".join(parts))
+
+
+def verdict(fit: Fit) -> str:
+    needs = f"It needs about {_megabytes(fit.needed_bytes)}"
+    if fit.available_bytes is None:
+        return f"{needs}. Add memory_gb to the target to see whether that fits."
+    return f"{needs} of the {_megabytes(fit.available_bytes)} on '{fit.target}'. {fit.remedy or ''}".strip()
+
+
+def _details(fit: Fit) -> dict[str, str]:
+    empty, full = fit.projected_tokens_per_second, fit.projected_tokens_per_second_at_full_context
+    return {
+        "Bundle": f"{_megabytes(fit.bundle_bytes)}, for the {fit.backend} back end",
+        "Fits": f"{_answer(fit).capitalize()}. {verdict(fit)}",
+        "Read for each token": _megabytes(fit.bytes_per_token),
+        "Decode ceiling": f"{empty:,.0f} tokens/s, and {full:,.0f} with a full cache"
+        if empty
+        else "Unknown, as the target has no bandwidth_gb_per_s",
+    }
+
+
+def _overview(fits: list[Fit]) -> str:
+    rows = [("Target", "Needs", "Has", "Fits", "Tokens/s", "")]
+    for fit in fits:
+        has = _megabytes(fit.available_bytes) if fit.available_bytes else "-"
+        speed = f"{fit.projected_tokens_per_second:,.0f}" if fit.projected_tokens_per_second else "-"
+        rows.append((fit.target, _megabytes(fit.needed_bytes), has, _answer(fit), speed, fit.remedy or ""))
+    return "\n".join("{:12}{:>12}{:>12}{:>6}{:>10}  {}".format(*row).rstrip() for row in rows)
+
+
+def _answer(fit: Fit) -> str:
+    return {True: "yes", False: "no", None: "unknown"}[fit.fits]
+
+
+def _megabytes(count: int) -> str:
+    return f"{count / 1e6:,.0f} MB"

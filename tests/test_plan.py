@@ -1,0 +1,77 @@
+"""The planner's figures, against what is really made."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+from moeedge.measure.random_model import SHAPES
+from moeedge.store.folder import Folder
+
+
+@pytest.fixture
+def large(tmp_path):
+    """Qwen3-30B-A3B's config, and nothing else."""
+    config = {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_parameters_match_transformers(command, made, family):
+    planned = json.loads(command("plan", made("checkpoint", family), "--json").out)
+    assert planned["parameters"] == tiny.make_model(family).num_parameters()
+
+
+def test_sizes_are_within_three_percent(command, calibration, tmp_path):
+    model = tiny.make_model("granitemoe", hidden_size=384, intermediate_size=192, num_local_experts=8)
+    source = tiny.save(model, tmp_path / "in")
+    planned = json.loads(command("plan", source, "--target", "cpu", "--json").out)
+    quantised = tiny.quantize(source, tmp_path / "quantised", calibration=calibration)
+    bundle = Folder(tiny.build(quantised.path, tmp_path / "bundle"))
+    assert planned["quantised_bytes"] == pytest.approx(quantised.size(), rel=0.03)
+    assert planned["targets"][0]["bundle_bytes"] == pytest.approx(bundle.size(), rel=0.03)
+
+
+def test_a_model_that_does_not_fit_is_told_what_would(command, large):
+    planned = json.loads(command("plan", large, "--json").out)
+    fits = {fit["target"]: fit for fit in planned["targets"]}
+    assert planned["parameters"] == pytest.approx(30.5e9, rel=0.01)  # As its makers give it.
+    assert planned["cache_bytes"] == 16384 * 2 * SHAPES["qwen3-30b-a3b"].cached_per_position
+    assert (
+        not fits["orin-nano"]["fits"]
+        and fits[re.search(r"such as (.*)\.", fits["orin-nano"]["remedy"])[1]]["fits"]
+    )
+
+    (large / "mine.toml").write_text("memory_gb = 17\nbandwidth_gb_per_s = 100")
+    text = command("plan", large, "--target", "mine.toml").out
+    context = int(re.search(r"--context (\d+)", text)[1])
+    assert "projections" in text
+    assert "Yes." in command("plan", large, "--target", "mine.toml", "--context", context).out
+    assert "No." in command("plan", large, "--target", "mine.toml", "--context", context + 256).out
+
+
+def test_plan_needs_no_torch(large):
+    script = "import sys; sys.modules['torch'] = None; import moeedge.__main__"
+    assert "orin-agx" in subprocess.check_output([sys.executable, "-c", script, "plan", large], text=True)
+
+
+def test_build_warns_if_it_will_not_fit(command, made, tmp_path):
+    (tmp_path / "small.toml").write_text("memory_gb = 0.1")
+    assert "may not fit" in command("build", made("quantised"), "--target", "small.toml").err
+    assert "may not fit" not in command("build", made("quantised"), "--target", "cpu").err
