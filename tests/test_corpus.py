@@ -57,6 +57,7 @@ def test_the_command_takes_several_files(command, made, calibration, tmp_path, m
         ("a.txt", b"", r"a\.txt holds 0 tokens"),
         ("a.txt", b"Too short.", "at least 128"),
         ("a.txt", "UTF-16".encode("utf-16"), "UTF-8"),
+        ("a.json", b'[\n {"text": "x"}]', "Save it as .jsonl"),
         ("a.jsonl", b'{"text": "x"}\n{"text": ', "Line 2"),
         ("a.jsonl", b'\n\n{"prompt": "x"}', "Line 3.*either 'text' or 'messages'"),
     ],

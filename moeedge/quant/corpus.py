@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from itertools import islice
@@ -139,6 +140,10 @@ def _read_documents(path: Path) -> Iterator[tuple[str, _Document]]:
     """Each with its place, for errors."""
     text = read_text(path)
     if not _is_lines(path.name):
+        if path.suffix.lower() == ".json" and re.match(r'[\s\[]*{\s*"(text|messages)"', text):
+            raise MoeEdgeError(
+                f"{path} looks like documents, not plain text. Save it as .jsonl. {_LINE_FORM}"
+            )
         yield str(path), _Document(text.strip())
         return
     for number, line in enumerate(text.split("\n"), 1):
