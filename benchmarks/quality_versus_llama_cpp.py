@@ -88,7 +88,7 @@ def main() -> None:
             write_truths(Path(folder) / "truths", windows, truths)
             theirs = score_peer(arguments.llama_bin, arguments.peer, Path(folder) / "truths")
             ours = [compare(model, windows, truths).kl for model in models]
-            cells = [f"{kl:.4f} ({kl / theirs:.2f}x)" for kl in ours]
+            cells = [f"{kl:.4f} ({kl / theirs:.3f}x)" for kl in ours]
             print(text.stem, f"{theirs:.4f}", *cells, sep=" | ", flush=True)
 
 

@@ -32,7 +32,11 @@ class ChatTemplate:
         _check(messages)
         fence = secrets.token_hex(16)
         fenced = [
-            {**message, "content": self._control.sub(rf"{fence}\g<0>{fence}", message["content"])}
+            {
+                **message,
+                "role": message["role"].lower(),
+                "content": self._control.sub(rf"{fence}\g<0>{fence}", message["content"]),
+            }
             for message in messages
         ]
         ids: list[int] = []

@@ -18,12 +18,12 @@ from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.spec import Spec
 from moeedge.model.text import TOKENIZER, read_text_settings, read_tokenizer
 from moeedge.quant.allocate import Budget, fixed_int8, super_experts
-from moeedge.quant.corpus import Corpus, read_corpus
+from moeedge.quant.corpus import Corpus, excerpts, read_corpus
 from moeedge.quant.journal import Journal
 from moeedge.quant.layer import ERROR, LayerQuantiser
 from moeedge.quant.outer import quantise_outer, self_check
 from moeedge.quant.settings import Settings
-from moeedge.quant.survey import SURVEY_TOKENS, LayerSurvey, survey
+from moeedge.quant.survey import LayerSurvey, survey
 from moeedge.quant.team import Team, Tensors, to_bytes
 from moeedge.store.cache import digest, stamps
 from moeedge.store.folder import SELF_CHECK, weights_file
@@ -61,10 +61,12 @@ def quantize(folder: Path, origin: Origin, out: Path, settings: Settings, team: 
 
     with new_output(out, manifest.kind, key) if team.leads else nullcontext() as output:
         if output:
-            output.require_room(budget.largest_size() + _notes_size(manifest))
+            output.require_room(budget.largest_size() + _notes_size(manifest, settings))
             say(f"Quantising on {team.device}" + (f", with {team.ranks} ranks." if team.ranks > 1 else "."))
         journal = Journal(output, team)
-        surveys = survey(spec, read, corpus.sequences, team, journal) if corpus.sequences else []
+        surveys = []
+        if corpus.sequences:
+            surveys = survey(spec, read, excerpts(corpus.sequences, settings.survey_tokens), team, journal)
         manifest = replace(manifest, int8=budget.choose_int8(surveys))
         found = _quantise_layers(manifest, read, corpus, surveys, team, journal, output)
         if output:
@@ -90,10 +92,10 @@ def _read_tokenizer(folder: Path, spec: Spec) -> Tokenizer:
     return tokenizer
 
 
-def _notes_size(manifest: Manifest) -> int:
+def _notes_size(manifest: Manifest, settings: Settings) -> int:
     """The survey's rows for every layer, and each pass's state, twice while it is being replaced."""
     spec, tokens = manifest.spec, manifest.recipe.calibration_tokens
-    rows = min(tokens, SURVEY_TOKENS) * (len(spec.layers) + 3) + 2 * tokens
+    rows = min(tokens, settings.survey_tokens) * (len(spec.layers) + 3) + 2 * tokens
     heads = sum((m.heads + m.kv_heads) * m.head_dim**2 for m in (layer.mixer for layer in spec.layers))
     return 4 * (rows * spec.hidden + 2 * heads)
 

@@ -19,11 +19,19 @@ class Settings:
     max_read: int | None = None
 
     def __post_init__(self) -> None:
-        limited = self.max_size is not None or self.max_read is not None
         if self.method == "rtn" and self.calibration:
             raise MoeEdgeError("--rtn does not calibrate. Leave out either --rtn or --calibration.")
-        if limited and (self.method == "rtn" or self.bits == 8):
+        if self.limited and (self.method == "rtn" or self.bits == 8):
             option = "--rtn" if self.method == "rtn" else "--bits 8"
             raise MoeEdgeError(
                 f"--max-size and --max-read choose each matrix's width by calibration. Leave out {option}."
             )
+
+    @property
+    def limited(self) -> bool:
+        return self.max_size is not None or self.max_read is not None
+
+    @property
+    def survey_tokens(self) -> int:
+        """The default budget goes on the few plain choices. A limit tends to leave many close ones."""
+        return 8192 if self.limited else 4096

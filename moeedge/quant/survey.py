@@ -11,12 +11,11 @@ from torch import Tensor
 from moeedge.backends.reference.operations import Reader, Reference
 from moeedge.model.decoder import run_layer
 from moeedge.model.spec import Spec
-from moeedge.quant.corpus import Batch, cut_into_batches, excerpts
+from moeedge.quant.corpus import Batch, cut_into_batches
 from moeedge.quant.journal import Journal
 from moeedge.quant.probe import LayerProbe, noise_spread, probe_head
 from moeedge.quant.team import Team, Tensors
 
-SURVEY_TOKENS = 4096
 _BATCH_TOKENS, _HEAD_TOKENS = 1024, 128
 # A text's first tokens are many times more sensitive than the rest, and far rarer in use than in excerpts.
 _OPENING = 24
@@ -35,7 +34,7 @@ def survey(
     spec: Spec, read: Reader, sequences: list[list[int]], team: Team, journal: Journal
 ) -> list[LayerSurvey]:
     """Each layer's input waits on disk for the way back, so memory follows one layer."""
-    batches = cut_into_batches(excerpts(sequences, SURVEY_TOKENS), _BATCH_TOKENS)
+    batches = cut_into_batches(sequences, _BATCH_TOKENS)
     lengths = [len(sequence) for batch in batches for sequence in batch.sequences]
     counted = torch.cat([torch.arange(n, device=team.device) >= min(_OPENING, n // 4) for n in lengths])
 
