@@ -9,7 +9,7 @@ from pathlib import Path
 
 from moeedge.bundling import build
 from moeedge.device.detect import detect_target
-from moeedge.device.target import find_target
+from moeedge.device.target import Target, find_target
 from moeedge.errors import MoeEdgeError, require_torch, say
 from moeedge.model import hub
 from moeedge.model.architecture import read_config, read_spec
@@ -66,12 +66,13 @@ def quantize(model: str, out: Path, settings: Settings = _DEFAULTS, device: str 
     return Folder(out)
 
 
-def as_quantised(model: str) -> Folder:
+def as_quantised(model: str, settings: Settings = _DEFAULTS) -> Folder:
     stored = open_stored(model)
     if stored is None:
         checkpoint, origin = find_checkpoint(model)
         key = origin.revision or stamps(checkpoint)
-        return _cached("quantised model", model, origin.model, key, lambda out: quantize(model, out))
+        source = origin.model, settings.method, settings.bits
+        return _cached("quantised model", model, source, key, lambda out: quantize(model, out, settings))
     if stored.manifest.kind == "bundle":
         raise MoeEdgeError(f"{model} is a bundle. Give the quantised model that it was built from.")
     return stored
@@ -88,19 +89,22 @@ def as_bundle(model: str, backend: str | None = None) -> Folder:
         return stored
     backend = backend or "cpu"
     target = find_target("cpu") if backend == "cpu" else detect_target()
-    quantised = as_quantised(model)
-    source, key = f"{backend} {quantised.path.resolve()}", [quantised.manifest.files, target]
+    return cached_bundle(as_quantised(model), model, target, backend)
+
+
+def cached_bundle(quantised: Folder, model: str, target: Target, backend: str) -> Folder:
+    source, key = (backend, str(quantised.path.resolve())), [quantised.manifest.files, target]
     return _cached("bundle", model, source, key, lambda out: build(quantised, out, target, [backend]))
 
 
-def _cached(kind: str, model: str, source: str, key: object, make: Callable[[Path], Folder]) -> Folder:
+def _cached(kind: str, model: str, source: object, key: object, make: Callable[[Path], Folder]) -> Folder:
     """One entry for each source, made again when its `key` changes."""
     shelf = cache_folder() / "models" / digest([kind, source])
     path = shelf / digest([version("moeedge"), key])
     if (path / MANIFEST).exists():
         say(f"Using the {kind} of {model} cached in {path}")
         return Folder(path)
-    say(f"{model} is not a {kind} yet. Making one, with the default settings, in {path}")
+    say(f"There is no {kind} of {model} yet. Making one in {path}")
     made = make(path)
     for stale in set(shelf.iterdir()) - {path}:
         shutil.rmtree(stale, ignore_errors=True)

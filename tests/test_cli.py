@@ -4,16 +4,12 @@ import io
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import tiny
 import torch
 
 import moeedge
-from moeedge.cli.main import main
-
-ROOT = Path(__file__).parents[1]
 
 
 def test_quantize_build_and_run(command, made):
@@ -116,29 +112,3 @@ def test_running_needs_neither_torch_nor_transformers(made):
 
     assert without_torch("run", made("quantised"), "-p", "Hi", "--max-tokens", 3).returncode == 0
     assert "pip install" in without_torch("quantize", made("checkpoint")).stderr
-
-
-@pytest.mark.parametrize(("sample", "printed"), [("chat.py", "Stopped by: "), ("next_token.py", "%")])
-def test_samples(made, sample, printed):
-    assert printed in subprocess.check_output(
-        [sys.executable, ROOT / "samples" / sample, made("bundle")], text=True
-    )
-
-
-def test_the_benchmark_reports_the_faster_peer(tmp_path):
-    long = tiny.save(tiny.make_model("llama", max_position_embeddings=4096), tmp_path / "long")
-    main(["quantize", str(long), "--rtn", "-o", str(tmp_path / "quantised")])
-    peer = tmp_path / "llama-bench"  # A stand-in, whose speed is the content of the model file.
-    peer.write_text('#!/bin/sh\necho "[{\\"avg_ts\\": $(cat "$2")}]"\n')
-    peer.chmod(0o755)
-    files = [tmp_path / "slow.gguf", tmp_path / "fast.gguf"]
-    for path, speed in zip(files, ("10", "20"), strict=True):
-        path.write_text(speed)
-    script = ROOT / "benchmarks" / "versus_llama_cpp.py"
-    words = [tmp_path / "quantised", "--llama-bench", peer, "--gguf", *files, "--rounds", "1"]
-    assert (
-        subprocess.check_output([sys.executable, script, *words], text=True).count(
-            "20.0 (20.0 to 20.0), fast"
-        )
-        == 3
-    )

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from moeedge.cli import build, doctor, evaluate, export, plan, quantize, report, run
+from moeedge.cli import bench, build, doctor, evaluate, export, plan, quantize, report, run
 from moeedge.errors import MoeEdgeError, say
 
 _COMMANDS = {
@@ -17,6 +17,7 @@ _COMMANDS = {
     "export": export,
     "build": build,
     "run": run,
+    "bench": bench,
     "eval": evaluate,
     "report": report,
     "doctor": doctor,

@@ -27,7 +27,7 @@ def main(arguments: Namespace) -> None:
     from moeedge import stages
     from moeedge.device.target import find_target, known_targets
     from moeedge.loading import choose_context
-    from moeedge.measure.plan import Planner
+    from moeedge.measure.plan import Planner, count_parameters
     from moeedge.model.architecture import read_config, read_spec
 
     targets = [find_target(arguments.target)] if arguments.target else known_targets().values()
@@ -36,7 +36,7 @@ def main(arguments: Namespace) -> None:
     planner = Planner(
         stored.manifest if stored else spec, choose_context(spec.max_positions, arguments.context)
     )
-    (total, active), quantised = planner.parameters(), planner.quantised_bytes()
+    (total, active), quantised = count_parameters(spec), planner.quantised_bytes()
     fits = list(map(planner.fit, targets))
 
     lines = {

@@ -33,13 +33,13 @@ def main(arguments: Namespace) -> None:
     import msgspec
 
     from moeedge import stages
-    from moeedge.measure.page import check_destination, write_page
+    from moeedge.measure.page import PAGE, write_page
     from moeedge.measure.report import make_report
     from moeedge.runtime.settings import check_range
 
     check_range("--windows", arguments.windows, Integral, 1, 64)
     out = arguments.output or default_output(arguments.model, "report.html")
-    check_destination(out)
+    PAGE.check_destination(out)
     stored = stages.open_stored(arguments.model) or stages.as_quantised(arguments.model)
     result = make_report(stored, _test_routers(stored, arguments) if arguments.text else None)
     write_page(result, out)

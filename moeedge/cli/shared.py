@@ -13,9 +13,9 @@ from moeedge.runtime.settings import BACKENDS
 ANY_MODEL = "a bundle, a quantised model, a checkpoint's folder or a Hugging Face name"
 
 
-def add_backend_arguments(parser: ArgumentParser) -> None:
+def add_backend_arguments(parser: ArgumentParser, backends: tuple[str, ...] = BACKENDS) -> None:
     parser.add_argument(
-        "--backend", type=str.lower, choices=BACKENDS, help="default: the bundle's own, or cpu"
+        "--backend", type=str.lower, choices=backends, help="default: the bundle's own, or cpu"
     )
     parser.add_argument("--eager", action="store_true", help="run on the GPU without CUDA graphs")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")

@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from uuid import UUID
 
 from moeedge.device.target import Target, known_targets
 from moeedge.errors import MoeEdgeError
@@ -21,6 +22,7 @@ class Gpu(NamedTuple):
     sm: int
     memory_bytes: int
     driver_cuda: tuple[int, int]  # The newest CUDA that the driver runs.
+    uuid: str = ""
 
 
 def find_gpu() -> Gpu | None:
@@ -31,6 +33,7 @@ def find_gpu() -> Gpu | None:
         return None
     device, major, minor, version = (ctypes.c_int() for _ in range(4))
     name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
+    identity = ctypes.create_string_buffer(16)
     failed = (
         driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(device), 0)
@@ -38,12 +41,19 @@ def find_gpu() -> Gpu | None:
         or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
         or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
         or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+        or driver.cuDeviceGetUuid(identity, device)
         or driver.cuDriverGetVersion(ctypes.byref(version))
     )
     if failed:
         return None
     cuda = version.value // 1000, version.value % 1000 // 10
-    return Gpu(name.value.decode(), 10 * major.value + minor.value, memory.value, cuda)
+    return Gpu(
+        name.value.decode(),
+        10 * major.value + minor.value,
+        memory.value,
+        cuda,
+        f"GPU-{UUID(bytes=identity.raw)}",
+    )
 
 
 def require_gpu(backend: str, remedy: str) -> Gpu:

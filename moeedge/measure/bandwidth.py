@@ -1,4 +1,4 @@
-"""How fast this machine's cores can read its memory, which bounds decoding."""
+"""How fast this machine's cores or its GPU can read memory, which bounds decoding."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from moeedge.backends.cpu.isa import choose_isa
 from moeedge.backends.cpu.kernels.stream import TASK_WORDS, Stream
 from moeedge.backends.cpu.records import Heap
 from moeedge.backends.cpu.threads import Threads
+from moeedge.device.cuda import Cuda
 
 _STREAMS, _WORDS_AHEAD = (1, 2, 4, 8), (0, 256, 512)
 
@@ -46,3 +47,17 @@ class BandwidthProbe:
         seconds = perf_counter() - started
         assert self._checksums.sum(dtype=np.uint32) == self._expected
         return seconds
+
+
+def gpu_bandwidth(mebibytes: int = 256, passes: int = 32) -> float:
+    """Bytes per second that a copy reads and writes, as it needs no kernel of ours."""
+    cuda, shape = Cuda("cuda"), (mebibytes, 1, 1 << 20)
+    source, target = (cuda.allocate(shape, np.dtype(np.uint8)) for _ in range(2))
+    cuda.upload(source, np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
+    for count in (1, passes):  # The first is a warm-up.
+        cuda.wait()
+        started = perf_counter()
+        for _ in range(count):
+            cuda.copy_positions(target, 0, source, 1)
+    cuda.wait()
+    return 2 * source.nbytes * passes / (perf_counter() - started)

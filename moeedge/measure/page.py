@@ -7,14 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
-
-from moeedge.errors import MoeEdgeError
+from moeedge.measure.document import Document
 from moeedge.measure.report import CAPACITY_FACTOR, CONCENTRATED_ABOVE, ExpertReport, LayerReport, Report
-from moeedge.store.cache import write_whole
 from moeedge.store.record import STARVED_BELOW, TOPPED_UP_BELOW
 
-_OPENING = '<!DOCTYPE html>\n<html lang="en" data-generator="moeedge">'
+PAGE = Document("report", "page.html", '<!DOCTYPE html>\n<html lang="en" data-generator="moeedge">')
 _SHADES = 9
 
 
@@ -30,23 +27,9 @@ class HeatMap(NamedTuple):
     rows: list[list[Cell]]
 
 
-def check_destination(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise MoeEdgeError(f"The folder {path.parent} does not exist. Make it, or choose another -o.")
-    if path.is_file():
-        with path.open("rb") as file:
-            if _OPENING.encode().startswith(file.read(len(_OPENING))):
-                return
-    if path.exists():
-        raise MoeEdgeError(f"{path} exists, and is not a report. Choose another -o.")
-
-
 def write_page(report: Report, path: Path) -> None:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"count": "{:,.0f}".format, "percent": "{:.1%}".format}
-    page = environment.get_template("page.html").render(
+    PAGE.write(
+        path,
         report=report,
         maps=_heat_maps(report),
         capacity_factor=CAPACITY_FACTOR,
@@ -54,7 +37,6 @@ def write_page(report: Report, path: Path) -> None:
         starved_below=STARVED_BELOW,
         thin_below=TOPPED_UP_BELOW,
     )
-    write_whole(path, f"{_OPENING}\n{page}".encode())
 
 
 def _heat_maps(report: Report) -> list[HeatMap]:

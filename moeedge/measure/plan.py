@@ -34,6 +34,15 @@ class Fit(Struct):
     projected_tokens_per_second_at_full_context: float | None
 
 
+def count_parameters(spec: Spec) -> tuple[int, int]:
+    """In all, and those that a token is multiplied by."""
+    weights = spec.weights()
+    total = sum(math.prod(weight.shape) for weight in weights.values())
+    if not spec.tied_head:
+        del weights[EMBEDDING]
+    return total, round(sum(math.prod(weight.shape) * weight.share for weight in weights.values()))
+
+
 class Planner:
     def __init__(self, model: Spec | Manifest, context: int) -> None:
         """A spec stands for what the default settings would make of it."""
@@ -44,16 +53,6 @@ class Planner:
         self._size_growth, self._read_growth = 1 + 0.7 * spare, 1 + spare
         self._position_bytes = 2 * self.spec.cached_per_position
         self.cache_bytes = context * self._position_bytes
-
-    def parameters(self) -> tuple[int, int]:
-        """In all, and those that a token is multiplied by."""
-        weights = self.spec.outer_weights()
-        for index in range(len(self.spec.layers)):
-            weights |= self.spec.layer_weights(index)
-        total = sum(math.prod(weight.shape) for weight in weights.values())
-        if not self.spec.tied_head:
-            del weights[EMBEDDING]
-        return total, round(sum(math.prod(weight.shape) * weight.share for weight in weights.values()))
 
     def quantised_bytes(self) -> int:
         return int(

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 import numpy as np
+import safetensors.numpy
+from msgspec.structs import replace
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from moeedge.model.spec import Attention, Bank, Layer, Router, Spec, Weight
-from moeedge.model.text import TextSettings
+from moeedge.model.text import TOKENIZER, TextSettings
+from moeedge.store.cache import cache_folder, digest
+from moeedge.store.folder import SELF_CHECK, Folder
 from moeedge.store.manifest import Manifest, Origin, Recipe
-from moeedge.store.weights import GROUP, Matrix, Stored, Table, round_up
+from moeedge.store.weights import GROUP, Matrix, Stored, Table, draft_weight, round_up
 
 _GRANITE_LAYER = Layer(Attention(16, 8, 64, 1 / 64, 1.5e6), Bank(32, 512, Router(8, renormalise=True)))
 _QWEN_LAYER = Layer(
@@ -26,6 +33,27 @@ def manifest_for(spec: Spec, int8: Iterable[str]) -> Manifest:
     return Manifest(
         kind="bundle", origin=Origin("random"), spec=spec, text=text, recipe=recipe, int8=frozenset(int8)
     )
+
+
+class RandomModel(Folder):
+    """Stands for a quantised model's folder, and makes each weight as it is read."""
+
+    def __init__(self, spec: Spec, bits: Literal[4, 8] = 4, tokenizer: Tokenizer | None = None) -> None:
+        self._weights = spec.weights() | draft_weight(spec)
+        tokenizer = tokenizer or Tokenizer(BPE({chr(32 + id): id for id in range(min(spec.vocab, 95))}, []))
+        nothing = {"tokens": np.zeros(0, np.int32), "logits": np.zeros((0, spec.vocab), np.float32)}
+        self._files = {TOKENIZER: tokenizer.to_str().encode(), SELF_CHECK: safetensors.numpy.save(nothing)}
+        manifest = manifest_for(spec, self._weights if bits == 8 else [])
+        manifest = replace(manifest, kind="quantised model", recipe=replace(manifest.recipe, bits=bits))
+        super().__init__(cache_folder() / "random" / digest([spec, bits, tokenizer.to_str()]), manifest)
+
+    def read(self, name: str) -> bytes:
+        return self._files[name]
+
+    def weight_reader(self) -> Callable[[str], Stored]:
+        return lambda name: random_weight(
+            self._weights[name], self.manifest.bits(name), np.random.default_rng(list(name.encode()))
+        )
 
 
 def random_weight(weight: Weight, bits: int, random: np.random.Generator) -> Stored:

@@ -126,6 +126,12 @@ class Spec(Frozen, frozen=True):
         table = Weight("table", (self.vocab, self.hidden))
         return {EMBEDDING: table, self.head: table, FINAL_NORM: Weight("float", (self.hidden,))}
 
+    def weights(self) -> dict[str, Weight]:
+        weights = self.outer_weights()
+        for index in range(len(self.layers)):
+            weights |= self.layer_weights(index)
+        return weights
+
     def mixer_matrices(self, index: int) -> list[str]:
         weights = self.layer_weights(index)
         return [name for name, weight in weights.items() if weight.role not in ("float", "gate_up", "down")]

@@ -39,9 +39,7 @@ def super_experts(peaks: list[float]) -> list[int]:
 
 def fixed_int8(spec: Spec, settings: Settings) -> frozenset[str]:
     """The matrices that get INT8 whatever is measured."""
-    roles = {
-        name: w.role for index in range(len(spec.layers)) for name, w in spec.layer_weights(index).items()
-    }
+    roles = {name: weight.role for name, weight in spec.weights().items() if weight.role != "table"}
     if settings.bits == 8:
         return frozenset(name for name, role in roles.items() if role != "float") | {DRAFT_HEAD}
     # With no text to measure on, value projections are the best guess.

@@ -92,6 +92,11 @@ def cut_into_batches(sequences: list[list[int]], tokens: int) -> list[Batch]:
     return batches
 
 
+def default_prose() -> str:
+    path = Path(str(files("moeedge.calibration") / "prose.jsonl"))
+    return "\n\n".join(document.text or "" for _, document in _read_documents(path))
+
+
 def _default_files() -> list[Path]:
     return sorted(Path(str(file)) for file in files("moeedge.calibration").iterdir() if _is_lines(file.name))
 

@@ -18,6 +18,8 @@ def check_bundle(bundle: Folder, context: Context) -> None:
     """Half of the tokens are read as a prompt and half one by one, as the two take different paths."""
     stored, length = bundle.read_tensors(SELF_CHECK), context.backend.context
     tokens, expected = stored["tokens"][:length].tolist(), stored["logits"][:length]
+    if not tokens:  # A generated model, whose logits mean nothing.
+        return
     half = -(-len(tokens) // 2)
     prompt = context.score(tokens[:half])[0]
     steps = [context.next_logits(tokens[:end]) for end in range(half + 1, len(tokens) + 1)]

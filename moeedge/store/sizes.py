@@ -29,8 +29,6 @@ def stored_size(weight: Weight, bits: int) -> int:
 def model_size(manifest: Manifest, other_bytes: int) -> int:
     """Of the whole folder: never too low, and a few hundred bytes a matrix too high."""
     spec = manifest.spec
-    weights = spec.outer_weights() | draft_weight(spec)
-    for index in range(len(spec.layers)):
-        weights |= spec.layer_weights(index)
+    weights = spec.weights() | draft_weight(spec)
     stored = sum(stored_size(weight, manifest.bits(name)) + _PER_WEIGHT for name, weight in weights.items())
     return stored + 4 * CHECK_TOKENS * spec.vocab + _PER_LAYER * len(spec.layers) + _PER_MODEL + other_bytes

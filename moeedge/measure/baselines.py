@@ -1,0 +1,54 @@
+"""Dense models to set beside an MoE, made with its own quantiser settings, target and back end."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from moeedge import stages
+from moeedge.measure.plan import count_parameters
+from moeedge.measure.random_model import RandomModel
+from moeedge.model.spec import Bank, Spec
+from moeedge.quant.settings import Settings
+from moeedge.store.folder import Folder
+from moeedge.store.weights import GROUP
+
+_USUAL_WIDENING = 4  # A dense MLP's width over the residual's.
+
+
+def baseline_for(bundle: Folder, backend: str, model: str) -> Folder:
+    stored, recipe = stages.open_stored(model), bundle.manifest.recipe
+    if stored and stored.manifest.kind == "bundle":
+        return stages.as_bundle(model, backend)
+    quantised = stages.as_quantised(model, Settings(recipe.method, recipe.bits))
+    return stages.cached_bundle(quantised, model, bundle.manifest.target, backend)
+
+
+def generated_baselines(bundle: Folder, backend: str) -> dict[str, Folder]:
+    spec, made = bundle.manifest.spec, {}
+    for name, dense in (("equal active", equal_active(spec)), ("equal total", equal_total(spec))):
+        model = RandomModel(dense, bundle.manifest.recipe.bits, bundle.read_tokenizer())
+        made[f"dense, {name}"] = stages.cached_bundle(
+            model, f"the dense model of {name} size", bundle.manifest.target, backend
+        )
+    return made
+
+
+def equal_active(spec: Spec) -> Spec:
+    layers = (replace(x, bank=Bank(1, x.bank.width * x.bank.active)) for x in spec.layers)
+    return replace(spec, layers=tuple(layers))
+
+
+def equal_total(spec: Spec) -> Spec:
+    """The same mixers, and so the same cache, with a wider residual and an MLP of usual proportions."""
+    total = count_parameters(spec)[0]
+
+    def dense(hidden: int, width: int) -> Spec:
+        return replace(
+            spec, hidden=hidden, layers=tuple(replace(x, bank=Bank(1, width)) for x in spec.layers)
+        )
+
+    hidden, step = spec.hidden, 4 * GROUP
+    while count_parameters(dense(hidden + step, _USUAL_WIDENING * (hidden + step)))[0] <= total:
+        hidden += step
+    missing = total - count_parameters(dense(hidden, 0))[0]
+    return dense(hidden, GROUP * max(1, round(missing / (3 * hidden * len(spec.layers) * GROUP))))

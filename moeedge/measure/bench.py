@@ -1,0 +1,119 @@
+"""Timing models by turns, so that a machine's slow minutes fall on all of them."""
+
+from __future__ import annotations
+
+import multiprocessing
+import signal
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from functools import partial
+from statistics import median
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from msgspec import Struct
+
+from moeedge.backends.engines.index import read_index
+from moeedge.device import detect
+from moeedge.device.cores import default_threads
+from moeedge.errors import MoeEdgeError, say
+from moeedge.measure.llama_cpp import LlamaCpp
+from moeedge.measure.plan import count_parameters
+from moeedge.measure.trial import Figures, Setup, Trial, Workload, bits_per_byte, run_trial
+from moeedge.store.folder import Folder
+
+T = TypeVar("T")
+
+
+class Contender(NamedTuple):
+    name: str
+    bundle: Folder
+    speed_only: bool = False  # Its weights are random.
+
+
+class Spread(Struct):
+    median: float
+    low: float
+    high: float
+
+
+class Entrant(Struct):
+    name: str
+    figures: dict[str, Spread]
+    speed_only: bool = False
+    quantiser: str | None = None
+
+
+class Benchmark(Struct):
+    backend: str
+    power_mode: str | None
+    rounds: int
+    workload: Workload
+    entrants: list[Entrant]  # The first is the one that the rest are set against.
+
+
+def run_benchmark(
+    contenders: Sequence[Contender],
+    peers: Sequence[LlamaCpp],
+    setup: Setup,
+    workload: Workload,
+    rounds: int,
+    text: str,
+    *,
+    score_text: bool,
+) -> Benchmark:
+    on_gpu = _on_gpu(contenders[0].bundle, setup.backend)
+    scores: list[Figures] = [{} for _ in contenders]
+    for contender, score in zip(contenders, scores, strict=True):
+        if score_text and not contender.speed_only:
+            say(f"Scoring the text: {contender.name}")
+            score["bits_per_byte"] = _apart(partial(bits_per_byte, contender.bundle.path, setup, text))
+    trials: list[list[Trial]] = [[] for _ in contenders]
+    theirs: list[list[Figures]] = [[] for _ in peers]
+    for number in range(rounds):
+        for contender, own in zip(contenders, trials, strict=True):
+            say(f"Round {number + 1} of {rounds}: {contender.name}")
+            own.append(
+                _apart(partial(run_trial, contender.bundle.path, setup, workload, text, on_gpu, number))
+            )
+        for peer, figures in zip(peers, theirs, strict=True):
+            say(f"Round {number + 1} of {rounds}: llama.cpp on {peer.gguf.name}")
+            figures.append(peer.time(workload, setup.threads or default_threads(), on_gpu))
+    entrants = list(map(_summarise, contenders, trials, scores)) + [
+        Entrant(f"llama.cpp, {peer.gguf.stem}", _spreads(figures))
+        for peer, figures in zip(peers, theirs, strict=True)
+    ]
+    return Benchmark(trials[0][0].backend, trials[0][0].power_mode, rounds, workload, entrants)
+
+
+def _on_gpu(bundle: Folder, backend: str) -> bool:
+    if backend == "onnxruntime":
+        return read_index(bundle).precision == "fp16" and detect.find_gpu() is not None
+    return backend != "cpu"
+
+
+def _apart(work: Callable[[], T]) -> T:
+    spawn, quiet = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_DFL)
+    with ProcessPoolExecutor(1, spawn, signal.signal, quiet) as process:
+        try:
+            return process.submit(work).result()
+        except BrokenExecutor:
+            raise MoeEdgeError(
+                "The process that ran this model was killed, most likely for want of memory. "
+                "Give a smaller --baseline, or --no-baseline."
+            ) from None
+
+
+def _summarise(contender: Contender, trials: list[Trial], score: Figures) -> Entrant:
+    manifest = contender.bundle.manifest
+    total, active = count_parameters(manifest.spec)
+    p50, p99 = np.percentile([each for trial in trials for each in trial.latencies], [50, 99]).tolist()
+    once = {"parameters": total, "active_parameters": active, "p50_seconds": p50, "p99_seconds": p99} | score
+    quantiser = f"INT{manifest.recipe.bits}, {'random' if contender.speed_only else manifest.recipe.method}"
+    figures = _spreads([trial.figures for trial in trials]) | _spreads([once])
+    return Entrant(contender.name, figures, contender.speed_only, quantiser)
+
+
+def _spreads(rounds: list[Figures]) -> dict[str, Spread]:
+    values = {key: [each[key] for each in rounds if key in each] for figures in rounds for key in figures}
+    return {key: Spread(median(each), min(each), max(each)) for key, each in values.items()}

@@ -1,0 +1,39 @@
+"""Pages and charts: one file each, which may replace only another of its kind."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from moeedge.errors import MoeEdgeError
+from moeedge.store.cache import write_whole
+
+
+class Document(NamedTuple):
+    kind: str
+    template: str
+    opening: str  # By which moeedge knows its own.
+
+    def check_destination(self, path: Path) -> None:
+        if not path.parent.is_dir():
+            raise MoeEdgeError(f"The folder {path.parent} does not exist. Make it, or choose another -o.")
+        if path.is_file():
+            with path.open("rb") as file:
+                if self.opening.encode().startswith(file.read(len(self.opening))):
+                    return
+        if path.exists():
+            raise MoeEdgeError(f"{path} exists, and is not a {self.kind}. Choose another -o.")
+
+    def write(self, path: Path, **values: object) -> None:
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__, ""),
+            autoescape=True,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters |= {"count": "{:,.0f}".format, "percent": "{:.1%}".format}
+        text = environment.get_template(self.template).render(values)
+        self.check_destination(path)
+        write_whole(path, f"{self.opening}\n{text}".encode())

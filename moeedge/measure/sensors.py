@@ -1,0 +1,126 @@
+"""What the machine says of itself: energy, power mode and peak memory."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from statistics import mean
+from time import perf_counter
+
+import psutil
+import pynvml
+
+from moeedge.device import detect
+
+_MONITORS = Path("/sys/class/hwmon")
+# A Jetson has either a rail for the whole module, or these that add up to it.
+_WHOLE_RAILS = {"VDD_IN", "VIN"}
+_PART_RAILS = {"VDD_GPU_SOC", "VDD_GPU", "VDD_CPU_CV", "VDD_CPU_SOC_MSS", "VIN_SYS_5V0"}
+_SAMPLE_SECONDS = 0.05
+
+
+class Sensors:
+    """Those of a machine that has none. A figure that is not to be had is None."""
+
+    def power_mode(self) -> str | None:
+        return None
+
+    def joules(self, work: Callable[[], None]) -> float | None:
+        """Always does the work."""
+        work()
+        return None
+
+    def gpu_bytes(self) -> int | None:
+        """In use by all programs."""
+        return None
+
+
+class _Jetson(Sensors):
+    def __init__(self, on_gpu: bool) -> None:
+        labels = {path.read_text().strip(): path for path in _MONITORS.glob("*/in*_label")}
+        names = labels.keys() & _WHOLE_RAILS or labels.keys() & _PART_RAILS
+        self._rails = [(labels[name].parent, labels[name].name[2:].removesuffix("_label")) for name in names]
+        self._on_gpu = on_gpu
+
+    def power_mode(self) -> str | None:
+        if not shutil.which("nvpmodel"):
+            return None
+        said = subprocess.run(["nvpmodel", "-q"], capture_output=True, text=True, check=False).stdout
+        return found[1].strip() if (found := re.search("Power Mode:(.+)", said)) else None
+
+    def joules(self, work: Callable[[], None]) -> float | None:
+        try:
+            samples, done = [self._watts()], threading.Event()
+        except OSError:  # Some releases let only root read them.
+            return super().joules(work)
+
+        def sample() -> None:
+            while not done.wait(_SAMPLE_SECONDS):
+                samples.append(self._watts())
+
+        threading.Thread(target=sample, daemon=True).start()
+        started = perf_counter()
+        work()
+        done.set()
+        return mean(samples) * (perf_counter() - started) or None
+
+    def gpu_bytes(self) -> int | None:
+        memory = psutil.virtual_memory()
+        return memory.total - memory.available if self._on_gpu else None
+
+    def _watts(self) -> float:
+        return sum(
+            int((folder / f"in{at}_input").read_text()) * int((folder / f"curr{at}_input").read_text()) / 1e6
+            for folder, at in self._rails
+        )
+
+
+class _Nvml(Sensors):
+    def __init__(self, gpu: detect.Gpu) -> None:
+        pynvml.nvmlInit()
+        # NVML numbers GPUs in another order than CUDA, and sees those that CUDA is told to leave.
+        self._gpu = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+
+    def power_mode(self) -> str | None:
+        milliwatts = self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)
+        return f"limited to {milliwatts / 1000:.0f} W" if milliwatts else None
+
+    def joules(self, work: Callable[[], None]) -> float | None:
+        before = self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        work()
+        after = self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        return (after - before) / 1000 or None if before and after else None
+
+    def gpu_bytes(self) -> int | None:
+        return self._ask(lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
+
+    def _ask(self, question: Callable[[object], int]) -> int | None:
+        with suppress(pynvml.NVMLError):  # Laptops leave many unanswered.
+            return question(self._gpu)
+        return None
+
+
+def find_sensors(on_gpu: bool) -> Sensors:
+    if detect.jetpack():
+        return _Jetson(on_gpu)
+    if on_gpu and (gpu := detect.find_gpu()):
+        with suppress(pynvml.NVMLError):
+            return _Nvml(gpu)
+    return Sensors()
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Not getrusage, whose figure starts at that of the parent.
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
