@@ -22,7 +22,7 @@ from moeedge.model.shards import INDEX
 from moeedge.model.text import TEXT_FILES
 
 SPEC = SHAPES["qwen3-30b-a3b"]
-MIXER, BANK = SPEC.layers[0].mixer, SPEC.layers[0].bank
+MIXER, BANK = SPEC.attentions[0], SPEC.layers[0].bank
 
 
 def tensor_shapes(layer: int | None) -> dict[str, tuple[int, ...]]:

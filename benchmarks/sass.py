@@ -29,7 +29,7 @@ def count(kernel: Kernel, sm: int) -> dict[str, Any]:
     # Only the weights are loaded with "evict first".
     loads = [opcode for opcode in loop if opcode.startswith("LDG") and ".EF" in opcode]
     assert len(loads) >= DEPTH.value, "this is not the loop over the weights"
-    passes = constants["INPUTS"] // (32 * constants["CHUNKS"])
+    passes = int(constants["INPUTS"]) // (32 * int(constants["CHUNKS"]))
     usage = dict(re.findall(r"(\w+):(\d+)", inspect_cubin(image, "-res-usage")))
     return {
         "inputs": constants["INPUTS"],

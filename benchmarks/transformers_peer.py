@@ -16,7 +16,7 @@ from moeedge.model.spec import Spec
 
 
 def make_model(spec: Spec, device: str) -> Any:
-    mixer, bank = spec.layers[0].mixer, spec.layers[0].bank
+    mixer, bank = spec.attentions[0], spec.layers[0].bank
     family: dict[str, Any] = (
         {
             "model_type": "qwen3_moe",

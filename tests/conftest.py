@@ -50,7 +50,7 @@ def made(tmp_path_factory, calibration):
             return tiny.save(tiny.make_model(family), out)
         if stage == "quantised":
             # Room for about half of the matrices, so that every back end meets a mixture of widths.
-            limit = {"max_size": tiny.HALF_INT8[family]} if bits == 4 else {}
+            limit = {"max_size": tiny.half_int8(make("checkpoint", family))} if bits == 4 else {}
             return tiny.quantize(
                 make("checkpoint", family), out, bits=bits, calibration=calibration, **limit
             ).path

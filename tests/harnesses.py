@@ -18,7 +18,6 @@ from moeedge.backends.cuda.plan import Plan
 from moeedge.backends.cuda.tape import Tape
 from moeedge.backends.cuda.workspace import CHUNK, Workspace
 from moeedge.device import detect
-from moeedge.model.rope import rope_table
 from moeedge.store.output import Output
 
 CONTEXT = 512
@@ -40,16 +39,14 @@ class CpuHarness:
         result = operation(ops, *rows)
         for buffer, array in zip(rows, inputs, strict=True):
             buffer[:count] = array
-        for batch in (ops.all_rows, ops.wanted_rows, ops.head_rows):
-            batch[:] = 0, count, 0
-        for mixer, angles in ops.angles.items():
-            angles[:] = rope_table(mixer, 0, CONTEXT)
+        past, ops.pasts.head_rows[1] = ops.pasts.new(), count
+        ops.pasts.set_batch([past], [0], count, count)
         Threads(load_kernels(isa), 2, scratch_floats(isa, CONTEXT)).link(ops.take_calls())()
         return result[:count], [choices[:count] for choices in ops.routes]
 
 
 class CudaHarness:
-    """All rows go through the kernels for prompts, and then the last two through those for decoding."""
+    """The last two rows go through the kernels for decoding, and the rest through those for prompts."""
 
     tolerance = 0.002
 
@@ -82,7 +79,7 @@ class CudaHarness:
             return [values[:, : result.width], *backend.routes()]
 
         decoded_from = 0 if head else max(0, count - 2)
-        parts = [] if head else [[each[:decoded_from] for each in run(0, count)]]
+        parts = [run(0, decoded_from)] if decoded_from else []
         parts += [run(row, row + 1) for row in range(decoded_from, count)]
         values, *routes = map(np.concatenate, zip(*parts, strict=True))
         return values, routes

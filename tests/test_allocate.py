@@ -77,9 +77,9 @@ def test_a_rare_expert_is_cheap_to_read():
 def test_a_size_limit_is_kept_and_used(made, family):
     folder = Folder(made("quantised", family))
     assert (
-        0.9 * tiny.HALF_INT8[family]
+        0.9 * tiny.half_int8(made("checkpoint", family))
         < sum(map(len, tiny.contents(folder.path).values()))
-        <= tiny.HALF_INT8[family]
+        <= tiny.half_int8(made("checkpoint", family))
     )
     assert 3 < len(folder.manifest.int8) < len(Folder(made("quantised", family, 8)).manifest.int8) - 3
 

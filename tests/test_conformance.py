@@ -8,7 +8,20 @@ from stand_ins import ISAS
 
 from moeedge.backends.reference.operations import Reference
 from moeedge.measure.random_model import manifest_for, random_weight
-from moeedge.model.spec import FINAL_NORM, Attention, Bank, Layer, LayerNames, Router, Spec, Weight
+from moeedge.model.decoder import run_mixer
+from moeedge.model.spec import (
+    FINAL_NORM,
+    Activation,
+    Attention,
+    Bank,
+    Convolution,
+    DeltaNet,
+    Layer,
+    LayerNames,
+    Router,
+    Spec,
+    Weight,
+)
 from moeedge.store.weights import DRAFT_HEAD, GROUP, HADAMARD, RESCORED_ROWS, dequantise
 
 HARNESSES = [
@@ -24,18 +37,30 @@ SHAPES = [
     (3, 2, 128, 3, 2, 330, 520, 70),
     (1, 18, 64, 9, 3, 64, 1024, 12),
 ]
+ATTENTIONS = [
+    {},
+    {"qk_norm": True, "unturned": 20, "window": 4},
+    {"bias": True, "output_bias": True, "sinks": True, "window": 37},
+    {"sinks": True},
+]
+ROUTERS = [
+    {},
+    {},
+    {"bias": "logit", "shared": 1},
+    {"score": "sigmoid", "bias": "selection", "scale": 2.5, "shared": 2, "shared_gate": True},
+]
 
 
 class Bench:
     """One random layer."""
 
-    def __init__(self, harness, number, folder):
+    def __init__(self, harness, number, folder, mixer=None):
         self.harness, self.folder, self.random = harness, folder, np.random.default_rng(number)
         kv_heads, sharing, size, experts, active, width, hidden, self.count = SHAPES[number]
-        self.mixer = Attention(
-            kv_heads * sharing, kv_heads, size, 0.3, 900.0, qk_norm=bool(number % 2), bias=number in (1, 2)
-        )
-        self.bank = Bank(experts, width, Router(active, renormalise=number < 2))
+        self.mixer = mixer or Attention(kv_heads * sharing, kv_heads, size, 0.3, 900.0, **ATTENTIONS[number])
+        router = Router(active, renormalise=number < 2, **ROUTERS[number])
+        activation = Activation(1.7, 1.0, 1.0) if number == 2 else Activation()
+        self.bank = Bank(experts + router.shared, width, router, bias=number == 2, activation=activation)
         self.spec = Spec(30 + 1500 * number, hidden, 512, 1e-5, True, (Layer(self.mixer, self.bank),))
         shapes = self.spec.layer_weights(0) | self.spec.outer_weights()
         shapes[DRAFT_HEAD] = Weight("output", (self.spec.vocab, hidden))
@@ -96,6 +121,22 @@ def test_attention(bench):
     inputs = (bench.rows(heads * mixer.head_dim) for heads in (mixer.heads, mixer.kv_heads, mixer.kv_heads))
     ours, _, expected = bench.compare(lambda ops, *rows: ops.attend(*rows, mixer, NAMES), *inputs)
     assert worst_error(ours, expected) < 0.015
+
+
+@pytest.mark.parametrize(
+    "mixer",
+    [
+        Convolution(530, 3),
+        DeltaNet(1, 3, 20, 70, 4),
+        Attention(4, 2, 18, 0.3, 900.0, row_norm=True, gated=True, bias=True),
+    ],
+    ids=lambda mixer: type(mixer).__name__,
+)
+def test_other_mixers(harness, tmp_path, mixer):
+    bench = Bench(harness, 1, tmp_path, mixer)
+    x = bench.rows(bench.spec.hidden)
+    ours, _, expected = bench.compare(lambda ops, x: run_mixer(ops, bench.spec, 0, x), x)
+    assert np.linalg.norm(ours - expected) < 1.5 * harness.tolerance * np.linalg.norm(expected - x)
 
 
 def test_routing_and_experts(bench):

@@ -1,10 +1,14 @@
 """The checkpoint reader and the reference back end, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import moeedge
 from moeedge import MoeEdgeError
@@ -15,12 +19,11 @@ def reference(folder):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("shard_size", ["1GB", "40KB"])
+@pytest.mark.parametrize(("dtype", "shard_size"), [(torch.float16, "1GB"), (torch.bfloat16, "40KB")])
 def test_logits_match_transformers(tmp_path, family, dtype, shard_size):
     original, ids = tiny.make_model(family), tiny.tokens(40)
     tiny.save(tiny.make_model(family).to(dtype), tmp_path, max_shard_size=shard_size)
-    for weight in original.parameters():
+    for weight in original.state_dict().values():
         weight.copy_(weight.to(dtype))
     assert (tmp_path / "model.safetensors.index.json").exists() == (shard_size == "40KB")
     expected = original(torch.tensor([ids])).logits[0].numpy()
@@ -37,10 +40,10 @@ def test_greedy_text_matches_transformers(made, family):
     assert [token.id for token in ours] == expected[0, len(ids) :].tolist()
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("family", [name for name in tiny.SPARSE if name != "gpt_oss"])
 def test_fused_and_separate_experts_give_the_same_model(made, copied, family):
     fused = copied("checkpoint", family)
-    tensors = {name: weight.clone() for name, weight in tiny.make_model(family).named_parameters()}
+    tensors = {name: weight.clone() for name, weight in tiny.make_model(family).state_dict().items()}
     assert set(tensors) != set(load_file(fused / "model.safetensors"))
     save_file(tensors, fused / "model.safetensors")
     ids = tiny.tokens(20)
@@ -56,7 +59,10 @@ def test_fused_and_separate_experts_give_the_same_model(made, copied, family):
         ({"scoring_func": "sigmoid"}, "scoring_func"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic"),
+        (tiny.rope("yarn", mscale=0.7), "mscale"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"clip_qkv": 8.0}, "clip_qkv"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantised .gptq"),
         ({"num_experts_per_tok": 7}, "7 of 6"),
         ({"hidden_size": "wide"}, "hidden_size"),
@@ -97,8 +103,72 @@ def test_a_config_saved_on_windows_reads_the_same(made, copied):
     assert reference(config.parent).spec == reference(made("checkpoint")).spec
 
 
-def test_a_sliding_layer_is_refused(copied):
+def test_an_unknown_kind_of_layer_is_refused(copied):
     folder = copied("checkpoint", "qwen2")
-    tiny.edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
+    tiny.edit_json(folder / "config.json", layer_types=["full_attention", "chunked_attention"])
     with pytest.raises(MoeEdgeError, match="layer_types"):
         reference(folder)
+
+
+def assert_matches(folder, original, count=40):
+    ids = tiny.tokens(count)
+    np.testing.assert_allclose(
+        reference(folder).logits(ids), original(torch.tensor([ids])).logits[0], atol=3e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        (
+            "llama",
+            tiny.rope(
+                "llama3", original_max_position_embeddings=64, low_freq_factor=1.0, high_freq_factor=4.0
+            ),
+        ),
+        ("llama", tiny.rope("yarn", original_max_position_embeddings=175)),
+        ("qwen3_next", tiny.rope("yarn", original_max_position_embeddings=175, attention_factor=1.3)),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 7}),
+        ("qwen2_moe", {"max_window_layers": 2, "norm_topk_prob": True, "qkv_bias": False}),
+        ("granitemoeshared", {"shared_intermediate_size": 0}),
+        ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "tie_word_embeddings": False}),
+    ],
+)
+def test_other_settings_match_transformers_as_version_4_saved_them(tmp_path, family, changes):
+    original = tiny.make_model(family, **changes)
+    config = json.loads((tiny.save(original, tmp_path) / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+    if family.startswith("qwen"):
+        config |= {"layer_types": None, "full_attention_interval": 2 * (family == "qwen3_next")}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_matches(tmp_path, original, count=150)
+
+
+def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path):
+    text = tiny.make_model("qwen3_5_moe_text")
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 72}
+    config = transformers.Qwen3_5MoeConfig(text_config=text.config.to_dict(), vision_config=vision)
+    whole = transformers.Qwen3_5MoeForConditionalGeneration(config)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    path = tiny.save(whole, tmp_path) / "model.safetensors"
+    assert_matches(tmp_path, text)
+    # As published: fused, and with a layer that predicts further tokens.
+    save_file(whole.state_dict() | {"mtp.fc.weight": torch.ones(3)}, path)
+    assert_matches(tmp_path, text)
+
+
+def test_mxfp4_is_read_as_transformers_reads_it(copied):
+    folder, original = copied("checkpoint", "gpt_oss"), tiny.make_model("gpt_oss")
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in original.named_parameters():
+        if name.endswith("_proj"):
+            groups = (len(weight), weight.shape[2], weight.shape[1] // 32)
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+            scales = tensors[f"{name}_scales"] = torch.randint(120, 124, groups, dtype=torch.uint8)
+            weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+            del tensors[name]
+    save_file(tensors, folder / "model.safetensors")
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert_matches(folder, original)

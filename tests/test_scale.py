@@ -29,7 +29,7 @@ FAMILY = "qwen3_moe"  # It has sparse layers and a dense one.
 @pytest.fixture
 def again(made, calibration, tmp_path):
     """Makes the shared tiny model once more."""
-    limit = tiny.HALF_INT8[FAMILY]
+    limit = tiny.half_int8(made("checkpoint", FAMILY))
     return lambda: tiny.quantize(
         made("checkpoint", FAMILY), tmp_path / "out", calibration=calibration, max_size=limit
     )
@@ -37,7 +37,14 @@ def again(made, calibration, tmp_path):
 
 @pytest.fixture
 def words(made, calibration, tmp_path):
-    options = ["--calibration", calibration, "--max-size", f"{tiny.HALF_INT8[FAMILY]}B", "--device", "cpu"]
+    options = [
+        "--calibration",
+        calibration,
+        "--max-size",
+        f"{tiny.half_int8(made('checkpoint', FAMILY))}B",
+        "--device",
+        "cpu",
+    ]
     return list(map(str, ["quantize", made("checkpoint", FAMILY), "-o", tmp_path / "out", *options]))
 
 
@@ -153,7 +160,7 @@ def test_the_gpu_s_batched_path_on_a_cpu(made, calibration, tmp_path):
     """A tensor made without naming its device lands on "meta" here, and fails as it would on a GPU."""
     team, source = Team(torch.device("cpu"), None, 0, 1), made("checkpoint", FAMILY)
     team.on_gpu = True
-    settings = Settings(calibration=(calibration,), max_size=tiny.HALF_INT8[FAMILY])
+    settings = Settings(calibration=(calibration,), max_size=tiny.half_int8(made("checkpoint", FAMILY)))
     checkpoint = Checkpoint(source)
     weights = {name: checkpoint.read(name) for name in checkpoint._sources}
     with pytest.MonkeyPatch.context() as patch, torch.device("meta"):
@@ -164,7 +171,7 @@ def test_the_gpu_s_batched_path_on_a_cpu(made, calibration, tmp_path):
 
 @pytest.mark.gpu
 def test_a_gpu_quantises_as_well_and_repeats_itself(made, calibration, tmp_path):
-    settings = Settings(calibration=(calibration,), max_size=tiny.HALF_INT8[FAMILY])
+    settings = Settings(calibration=(calibration,), max_size=tiny.half_int8(made("checkpoint", FAMILY)))
     first, second = (
         stages.quantize(str(made("checkpoint", FAMILY)), tmp_path / n, settings, "cuda").path for n in "ab"
     )

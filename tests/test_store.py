@@ -77,7 +77,7 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(copied, change, named):
 def test_missing_stages_are_made_once_and_again_when_the_source_changes(made, copied, capsys):
     quantised = copied("quantised")
     first = stages.as_bundle(str(quantised))
-    assert "not a bundle yet" in capsys.readouterr().err
+    assert "no bundle of" in capsys.readouterr().err
     assert stages.as_bundle(str(quantised)).path == first.path
     assert "cached" in capsys.readouterr().err
     tiny.quantize(made("checkpoint"), quantised, "rtn")

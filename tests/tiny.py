@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by transformers."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from moeedge import bundling, stages
 from moeedge.device.target import find_target
+from moeedge.measure.random_model import manifest_for
+from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.spec import Attention, Bank, Layer, Spec
 from moeedge.quant.settings import Settings
 from moeedge.store.folder import Folder
+from moeedge.store.sizes import model_size
 
 VOCAB = 333
 SPECIAL = ["<|end|>", "<|turn|>", "<|done|>"]
@@ -46,6 +50,28 @@ _GRANITE = {
     "logits_scaling": 0.3,
     "tie_word_embeddings": True,
 }
+_SPARSE = {"intermediate_size": 40, "num_local_experts": 5, "num_experts_per_tok": 2}
+_QWEN = {
+    "intermediate_size": 100,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 70,
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+}
+_HYBRID = _QWEN | {
+    "head_dim": 24,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 18,
+}
+
+
+def rope(kind, **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, "factor": 4.0, **more}}
+
+
 FAMILIES = {
     "granitemoe": {
         "intermediate_size": 40,
@@ -68,21 +94,57 @@ FAMILIES = {
     "qwen2": {"intermediate_size": 136, "tie_word_embeddings": False},
     "qwen3": {"intermediate_size": 136, "head_dim": 34, "tie_word_embeddings": True},
     "granite": {"intermediate_size": 136, **_GRANITE},
+    "granitemoeshared": {**_SPARSE, "shared_intermediate_size": 50, **_GRANITE},
+    "mixtral": {**_SPARSE, "sliding_window": 5, **rope("linear")},
+    "olmoe": {**_SPARSE, "pad_token_id": None},
+    "qwen2_moe": {
+        **_QWEN,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "use_sliding_window": True,
+        "sliding_window": 6,
+    },
+    "lfm2_moe": {
+        **_QWEN,
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "num_dense_layers": 1,
+        "shared_expert_intermediate_size": None,
+        "routed_scaling_factor": 1.5,
+        "pad_token_id": None,
+    },
+    "qwen3_next": _HYBRID | {"num_hidden_layers": 3},
+    "qwen3_5_moe_text": _HYBRID,
+    "gpt_oss": {
+        **_SPARSE,
+        "hidden_size": 96,
+        "intermediate_size": 96,
+        "head_dim": 16,
+        "sliding_window": 5,
+        "swiglu_limit": 1.5,
+        **rope("yarn", original_max_position_embeddings=175, truncate=False),
+    },
 }
+SPARSE = [name for name, settings in FAMILIES.items() if "num_experts_per_tok" in settings]
 # Between them, these use every operation.
-COVERING = ["granitemoe", "qwen3_moe", "qwen2"]
-HALF_INT8 = {"granitemoe": 290_000, "qwen3_moe": 500_000, "llama": 225_000, "qwen2": 230_000}
+COVERING = ["granitemoe", "qwen3_moe", "olmoe", "lfm2_moe", "qwen3_next", "gpt_oss"]
 
 
 def make_model(family, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
+    config = transformers.AutoConfig.for_model(family, **deepcopy(_COMMON | FAMILIES[family] | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     model.eval().requires_grad_(False)
-    for name, weight in model.named_parameters():
+    for name, weight in [*model.named_parameters(), *model.named_buffers()]:
+        if "rotary" in name:
+            continue
         if "norm" in name:
-            weight.uniform_(0.5, 1.5)
-        elif "bias" in name:
+            weight.uniform_(-0.5, 0.5) if not weight.any() else weight.uniform_(0.5, 1.5)
+        elif "expert_bias" in name:
+            weight.normal_(0, 0.1)
+        elif "A_log" in name:
+            weight.uniform_(-4, 0)
+        elif weight.ndim == 1 or "bias" in name:
             weight.normal_()
         else:
             weight.normal_(0, (0.05 if "embed" in name else weight.shape[-1] ** -0.5))
@@ -113,6 +175,12 @@ def save(model, folder, **options):
 def quantize(source, out, *settings, calibration=(), **more):
     paths = (calibration,) if isinstance(calibration, Path) else tuple(calibration)
     return stages.quantize(str(source), out, Settings(*settings, calibration=paths, **more), "cpu")
+
+
+def half_int8(checkpoint):
+    """A size with room for about half of the matrices in INT8."""
+    spec = Checkpoint(checkpoint).spec
+    return sum(model_size(manifest_for(spec, int8), 10_000) for int8 in ([], spec.weights())) // 2
 
 
 def contents(folder):

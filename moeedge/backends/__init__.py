@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,8 @@ class Backend(Protocol):
     def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
         """Runs the layers on tokens that follow the first `position` in the cache, dropping any later.
 
-        Only the last `wanted` of them can then be asked about.
+        Only the last `wanted` of them can then be asked about. A recurrent state cannot go back, so
+        if there is one, `position` is 0 or where the state stands.
         """
 
     def logits(self) -> NDArray[np.float32]:
@@ -28,6 +29,11 @@ class Backend(Protocol):
 
     def routes(self) -> list[NDArray[np.int32]]:
         """For each routed layer, the experts chosen: [wanted, top_k]."""
+
+    def save_state(self) -> Any:
+        """A copy of the recurrent state."""
+
+    def restore_state(self, state: Any) -> None: ...
 
     def bytes_per_token(self, position: int) -> int:
         """The weights and cache that decoding a token at this position reads."""

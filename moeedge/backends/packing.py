@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from moeedge.model.spec import FINAL_NORM, LayerNames, Weight
+from moeedge.model.spec import FINAL_NORM, LayerNames, Weight, bias_of
 from moeedge.store.folder import Folder, part_name
 from moeedge.store.manifest import Manifest
 from moeedge.store.output import Output
@@ -47,6 +47,7 @@ class Layout:
     folder: str
     measure: Callable[[Weight, int], tuple[int, int, int]]  # The rows, columns and size, given the bits.
     pack: Callable[[Stored, Region, Gain], list[NDArray[Any]]]
+    order_rows: Callable[[NDArray[Any], Region], NDArray[Any]]  # As a matrix's, with their padding.
 
     def file_name(self, layer: int | None) -> str:
         return f"{self.folder}/{part_name(layer)}.bin"
@@ -57,16 +58,17 @@ class Layout:
         if layer is None:
             weights = spec.outer_weights() | draft_weight(spec)
         else:
-            # These two gains are folded into the weights that follow them.
-            folded = LayerNames(layer).mixer_norm, LayerNames(layer).bank_norm
-            weights = {
-                name: weight for name, weight in spec.layer_weights(layer).items() if name not in folded
-            }
+            # Two gains are folded into the weights that follow them, and a bias ends its matrix.
+            weights, names = spec.layer_weights(layer), LayerNames(layer)
+            biases = [bias_of(name) for name, weight in weights.items() if weight.biased]
+            for name in (names.mixer_norm, names.bank_norm, *biases):
+                del weights[name]
         for name, weight in weights.items():
             # An expert starts a page, so that one aligned read fetches all of it.
             offset = round_up(offset, PAGE_BYTES if weight.role == "gate_up" else _ALIGNMENT)
             bits = manifest.bits(name)
-            found[name] = Region(weight, bits, offset, *self.measure(weight, bits))
+            rows, columns, size = self.measure(weight, bits)
+            found[name] = Region(weight, bits, offset, rows, columns, size + 4 * rows * weight.biased)
             offset += found[name].size
         return found
 
@@ -80,6 +82,8 @@ class Layout:
         data = np.zeros(file_size(in_file), np.uint8)
         for name, region in in_file.items():
             parts = self.pack(read(name), region, _gain(manifest, layer, name, region.weight, read))
+            if region.weight.biased:
+                parts.append(self.order_rows(dequantise(read(bias_of(name)))[:, None], region))
             flat = [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in parts]
             data[region.offset : region.offset + region.size] = np.concatenate(flat)
         return data
@@ -122,7 +126,7 @@ def _gain(
     if layer is None:
         scale = manifest.spec.logit_scale
         return dequantise(read(FINAL_NORM)) * scale if name == DRAFT_HEAD else scale
-    if weight.role in ("query", "key", "value"):
+    if weight.role in ("query", "key", "value", "input", "rates"):
         return dequantise(read(LayerNames(layer).mixer_norm))
     if weight.role == "gate_up" or name == LayerNames(layer).router:
         return dequantise(read(LayerNames(layer).bank_norm))

@@ -13,6 +13,7 @@ from moeedge.backends.packing import file_size
 from moeedge.device.target import Target, known_targets
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.spec import EMBEDDING, Spec
+from moeedge.runtime.context import SAVED_STATES
 from moeedge.store.manifest import Manifest
 from moeedge.store.sizes import CHECK_TOKENS, DEFAULT_SPARE, model_size
 
@@ -63,6 +64,7 @@ class Planner:
         layout = CUDA_LAYOUT if target.sm else CPU_LAYOUT
         weights = int(sum(map(file_size, layout.files(self._manifest).values())) * self._size_growth)
         fixed = weights + (_GPU_WORKING_BYTES if target.sm else _CPU_WORKING_BYTES)
+        fixed += 4 * self.spec.state_values * (1 + SAVED_STATES)
         needed, available = fixed + self.cache_bytes, _available(target)
         fits = None if available is None else needed <= available
         read = int(layout.bytes_per_token(self._manifest) * self._read_growth)
@@ -76,13 +78,13 @@ class Planner:
             fits=fits,
             remedy=self._remedy(fixed, available) if available and not fits else None,
             bytes_per_token=read,
-            projected_tokens_per_second=bandwidth and bandwidth * 1e9 / read,
+            projected_tokens_per_second=bandwidth and bandwidth * 1e9 / (read + self.spec.past_bytes(0)),
             projected_tokens_per_second_at_full_context=bandwidth
-            and bandwidth * 1e9 / (read + self.cache_bytes),
+            and bandwidth * 1e9 / (read + self.spec.past_bytes(self.context)),
         )
 
     def _remedy(self, fixed: int, available: int) -> str:
-        longest = (available - fixed) // self._position_bytes // 256 * 256
+        longest = (available - fixed) // (self._position_bytes or 1) // 256 * 256
         if longest > 0:
             return f"Run it with --context {longest}."
         gpus = [(_available(target) or 0, name) for name, target in known_targets().items() if target.sm]

@@ -109,7 +109,7 @@ def _layer(manifest: Manifest, record: Record, index: int, test: RouterTest | No
         for expert in range(bank.experts)
     ]
     mixer = {name.rpartition(".")[2]: matrix(name) for name in manifest.spec.mixer_matrices(index)}
-    return LayerReport(mixer, bank.active, experts, test)
+    return LayerReport(mixer, bank.router.top_k if bank.router else 1, experts, test)
 
 
 def _coverage(manifest: Manifest, record: Record, layers: list[LayerReport]) -> Coverage:
@@ -119,7 +119,9 @@ def _coverage(manifest: Manifest, record: Record, layers: list[LayerReport]) -> 
         (seen < TOPPED_UP_BELOW, routed)
         for bank, layer in zip(banks, layers, strict=True)
         if layer.router_test
-        for seen, routed in zip(bank.tokens, layer.router_test.tokens, strict=True)
+        for seen, routed in zip(
+            bank.tokens, layer.router_test.tokens, strict=False
+        )  # Shared experts are not routed.
     ]
     on_thin = sum(routed for thin, routed in traffic if thin)
     return Coverage(

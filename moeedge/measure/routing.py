@@ -22,7 +22,8 @@ class _Listener(Reference):
 
     def route(self, x: Tensor, bank: Bank, names: LayerNames) -> Routing:
         routing = super().route(x, bank, names)
-        self.heard = self.router_chances(x, names), routing.experts
+        scores = self.router_scores(x, bank, names)[0]
+        self.heard = scores / scores.sum(1, keepdim=True), self.routes[-1]
         return routing
 
 

@@ -15,7 +15,8 @@ from moeedge.model.spec import Spec
 def read_config(folder: Path) -> Config:
     path = folder / "config.json"
     config = Config(read_json(path, dict[str, Any]), str(path))
-    if method := config.get("quantization_config", dict[str, Any], None):
+    method = config.get("quantization_config", dict[str, Any], None)
+    if method and method.get("quant_method") != "mxfp4":  # gpt-oss is published in no other form.
         raise MoeEdgeError(
             f"{folder} is already quantised ({method.get('quant_method', 'see quantization_config')}). "
             "Use the original BF16, FP16 or FP32 model."

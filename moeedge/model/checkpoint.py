@@ -11,7 +11,7 @@ from torch import Tensor
 from moeedge.errors import MoeEdgeError
 from moeedge.model.architecture import read_config, read_spec
 from moeedge.model.families import find_family
-from moeedge.model.families._common import HEAD_TENSOR, OUTER_SOURCES, Part
+from moeedge.model.families._tensors import HEAD_TENSOR, OUTER_SOURCES, Part
 from moeedge.model.shards import Shards
 from moeedge.model.spec import EMBEDDING, Weight
 
@@ -26,9 +26,9 @@ class Checkpoint:
         self.folder = folder
         config = read_config(folder)
         family, spec = find_family(config), read_spec(config)
-        self._shards = Shards(folder)
+        self._shards = Shards(folder, getattr(family, "SKIPPED", ()))
         unread = {name for name in self._shards.shapes if not name.endswith(_DERIVED)}
-        self._sources = dict(OUTER_SOURCES)
+        self._sources = OUTER_SOURCES | getattr(family, "OUTER_SOURCES", {})
         if spec.tied_head and HEAD_TENSOR in unread:
             # Like transformers, trust a stored head that differs from the embedding over the config.
             tied = torch.equal(self._shards.read(HEAD_TENSOR), self.read(EMBEDDING))
@@ -47,8 +47,8 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         parts, multiplier = self._sources[name]
-        tensors = [self._shards.read(part.tensor, part.expert) for part in parts]
-        weight = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+        tensors = [part.convert(self._shards.read(part.tensor, part.expert)) for part in parts]
+        weight = tensors[0].contiguous() if len(tensors) == 1 else torch.cat(tensors)
         return weight if multiplier == 1 else weight.mul_(multiplier)
 
     def _check(self, weights: dict[str, Weight]) -> set[str]:
@@ -57,7 +57,7 @@ class Checkpoint:
         for name, weight in weights.items():
             parts = self._sources[name].parts
             for part in parts:
-                self._check_part(part, (weight.shape[0] // len(parts), *weight.shape[1:]))
+                self._check_part(part, part.shape or (weight.shape[0] // len(parts), *weight.shape[1:]))
                 used.add(part.tensor)
         return used
 

@@ -24,6 +24,9 @@ class Config:
         self._values, self._where = values, where
         self._read: set[str] = set()
 
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
         """The value as `kind`. Null counts as absent."""
         self._read.add(key)

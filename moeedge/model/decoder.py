@@ -6,16 +6,20 @@ It branches on the spec and never on a tensor, so a back end may run it directly
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
-from moeedge.model.spec import Attention, Bank, LayerNames, Spec
+from moeedge.model.spec import Attention, Bank, Convolution, DeltaNet, LayerNames, Spec
 
 Rows = TypeVar("Rows")
 Routing = TypeVar("Routing")
+Curve = Literal["linear", "sigmoid", "silu"]
 
 
 class Operations(Protocol[Rows, Routing]):
-    """What a back end supplies. `Rows` stands for one float32 vector per token; strings name weights."""
+    """What a back end supplies. `Rows` stands for one float32 vector per token; strings name weights.
+
+    A product adds its matrix's bias. An operation may overwrite the rows that it returns a version of.
+    """
 
     def embed(self) -> Rows:
         """The current tokens' embeddings."""
@@ -24,7 +28,19 @@ class Operations(Protocol[Rows, Routing]):
         """Each matrix times the normalised `x`."""
 
     def attend(self, query: Rows, key: Rows, value: Rows, mixer: Attention, names: LayerNames) -> Rows:
-        """Causal attention over the cache and these tokens, after any biases, norms and rotary positions."""
+        """Causal attention over the cache and these tokens, after any heads' norms and rotary positions."""
+
+    def convolve(self, x: Rows, mixer: Convolution | DeltaNet, names: LayerNames, curve: Curve) -> Rows:
+        """Each channel's taps times its latest values, oldest first, through the curve."""
+
+    def recur(self, joint: Rows, rates: Rows, mixer: DeltaNet, names: LayerNames) -> Rows:
+        """The gated delta rule, on queries and keys of unit length."""
+
+    def normalise(self, x: Rows, gain: str) -> Rows:
+        """Each run of channels as long as the gain, over its RMS, times the gain."""
+
+    def gate(self, x: Rows, by: Rows, curve: Curve) -> Rows:
+        """`x` times the curve of `by`."""
 
     def add_linear(self, residual: Rows, x: Rows, matrix: str) -> Rows:
         """The residual plus the matrix times `x`."""
@@ -40,9 +56,22 @@ class Operations(Protocol[Rows, Routing]):
 
 
 def run_mixer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
-    layer, names = spec.layers[index], LayerNames(index)
-    query, key, value = ops.linear(x, names.mixer_norm, (names.query, names.key, names.value))
-    mixed = ops.attend(query, key, value, layer.mixer, names)
+    mixer, names = spec.layers[index].mixer, LayerNames(index)
+    inputs = ops.linear(x, names.mixer_norm, list(mixer.inputs(names, spec.hidden)))
+    if isinstance(mixer, Attention):
+        query, key, value = inputs[:3]
+        if mixer.row_norm:
+            query, key = ops.normalise(query, names.query_norm), ops.normalise(key, names.key_norm)
+        mixed = ops.attend(query, key, value, mixer, names)
+        if mixer.gated:
+            mixed = ops.gate(mixed, inputs[3], "sigmoid")
+    elif isinstance(mixer, Convolution):
+        key, gate, value = inputs
+        mixed = ops.gate(ops.convolve(ops.gate(value, key, "linear"), mixer, names, "linear"), gate, "linear")
+    else:
+        joint, gate, rates = inputs
+        mixed = ops.recur(ops.convolve(joint, mixer, names, "silu"), rates, mixer, names)
+        mixed = ops.gate(ops.normalise(mixed, names.output_norm), gate, "silu")
     return ops.add_linear(x, mixed, names.output)
 
 

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import torch
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from moeedge.errors import MoeEdgeError
 from moeedge.model.files import read_json
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32")
+_BLOCKS, _SCALES = "_blocks", "_scales"
 
 
 class _Index(Struct):
@@ -23,48 +22,72 @@ class _Index(Struct):
 
 
 class Shards:
-    """Every header is checked on opening, so a bad shard is found before any work starts."""
+    """Every header is checked on opening, so a bad shard is found before any work starts.
 
-    def __init__(self, folder: Path) -> None:
+    A multimodal checkpoint's text model goes by its plain names, and MXFP4 by the floats that it stands for.
+    """
+
+    def __init__(self, folder: Path, skipped: tuple[str, ...] = ()) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._paths: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         for name in _shard_names(folder):
-            self._read_header(folder / name)
+            self._read_header(folder / name, skipped)
+        for name in [name.removesuffix(_BLOCKS) for name in self.shapes if name.endswith(_BLOCKS)]:
+            blocks, scales = self.shapes[name + _BLOCKS], self.shapes.get(name + _SCALES, ())
+            if len(scales) == 3 and blocks == (*scales, 16) and name not in self.shapes:
+                del self.shapes[name + _BLOCKS], self.shapes[name + _SCALES]
+                self.shapes[name] = scales[0], 32 * scales[2], scales[1]
 
     def read(self, name: str, index: int | None = None) -> Tensor:
         """A float32 copy of the tensor, or of one slice along its first axis."""
-        import torch
-
-        # Mapping the file anew each time keeps pages that were read from piling up in memory.
-        with safe_open(self._paths[name], "pt") as shard:
-            stored: Tensor = shard.get_tensor(name) if index is None else shard.get_slice(name)[index]
-            tensor = stored.to(torch.float32, copy=True)
+        if name in self._places:
+            tensor = self._read(name, index, torch.float32)
+        else:
+            tensor = _from_mxfp4(
+                *(self._read(name + part, index, torch.int32) for part in (_BLOCKS, _SCALES))
+            )
         if not tensor.sum().isfinite():
             raise MoeEdgeError(f"The tensor {name} holds NaN or infinite values. Download the model again.")
         return tensor
 
-    def _read_header(self, path: Path) -> None:
+    def _read(self, name: str, index: int | None, dtype: torch.dtype) -> Tensor:
+        # Mapping the file anew each time keeps pages that were read from piling up in memory.
+        path, key = self._places[name]
+        with safe_open(path, "pt") as shard:
+            stored: Tensor = shard.get_tensor(key) if index is None else shard.get_slice(key)[index]
+            return stored.to(dtype, copy=True)
+
+    def _read_header(self, path: Path, skipped: tuple[str, ...]) -> None:
         if not path.is_file():
             raise MoeEdgeError(f"The shard {path} is missing. Download the model again.")
         try:
             with safe_open(path, "np") as shard:
-                for name in shard.keys():  # noqa: SIM118 (not a dict)
-                    stored = shard.get_slice(name)
-                    self._add(name, path, stored.get_dtype(), tuple(stored.get_shape()))
+                for key in shard.keys():  # noqa: SIM118 (not a dict)
+                    if not key.startswith(skipped):
+                        stored = shard.get_slice(key)
+                        self._add(key, path, stored.get_dtype(), tuple(stored.get_shape()))
         except SafetensorError as error:
             raise MoeEdgeError(
                 f"The shard {path} is truncated or damaged ({error}). Download the model again."
             ) from None
 
-    def _add(self, name: str, path: Path, dtype: str, shape: tuple[int, ...]) -> None:
-        if dtype not in _FLOATS:
+    def _add(self, key: str, path: Path, dtype: str, shape: tuple[int, ...]) -> None:
+        if dtype not in (("U8",) if key.endswith((_BLOCKS, _SCALES)) else _FLOATS):
             raise MoeEdgeError(
-                f"The tensor {name} is {dtype}, so the checkpoint is already quantised. "
+                f"The tensor {key} is {dtype}, so the checkpoint is already quantised. "
                 "Use the original BF16, FP16 or FP32 model."
             )
-        if name in self._paths:
+        name = key.replace("model.language_model.", "model.")
+        if name in self._places:
             raise MoeEdgeError(f"The tensor {name} is in two shards. Download the model again.")
-        self._paths[name], self.shapes[name] = path, shape
+        self._places[name], self.shapes[name] = (path, key), shape
+
+
+def _from_mxfp4(blocks: Tensor, exponents: Tensor) -> Tensor:
+    """Each run of 32 inputs has a power of two, and a byte for each pair with the first in its low half."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=blocks.device)
+    values = torch.cat([sizes, -sizes])[torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)]
+    return (values * torch.exp2(exponents - 127.0)[..., None]).flatten(-2).mT
 
 
 def _shard_names(folder: Path) -> list[str]:

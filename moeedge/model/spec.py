@@ -10,87 +10,50 @@ Width = Annotated[int, Meta(ge=1, le=1 << 17)]
 Count = Annotated[int, Meta(ge=1, le=1024)]
 Vocab = Annotated[int, Meta(ge=2, le=1 << 20)]
 Positions = Annotated[int, Meta(ge=1, le=1 << 26)]
+Taps = Annotated[int, Meta(ge=2, le=8)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 
 MAX_LAYERS = 512
 MAX_HEAD_DIM = 512
+UNIT_EPS = 1e-6  # Under the root that brings DeltaNet's queries and keys to unit length.
 
 EMBEDDING, FINAL_NORM, HEAD = "embedding", "final_norm", "head"
 
 # "table" is looked up by row, "float" is never quantised, and the rest are matrices.
-Role = Literal["table", "float", "query", "key", "value", "output", "gate_up", "down"]
+Role = Literal["table", "float", "query", "key", "value", "input", "rates", "output", "gate_up", "down"]
 
 
 class Weight(NamedTuple):
     role: Role
     shape: tuple[int, ...]
     share: float = 1.0  # Of tokens that read it, if routing is even.
+    biased: bool = False  # A matrix with a bias, whose name is given by `bias_of`.
 
 
-class Frozen(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+def vector(length: int) -> Weight:
+    return Weight("float", (length,))
 
 
-class Attention(Frozen, frozen=True, tag="attention", omit_defaults=True):
-    heads: Count
-    kv_heads: Count
-    head_dim: Count
-    scale: Positive
-    rope_theta: Positive
-    qk_norm: bool = False
-    bias: bool = False  # On queries, keys and values.
-
-    def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
-            raise ValueError(f"{self.kv_heads} key/value heads do not divide {self.heads} attention heads")
-        if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
-            raise ValueError(f"the head size must be even and at most {MAX_HEAD_DIM}, not {self.head_dim}")
-
-    @property
-    def sharing(self) -> int:
-        """Query heads for each key/value head."""
-        return self.heads // self.kv_heads
+def bias_of(name: str) -> str:
+    return f"{name}_bias"
 
 
-class Router(Frozen, frozen=True):
-    top_k: Count
-    renormalise: bool
-    score: Literal["softmax"] = "softmax"
-
-
-class Bank(Frozen, frozen=True):
-    """SwiGLU experts. A dense MLP is a bank of one, with no router."""
-
-    experts: Count
-    width: Width
-    router: Router | None = None
-
-    def __post_init__(self) -> None:
-        if self.active > self.experts or (self.router is None and self.experts > 1):
-            raise ValueError(f"a token cannot be routed to {self.active} of {self.experts} experts")
-
-    @property
-    def active(self) -> int:
-        return self.router.top_k if self.router else 1
-
-
-class Layer(Frozen, frozen=True):
-    mixer: Attention
-    bank: Bank
+def layer_of(name: str) -> int | None:
+    return int(name.split(".")[1]) if name.startswith("layers.") else None
 
 
 class LayerNames:
-    """The names of one layer's weights."""
+    """The names of one layer's weights. Its mixer and its bank say which of them it has."""
 
     def __init__(self, index: int) -> None:
-        self.prefix = prefix = f"layers.{index}"
+        self.index, self.prefix = index, (prefix := f"layers.{index}")
         self.mixer_norm, self.bank_norm = f"{prefix}.mixer_norm", f"{prefix}.bank_norm"
         self.query, self.key, self.value = f"{prefix}.query", f"{prefix}.key", f"{prefix}.value"
         self.query_norm, self.key_norm = f"{prefix}.query_norm", f"{prefix}.key_norm"
-        self.query_bias, self.key_bias = f"{prefix}.query_bias", f"{prefix}.key_bias"
-        self.value_bias = f"{prefix}.value_bias"
-        self.biases = self.query_bias, self.key_bias, self.value_bias
-        self.output, self.router = f"{prefix}.output", f"{prefix}.router"
+        self.gate, self.sinks, self.taps = f"{prefix}.gate", f"{prefix}.sinks", f"{prefix}.taps"
+        self.joint, self.rates, self.decay = f"{prefix}.joint", f"{prefix}.rates", f"{prefix}.decay"
+        self.output, self.output_norm = f"{prefix}.output", f"{prefix}.output_norm"
+        self.router = f"{prefix}.router"
 
     def gate_up(self, expert: int) -> str:
         """The gate's rows, then the up projection's."""
@@ -100,8 +63,193 @@ class LayerNames:
         return f"{self.prefix}.experts.{expert}.down"
 
 
-def layer_of(name: str) -> int | None:
-    return int(name.split(".")[1]) if name.startswith("layers.") else None
+class Frozen(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class RopeScaling(Frozen, frozen=True):
+    """Channels that turn under `slow` times in the original context are slowed by the factor. Those
+    that turn over `fast` times are left alone, and the kind says how to blend the ones between."""
+
+    kind: Literal["linear", "llama3", "yarn"]
+    factor: Positive
+    original_positions: Positions = 1
+    slow: Positive = 1.0
+    fast: Positive = 32.0
+    whole_channels: bool = True
+    gain: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        if self.slow >= self.fast:
+            raise ValueError("RoPE scaling's low frequency must be under its high one")
+
+
+class Attention(Frozen, frozen=True, tag="attention", omit_defaults=True):
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    scale: Positive
+    rope_theta: Positive
+    qk_norm: bool = False  # Of each head,
+    row_norm: bool = False  # or of all together.
+    bias: bool = False  # On queries, keys and values.
+    output_bias: bool = False
+    rope_scaling: RopeScaling | None = None
+    unturned: Annotated[int, Meta(ge=0)] = 0  # Each head's last channels, which have no rotary position.
+    window: Positions | None = None  # A token sees this many, itself among them.
+    sinks: bool = False  # A score for each head that takes part in the softmax, and has no value.
+    gated: bool = False
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.kv_heads} key/value heads do not divide {self.heads} attention heads")
+        if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"the head size must be even and at most {MAX_HEAD_DIM}, not {self.head_dim}")
+        if self.turned % 2 or self.turned < 2:
+            raise ValueError(f"{self.turned} rotary channels do not make pairs")
+
+    @property
+    def sharing(self) -> int:
+        """Query heads for each key/value head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def turned(self) -> int:
+        return self.head_dim - self.unturned
+
+    def inputs(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return {
+            names.query: Weight("query", (queries, hidden), biased=self.bias),
+            names.key: Weight("key", (keys, hidden), biased=self.bias),
+            names.value: Weight("value", (keys, hidden), biased=self.bias),
+        } | ({names.gate: Weight("input", (queries, hidden), biased=self.bias)} if self.gated else {})
+
+    def others(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
+        weights = {
+            names.output: Weight("output", (hidden, self.heads * self.head_dim), biased=self.output_bias)
+        }
+        if self.qk_norm or self.row_norm:
+            weights[names.query_norm] = vector(self.head_dim * (self.heads if self.row_norm else 1))
+            weights[names.key_norm] = vector(self.head_dim * (self.kv_heads if self.row_norm else 1))
+        return weights | ({names.sinks: vector(self.heads)} if self.sinks else {})
+
+
+class Convolution(Frozen, frozen=True, tag="convolution"):
+    """A short causal filter on each channel, between two gates."""
+
+    channels: Width
+    taps: Taps
+
+    @property
+    def state_values(self) -> int:
+        return (self.taps - 1) * self.channels
+
+    def inputs(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
+        return dict.fromkeys((names.key, names.gate, names.value), Weight("input", (self.channels, hidden)))
+
+    def others(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
+        output = Weight("output", (hidden, self.channels))
+        return {names.output: output, names.taps: vector(self.taps * self.channels)}
+
+
+class DeltaNet(Frozen, frozen=True, tag="deltanet"):
+    """Each head remembers a matrix from keys to values, which fades, and which each token corrects."""
+
+    key_heads: Count
+    heads: Count
+    key_dim: Count
+    value_dim: Count
+    taps: Taps
+
+    def __post_init__(self) -> None:
+        if self.heads % self.key_heads:
+            raise ValueError(f"{self.key_heads} key heads do not divide {self.heads} value heads")
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values, side by side."""
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def state_values(self) -> int:
+        return (self.taps - 1) * self.channels + self.heads * self.key_dim * self.value_dim
+
+    def inputs(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
+        return {
+            names.joint: Weight("input", (self.channels, hidden)),
+            names.gate: Weight("input", (self.heads * self.value_dim, hidden)),
+            names.rates: Weight("rates", (2 * self.heads, hidden)),  # Of writing, then of fading.
+        }
+
+    def others(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
+        return {
+            names.output: Weight("output", (hidden, self.heads * self.value_dim)),
+            names.taps: vector(self.taps * self.channels),
+            names.decay: vector(2 * self.heads),  # Each head's factor on its fading, then each one's bias.
+            names.output_norm: vector(self.value_dim),
+        }
+
+
+Mixer = Attention | Convolution | DeltaNet
+
+
+class Router(Frozen, frozen=True, omit_defaults=True):
+    top_k: Count
+    renormalise: bool
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    bias: Literal["logit", "selection"] | None = None  # The second sways the choice, and not the gates.
+    scale: Positive = 1.0
+    eps: Annotated[float, Meta(ge=0, le=1)] = 0.0  # Added to the sum that renormalises.
+    shared: Annotated[int, Meta(ge=0)] = 0  # The bank's last experts, which take every token.
+    shared_gate: bool = False  # The router has one more row, whose sigmoid gates them.
+
+
+class Activation(Frozen, frozen=True):
+    """gate * sigmoid(sharpness * gate) * (up + shift), with gate under the limit and up within it."""
+
+    sharpness: Positive = 1.0
+    limit: Positive | None = None
+    shift: float = 0.0
+
+
+class Bank(Frozen, frozen=True, omit_defaults=True):
+    """Gated experts. A dense MLP is a bank of one, with no router."""
+
+    experts: Count
+    width: Width
+    router: Router | None = None
+    bias: bool = False
+    activation: Activation = Activation()
+
+    def __post_init__(self) -> None:
+        if self.active > self.experts or (self.router is None and self.experts > 1):
+            raise ValueError(f"a token cannot be routed to {self.active} of {self.experts} experts")
+
+    @property
+    def active(self) -> int:
+        return self.router.top_k + self.router.shared if self.router else 1
+
+    @property
+    def routed(self) -> int:
+        return self.experts - self.router.shared if self.router else 0
+
+    def weights(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
+        weights, router = {}, self.router
+        if router:
+            weights[names.router] = Weight("float", (self.routed + router.shared_gate, hidden))
+            if router.bias:
+                weights[bias_of(names.router)] = vector(self.routed)
+        for expert in range(self.experts):
+            share = router.top_k / self.routed if router and expert < self.routed else 1.0
+            weights[names.gate_up(expert)] = Weight("gate_up", (2 * self.width, hidden), share, self.bias)
+            weights[names.down(expert)] = Weight("down", (hidden, self.width), share, self.bias)
+        return weights
+
+
+class Layer(Frozen, frozen=True):
+    mixer: Mixer
+    bank: Bank
 
 
 class Spec(Frozen, frozen=True):
@@ -119,8 +267,22 @@ class Spec(Frozen, frozen=True):
         return EMBEDDING if self.tied_head else HEAD
 
     @property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
     def cached_per_position(self) -> int:
-        return sum(2 * layer.mixer.kv_heads * layer.mixer.head_dim for layer in self.layers)
+        return sum(2 * mixer.kv_heads * mixer.head_dim for mixer in self.attentions)
+
+    @property
+    def state_values(self) -> int:
+        """What recurrent layers carry from token to token, in float32."""
+        return sum(x.mixer.state_values for x in self.layers if not isinstance(x.mixer, Attention))
+
+    def past_bytes(self, position: int, bytes_per_value: int = 2) -> int:
+        """What a token at this position reads of the cache and the recurrent state."""
+        seen = (min(position, m.window or position) * 2 * m.kv_heads * m.head_dim for m in self.attentions)
+        return bytes_per_value * sum(seen) + 4 * self.state_values
 
     def outer_weights(self) -> dict[str, Weight]:
         table = Weight("table", (self.vocab, self.hidden))
@@ -137,26 +299,18 @@ class Spec(Frozen, frozen=True):
         return [name for name, weight in weights.items() if weight.role not in ("float", "gate_up", "down")]
 
     def layer_weights(self, index: int) -> dict[str, Weight]:
-        """Matrices are [outputs, inputs]."""
-        names, mixer, bank = LayerNames(index), self.layers[index].mixer, self.layers[index].bank
-        queries, keys = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
-        weights = {
-            names.mixer_norm: Weight("float", (self.hidden,)),
-            names.query: Weight("query", (queries, self.hidden)),
-            names.key: Weight("key", (keys, self.hidden)),
-            names.value: Weight("value", (keys, self.hidden)),
-            names.output: Weight("output", (self.hidden, queries)),
-            names.bank_norm: Weight("float", (self.hidden,)),
+        """Matrices are [outputs, inputs]. Bundles keep this order."""
+        names, layer, hidden = LayerNames(index), self.layers[index], self.hidden
+        others = layer.mixer.others(names, hidden)
+        weights = (
+            {names.mixer_norm: vector(hidden)}
+            | layer.mixer.inputs(names, hidden)
+            | {names.output: others.pop(names.output), names.bank_norm: vector(hidden)}
+            | others
+            | layer.bank.weights(names, hidden)
+        )
+        biased = {name: weight for name, weight in weights.items() if weight.biased}
+        return weights | {
+            bias_of(name): w._replace(role="float", shape=w.shape[:1], biased=False)
+            for name, w in biased.items()
         }
-        if mixer.qk_norm:
-            weights[names.query_norm] = weights[names.key_norm] = Weight("float", (mixer.head_dim,))
-        if mixer.bias:
-            for name, width in zip(names.biases, (queries, keys, keys), strict=True):
-                weights[name] = Weight("float", (width,))
-        if bank.router:
-            weights[names.router] = Weight("float", (bank.experts, self.hidden))
-        share = bank.active / bank.experts
-        for expert in range(bank.experts):
-            weights[names.gate_up(expert)] = Weight("gate_up", (2 * bank.width, self.hidden), share)
-            weights[names.down(expert)] = Weight("down", (self.hidden, bank.width), share)
-        return weights

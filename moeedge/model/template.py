@@ -67,7 +67,11 @@ class ChatTemplate:
             value, **{"ensure_ascii": False} | style
         )
         helpers = {"raise_exception": _reject, "strftime_now": lambda form: datetime.now().strftime(form)}
-        return sandbox.from_string(self._settings.chat_template or "", helpers)
+        # The `generation` tag only marks what to train on.
+        source = re.sub(
+            r"({%-?\s*(?:end)?)generation(?=\s*-?%})", r"\1with", self._settings.chat_template or ""
+        )
+        return sandbox.from_string(source, helpers)
 
     @cached_property
     def _literal_tokenizer(self) -> Tokenizer:

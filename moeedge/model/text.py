@@ -48,6 +48,7 @@ class _TokenizerConfig(Struct):
 
 class _StopConfig(Struct):
     eos_token_id: int | list[int] | None = None
+    text_config: _StopConfig | None = None
 
 
 def parse_tokenizer(text: str, where: Path) -> Tokenizer:
@@ -91,7 +92,8 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer) -> TextSettings:
     # Checkpoints often list the end of a turn in only one of these three places.
     stops = {tokenizer.token_to_id(tokens.get("eos_token", ""))}
     for name in (_GENERATION_CONFIG, "config.json"):
-        ids = _read_optional(folder / name, _StopConfig).eos_token_id
+        found = _read_optional(folder / name, _StopConfig)
+        ids = (found.text_config or found).eos_token_id
         stops.update(ids if isinstance(ids, list) else [ids])
     return TextSettings(template, tokens, tuple(sorted(stop for stop in stops if stop is not None)))
 

@@ -42,8 +42,9 @@ def fixed_int8(spec: Spec, settings: Settings) -> frozenset[str]:
     roles = {name: weight.role for name, weight in spec.weights().items() if weight.role != "table"}
     if settings.bits == 8:
         return frozenset(name for name, role in roles.items() if role != "float") | {DRAFT_HEAD}
-    # With no text to measure on, value projections are the best guess.
-    return frozenset(name for name, role in roles.items() if role == "value" and settings.method == "rtn")
+    # Rates are few, and their errors compound. With no text to measure on, values are the best guess.
+    wide = ("rates", "value") if settings.method == "rtn" else ("rates",)
+    return frozenset(name for name, role in roles.items() if role in wide)
 
 
 class Budget:

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from moeedge.backends.reference.operations import Reader, Reference, sort_by_expert
 from moeedge.model.decoder import run_mixer
-from moeedge.model.spec import LayerNames, Spec
+from moeedge.model.spec import LayerNames, Spec, bias_of
 from moeedge.quant.corpus import Batch, cut_into_batches
 from moeedge.quant.matrices import Job, quantise_matrices
 from moeedge.quant.statistics import BATCH_TOKENS, Moments
@@ -92,7 +92,8 @@ class LayerQuantiser:
             jobs, outputs = [], {}
             for expert in experts:
                 gate_up, down = names.gate_up(expert), names.down(expert)
-                weights = {name: self._read(name) for name in (gate_up, down)}
+                own = (gate_up, down, bias_of(gate_up), bias_of(down))
+                weights = {name: self._read(name) for name in own if name in self._weights}
                 output, seen = self._run_expert(expert, weights, inputs, tokens[expert], gates[expert])
                 outputs[str(expert)] = output
                 for name, scale in ((gate_up, shared), (down, None)):

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from moeedge.backends.reference.operations import Reference, Routing, sort_by_expert
 from moeedge.model.decoder import run_layer
-from moeedge.model.spec import Bank, LayerNames, Spec
+from moeedge.model.spec import Attention, Bank, LayerNames, Spec
 from moeedge.quant.corpus import Batch
 from moeedge.quant.team import Tensors
 from moeedge.quant.transform import column_energy
@@ -75,13 +75,13 @@ class LayerProbe(Reference):
 
     def multiply(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:
         (columns, rows), role, tokens = self._spreads[matrix], self._weights[matrix].role, self._tokens
-        noise = x.detach().square() @ columns * (INT4_NOISE * REAL_COST[role] / 2)
+        noise = x.detach().square() @ columns * (INT4_NOISE * REAL_COST.get(role, 1) / 2)
 
         def observe(gradient: Tensor) -> None:
             self._costs[matrix][tokens] = noise * (gradient.square() @ rows)
-            if role in ("query", "key"):
-                width = self.spec.layers[self._index].mixer.head_dim
-                heads = normalize(gradient, eps=1e-20).unflatten(1, (-1, width)).transpose(0, 1)
+            mixer = self.spec.layers[self._index].mixer
+            if isinstance(mixer, Attention) and role in ("query", "key"):
+                heads = normalize(gradient, eps=1e-20).unflatten(1, (-1, mixer.head_dim)).transpose(0, 1)
                 self._found[matrix] = heads.mT @ heads
 
         product = super().multiply(x, matrix)

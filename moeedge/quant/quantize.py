@@ -96,7 +96,7 @@ def _notes_size(manifest: Manifest, settings: Settings) -> int:
     """The survey's rows for every layer, and each pass's state, twice while it is being replaced."""
     spec, tokens = manifest.spec, manifest.recipe.calibration_tokens
     rows = min(tokens, settings.survey_tokens) * (len(spec.layers) + 3) + 2 * tokens
-    heads = sum((m.heads + m.kv_heads) * m.head_dim**2 for m in (layer.mixer for layer in spec.layers))
+    heads = sum((m.heads + m.kv_heads) * m.head_dim**2 for m in spec.attentions)
     return 4 * (rows * spec.hidden + 2 * heads)
 
 

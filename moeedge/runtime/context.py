@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,11 @@ from numpy.typing import NDArray
 from moeedge.backends import Backend, Drawing
 from moeedge.errors import MoeEdgeError
 from moeedge.runtime.sampling import Sampler
+
+# Copies of a recurrent state that are kept to go back to.
+SAVED_STATES = 3
+# One is made this far before a prompt's end, as a chat's next turn may spell the end of this one otherwise.
+_MARGIN = 8
 
 
 class Context:
@@ -20,12 +26,15 @@ class Context:
         self.backend = backend
         self._drawing = backend if isinstance(backend, Drawing) else None
         self._cached: list[int] = []
+        self._recurrent = backend.spec.state_values > 0
+        self._saved: dict[int, object] = {}  # By the number of tokens before each.
+        self._state_at: int | None = 0  # Unknown after an interrupted read.
         self._lock = threading.Lock()
 
     def next_logits(self, tokens: list[int]) -> NDArray[np.float32]:
         """Those after the last token."""
         with self._lock:
-            self._read(tokens, self._read_to_last_chunk(tokens)[1], wanted=1)
+            self._read(tokens, self._read_to_last_chunk(tokens)[1], len(tokens), wanted=1)
             return self._finite_logits()[0, :]
 
     def next_token(self, tokens: list[int], sampler: Sampler) -> tuple[int, int]:
@@ -33,13 +42,12 @@ class Context:
         with self._lock:
             kept, start = self._read_to_last_chunk(tokens)
             if self._drawing:
-                del self._cached[start:]
-                token = self._drawing.read_and_draw(tokens[start:], start, sampler.next_draw())
+                with self._reading(tokens, start, len(tokens)) as chunk:
+                    token = self._drawing.read_and_draw(chunk, start, sampler.next_draw())
                 if token is None:
                     raise self._overflow()
-                self._cached += tokens[start:]
             else:
-                self._read(tokens, start, wanted=1)
+                self._read(tokens, start, len(tokens), wanted=1)
                 token = sampler.choose(self._finite_logits()[0])
         sampler.note(token)
         return token, kept
@@ -53,7 +61,7 @@ class Context:
             for start in range(0, len(tokens), self.backend.chunk):
                 stop = min(start + self.backend.chunk, len(tokens))
                 wanted = max(0, stop - max(start, first))
-                self._read(tokens, start, wanted)
+                self._read(tokens, start, stop, wanted)
                 if wanted:
                     logits[stop - wanted - first : stop - first] = self._finite_logits()
                     routes.append(self.backend.routes())
@@ -63,19 +71,44 @@ class Context:
         with self._lock:
             self._cached.clear()
 
-    def _read(self, tokens: Sequence[int], start: int, wanted: int) -> None:
-        chunk = tokens[start : start + self.backend.chunk]
-        del self._cached[start:]  # First, in case the read is interrupted.
-        self.backend.read(chunk, start, wanted)
-        self._cached += chunk
+    def _read(self, tokens: Sequence[int], start: int, stop: int, wanted: int) -> None:
+        with self._reading(tokens, start, stop) as chunk:
+            self.backend.read(chunk, start, wanted)
+
+    @contextmanager
+    def _reading(self, tokens: Sequence[int], start: int, stop: int) -> Iterator[Sequence[int]]:
+        """Forgets first and notes last, in case the read is interrupted."""
+        del self._cached[start:]
+        self._saved = {at: state for at, state in self._saved.items() if at <= start}
+        self._state_at = None
+        yield tokens[start:stop]
+        self._cached += tokens[start:stop]
+        self._state_at = stop
 
     def _read_to_last_chunk(self, tokens: list[int]) -> tuple[int, int]:
         """Gives how many tokens were already in the cache, and where the last chunk starts."""
-        kept = _shared_length(self._cached, tokens[:-1])
-        *earlier, last = range(kept, len(tokens), self.backend.chunk)
-        for start in earlier:
-            self._read(tokens, start, wanted=0)
-        return kept, last
+        shared = _shared_length(self._cached, tokens[:-1])
+        start = kept = self._rewind(shared) if self._recurrent else shared
+        # Where two texts have parted, a third is likely to.
+        marks = {at for at in (shared, len(tokens) - _MARGIN) if self._recurrent and at > kept}
+        while (stop := min([start + self.backend.chunk, *marks])) < len(tokens):
+            self._read(tokens, start, stop, wanted=0)
+            if stop in marks:
+                marks.remove(stop)
+                self._saved = dict(list(self._saved.items())[1 - SAVED_STATES :])
+                self._saved[stop] = self.backend.save_state()
+            start = stop
+        return kept, start
+
+    def _rewind(self, shared: int) -> int:
+        """Brings the recurrent state to the latest place that it can reach within the shared tokens."""
+        if self._state_at == shared:
+            return shared
+        self._state_at = None
+        if place := max((at for at in self._saved if at <= shared), default=0):
+            self._saved[place] = self._saved.pop(place)  # The last to be dropped.
+            self.backend.restore_state(self._saved[place])
+        return place
 
     def _finite_logits(self) -> NDArray[np.float32]:
         logits = self.backend.logits()

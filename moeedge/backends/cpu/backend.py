@@ -12,12 +12,12 @@ from moeedge.backends.cpu.compiler import load_kernels
 from moeedge.backends.cpu.isa import Isa, choose_isa
 from moeedge.backends.cpu.kernels.attention import scratch_floats
 from moeedge.backends.cpu.layout import LAYOUT
-from moeedge.backends.cpu.recorder import CHUNK, HEAD_CHUNK, Recorder
+from moeedge.backends.cpu.pasts import CHUNK, HEAD_CHUNK
+from moeedge.backends.cpu.recorder import Recorder
 from moeedge.backends.cpu.threads import Threads
 from moeedge.backends.cpu.weights import Weights
 from moeedge.device.cores import default_threads
 from moeedge.model.decoder import run_body
-from moeedge.model.rope import rope_table
 from moeedge.store.folder import Folder
 
 
@@ -29,7 +29,6 @@ class CpuBackend:
         self.spec, self.context = spec, context
         self.description = f"cpu ({isa.name}, {describe_threads(threads)})"
         self._weights, self._weight_bytes = Weights(bundle, threads), LAYOUT.bytes_per_token(bundle.manifest)
-        # Attention needs the most scratch memory: more than a tile of any router's scores.
         team = Threads(load_kernels(isa), threads, scratch_floats(isa, context))
         self._recorder = recorder = Recorder(spec, self._weights, isa, context, threads)
         self._residual = run_body(recorder, spec)
@@ -37,7 +36,7 @@ class CpuBackend:
         self._head_inputs = recorder.rows("head inputs", spec.hidden)
         self._logits = recorder.logits(self._head_inputs)
         self._run_head = team.link(recorder.take_calls())
-        self._wanted, self._angles_ready = slice(0), 0
+        self._wanted, self._past = slice(0), recorder.pasts.new()
 
     def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
         recorder, count = self._recorder, len(tokens)
@@ -45,15 +44,7 @@ class CpuBackend:
         assert 0 <= wanted <= count and 0 <= position <= self.context - count
         assert min(tokens) >= 0 and max(tokens) < self.spec.vocab
         recorder.tokens[:count] = tokens
-        recorder.all_rows[:], recorder.wanted_rows[:] = (
-            (0, count, position),
-            (count - wanted, wanted, position),
-        )
-        if position + count > self._angles_ready:
-            start, stop = self._angles_ready, min(position + count + CHUNK, self.context)
-            for mixer, angles in recorder.angles.items():
-                angles[start:stop] = rope_table(mixer, start, stop)
-            self._angles_ready = stop
+        recorder.pasts.set_batch([self._past], [position], count, wanted)
         self._wanted = slice(count - wanted, count)
         self._run_body()
 
@@ -62,7 +53,7 @@ class CpuBackend:
         logits = np.empty((len(residual), self.spec.vocab), np.float32)
         for start in range(0, len(residual), HEAD_CHUNK):
             rows = residual[start : start + HEAD_CHUNK]
-            self._head_inputs[: len(rows)], self._recorder.head_rows[:] = rows, (0, len(rows), 0)
+            self._head_inputs[: len(rows)], self._recorder.pasts.head_rows[1] = rows, len(rows)
             self._run_head()
             logits[start : start + len(rows)] = self._logits[: len(rows)]
         return logits
@@ -70,5 +61,11 @@ class CpuBackend:
     def routes(self) -> list[NDArray[np.int32]]:
         return [experts[self._wanted].astype(np.int32) for experts in self._recorder.routes]
 
+    def save_state(self) -> NDArray[np.float32]:
+        return self._past.state.copy()
+
+    def restore_state(self, state: NDArray[np.float32]) -> None:
+        self._past.state[:] = state
+
     def bytes_per_token(self, position: int) -> int:
-        return self._weight_bytes + 2 * position * self.spec.cached_per_position
+        return self._weight_bytes + self.spec.past_bytes(position)

@@ -13,7 +13,17 @@ from llvmlite import ir
 
 from moeedge.backends.cpu.emit import ADDRESS, F32, I64, VOID, Pointer, Value, as_value, builder, define
 from moeedge.backends.cpu.isa import Isa
-from moeedge.backends.cpu.kernels import attention, inputs, project, route, schedule, stream, tables  # noqa: F401
+from moeedge.backends.cpu.kernels import (  # noqa: F401
+    attention,
+    channels,
+    inputs,
+    project,
+    recurrence,
+    route,
+    schedule,
+    stream,
+    tables,
+)
 from moeedge.backends.cpu.kernels.base import Kernel
 from moeedge.store.cache import cache_folder, read_cached, write_cached
 

@@ -71,4 +71,4 @@ def _order_rows(rows: NDArray[Any], region: Region) -> NDArray[Any]:
     return halves.reshape(2, -1, GROUP, rows.shape[1]).swapaxes(0, 1).reshape(region.rows, -1)
 
 
-LAYOUT = Layout("cpu", _measure, _pack)
+LAYOUT = Layout("cpu", _measure, _pack, _order_rows)

@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import asdict
 from numpy.typing import DTypeLike, NDArray
 
 from moeedge.backends.cpu.isa import Isa
-from moeedge.backends.cpu.kernels.attention import PAGE, Attend, Heads, Remember
-from moeedge.backends.cpu.kernels.base import Batch, Kernel, Matrix, Plan, Rows
+from moeedge.backends.cpu.kernels.attention import Attend, Heads, Remember
+from moeedge.backends.cpu.kernels.base import Kernel, Matrix, Plan, Rows
+from moeedge.backends.cpu.kernels.channels import CURVES, Convolve, Gate, Normalise
 from moeedge.backends.cpu.kernels.inputs import InputGroup, Prepare
 from moeedge.backends.cpu.kernels.multiply import MAX_ROWS
 from moeedge.backends.cpu.kernels.project import Accumulate, GateUp, Product, Project
+from moeedge.backends.cpu.kernels.recurrence import Recur, strip_width
 from moeedge.backends.cpu.kernels.route import Choices, Gather, Route
 from moeedge.backends.cpu.kernels.tables import CLASSES, Embed, Rescore, Shortlist, Table
 from moeedge.backends.cpu.layout import HALF_PANEL
+from moeedge.backends.cpu.pasts import CHUNK, HEAD_CHUNK, Pasts
 from moeedge.backends.cpu.records import Content, Heap, Packed, aligned_zeros
 from moeedge.backends.cpu.threads import Call
 from moeedge.backends.cpu.weights import Weights
-from moeedge.model.spec import EMBEDDING, FINAL_NORM, Attention, Bank, LayerNames, Spec, layer_of
+from moeedge.model.decoder import Curve
+from moeedge.model.spec import (
+    EMBEDDING,
+    FINAL_NORM,
+    Attention,
+    Bank,
+    Convolution,
+    DeltaNet,
+    LayerNames,
+    Spec,
+    bias_of,
+    layer_of,
+)
 from moeedge.store.weights import DRAFT_HEAD, GROUP, round_up
 
-# The most tokens in one run of the layers, and in one run of the head.
-CHUNK, HEAD_CHUNK = 512, 48
 # Tasks for each thread in an `Accumulate`: fewer read longer runs of memory, and more share out better.
 _TASKS = 4
 
@@ -45,19 +60,11 @@ class Recorder:
         self._heap, self._calls = Heap(), list[Call]()
         self._buffer = cache(self._new_buffer)
         self._unrouted: dict[tuple[int, int], Routing] = {}
-        self._pages = aligned_zeros(
-            (-(-context // PAGE), sum(_cached(x.mixer) for x in spec.layers)), np.float16
-        )
-        self._context, self._page_used = context, 0
 
         # What the caller fills in before a run, and reads after it.
-        self.tokens = np.zeros(CHUNK, np.int64)
-        self.angles: dict[Attention, Floats] = {}
-        self.all_rows, self.wanted_rows, self.head_rows = (
-            np.zeros(len(Batch.fields), np.int64) for _ in range(3)
-        )
+        self.tokens, self.pasts = np.zeros(CHUNK, np.int64), Pasts(spec, context)
         self.routes: list[NDArray[np.int64]] = []
-        self._batch = self.all_rows
+        self._batch = self.pasts.all_rows
 
     def take_calls(self) -> list[Call]:
         calls, self._calls = self._calls, []
@@ -84,14 +91,13 @@ class Recorder:
     ) -> Floats:
         heads = self._heap.pack(
             Heads,
-            cache=self._pages[0, self._page_used :],
-            page_stride=self._pages.shape[1],
+            offset=self.pasts.reserve_cache(mixer),
+            page_stride=self.pasts.page_stride,
             kv_heads=mixer.kv_heads,
             sharing=mixer.sharing,
             head_dim=mixer.head_dim,
             padded_dim=round_up(mixer.head_dim, HALF_PANEL),
         )
-        self._page_used += _cached(mixer)
         self._call(
             Remember,
             batch=self._batch,
@@ -99,33 +105,86 @@ class Recorder:
             queries=self._pack(query),
             keys=self._pack(key),
             values=self._pack(value),
-            angles=self.angles.setdefault(mixer, np.zeros((self._context, mixer.head_dim), np.float32)),
+            angles=self.pasts.angles(mixer),
+            turned=mixer.turned,
             query_gains=self._weights[names.query_norm] if mixer.qk_norm else 0,
             key_gains=self._weights[names.key_norm] if mixer.qk_norm else 0,
             eps=self._eps(mixer.qk_norm),
-            biased=mixer.bias,
-            query_biases=self._weights[names.query_bias] if mixer.bias else 0,
-            key_biases=self._weights[names.key_bias] if mixer.bias else 0,
-            value_biases=self._weights[names.value_bias] if mixer.bias else 0,
         )
-        if layer_of(names.prefix) == len(self._spec.layers) - 1:
-            self._batch = self.wanted_rows  # Nothing reads the other tokens again.
+        self._narrow_if_last(names.index)
         mixed = self.rows("mixed", query.shape[1])
-        queries, target = self._pack(query), self._pack(mixed)
         self._call(
-            Attend, batch=self._batch, heads=heads, queries=queries, target=target, scale=float(mixer.scale)
+            Attend,
+            batch=self._batch,
+            heads=heads,
+            queries=self._pack(query),
+            target=self._pack(mixed),
+            scale=float(mixer.scale),
+            window=mixer.window or self.pasts.context,
+            sinks=self._weights[names.sinks] if mixer.sinks else np.full(mixer.heads, -np.inf, np.float32),
         )
         return mixed
 
+    def convolve(self, x: Floats, mixer: Convolution | DeltaNet, names: LayerNames, curve: Curve) -> Floats:
+        self._call(
+            Convolve,
+            batch=self._batch,
+            rows=self._pack(x),
+            taps=self._weights[names.taps],
+            length=mixer.taps - 1,
+            history=self.pasts.reserve_state((mixer.taps - 1) * mixer.channels),
+            curve=CURVES.index(curve),
+        )
+        return x
+
+    def recur(self, joint: Floats, rates: Floats, mixer: DeltaNet, names: LayerNames) -> Floats:
+        mixed, padded = (
+            self.rows("mixed", mixer.heads * mixer.value_dim),
+            round_up(mixer.value_dim, strip_width(self._isa)),
+        )
+        self._call(
+            Recur,
+            batch=self._batch,
+            joint=self._pack(joint),
+            rates=self._pack(rates),
+            target=self._pack(mixed),
+            decay=self._weights[names.decay],
+            memory=self.pasts.reserve_state(mixer.heads * mixer.key_dim * padded),
+            **asdict(mixer),
+        )
+        return mixed
+
+    def normalise(self, x: Floats, gain: str) -> Floats:
+        gains, (width,) = self._weights[gain], self._weights.regions[gain].weight.shape
+        self._call(
+            Normalise,
+            batch=self._batch,
+            rows=self._pack(x),
+            gains=gains,
+            run_width=width,
+            eps=self._eps(True),
+        )
+        return x
+
+    def gate(self, x: Floats, by: Floats, curve: Curve) -> Floats:
+        self._call(Gate, batch=self._batch, rows=self._pack(x), by=self._pack(by), curve=CURVES.index(curve))
+        return x
+
     def add_linear(self, residual: Floats, x: Floats, matrix: str) -> Floats:
+        self._narrow_if_last(layer_of(matrix))
         return self._accumulate(residual, self._prepare(x, [matrix], self._to_all(1), normalise=False))
 
     def route(self, x: Floats, bank: Bank, names: LayerNames) -> Routing:
-        assert bank.router
-        self.routes.append(np.zeros((CHUNK, bank.active), np.int64))
-        choices = self._choices(
-            self.routes[-1], self._buffer("gates", CHUNK * bank.active, np.float32), bank.experts
-        )
+        router, chosen = bank.router, np.zeros((CHUNK, bank.active), np.int64)
+        assert router
+        self.routes.append(chosen[:, : router.top_k])
+        choices = self._choices(chosen, self._buffer("gates", chosen.size, np.float32), bank.experts)
+        biases = {
+            f"{kind}_biases": self._weights[bias_of(names.router)]
+            if router.bias == kind
+            else self._buffer("no biases", bank.routed, np.float32)
+            for kind in ("logit", "selection")
+        }
         self._call(
             Route,
             batch=self._batch,
@@ -133,8 +192,15 @@ class Recorder:
             eps=self._eps(True),
             router=self._weights[names.router],
             depth=self._weights.regions[names.router].columns,
-            renormalise=bank.router.renormalise,
+            routed=bank.routed,
+            top_k=router.top_k,
+            use_sigmoid=router.score == "sigmoid",
+            renormalise=router.renormalise,
+            sum_eps=float(router.eps),
+            scale=float(router.scale),
+            shared_gate=router.shared_gate,
             choices=choices,
+            **biases,
         )
         return self._gather("experts", choices, bank.active, bank.experts)
 
@@ -143,11 +209,14 @@ class Recorder:
         product = self._prepare(x, [names.gate_up(expert) for expert in experts], routing, normalise=True)
         downs = self._matrices([names.down(expert) for expert in experts])
         hidden = self._inputs("hidden", routing, bank.width)
-        self._call(GateUp, product=product, downs=downs, hidden=hidden)
+        activation = {
+            name: float(math.inf if x is None else x) for name, x in asdict(bank.activation).items()
+        }
+        self._call(GateUp, product=product, downs=downs, hidden=hidden, **activation)
         return self._accumulate(x, self._heap.pack(Product, plan=routing.plan, matrices=downs, inputs=hidden))
 
     def logits(self, x: Floats) -> Floats:
-        self._batch, vocab = self.head_rows, self._spec.vocab
+        self._batch, vocab = self.pasts.head_rows, self._spec.vocab
         logits = aligned_zeros((HEAD_CHUNK, round_up(vocab, CLASSES) + 16), np.float32)[:, :vocab]
         product = self._prepare(x, [DRAFT_HEAD], self._to_all(1), normalise=True)
         self._call(Project, product=product, target=self._pack(logits))
@@ -165,6 +234,10 @@ class Recorder:
         # The odd cache line at the end keeps a column of rows from crowding into a few cache sets.
         shape = CHUNK + self._isa.tile, round_up(width, GROUP) + 16
         return self._buffer(f"{purpose} {width}", shape, np.float32)[:, :width]
+
+    def _narrow_if_last(self, layer: int | None) -> None:
+        if layer == len(self._spec.layers) - 1:
+            self._batch = self.pasts.wanted_rows  # Nothing reads the other tokens again.
 
     def _prepare(self, x: Floats, matrices: Sequence[str], routing: Routing, *, normalise: bool) -> Packed:
         inputs = self._inputs("inputs", routing, x.shape[1])
@@ -210,7 +283,9 @@ class Recorder:
         for name in names:
             region = self._weights.regions[name]
             shape = {"bits": region.bits, "rows": region.rows, "groups": region.columns // GROUP}
-            records.append({"factors": self._weights[name], "column": column, **shape})
+            records.append(
+                {"factors": self._weights[name], "biased": region.weight.biased, "column": column, **shape}
+            )
             column += region.rows
         return self._heap.pack_array(Matrix, records)
 
@@ -230,8 +305,3 @@ class Recorder:
     @staticmethod
     def _new_buffer(purpose: str, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         return aligned_zeros(shape, dtype)
-
-
-def _cached(mixer: Attention) -> int:
-    """One layer's values in a page of the cache."""
-    return mixer.kv_heads * PAGE * (mixer.head_dim + round_up(mixer.head_dim, HALF_PANEL))

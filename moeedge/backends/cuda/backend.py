@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import Draw
-from moeedge.backends.cuda.plan import Buffer, Launch, Plan
+from moeedge.backends.cuda.plan import RECURRENT, Buffer, Launch, Plan
 from moeedge.backends.cuda.state import STATE
 from moeedge.device.memory import Memory, Tensor
 from moeedge.model.rope import rope_table
@@ -80,10 +80,22 @@ class CudaBackend:
 
     def routes(self) -> list[NDArray[np.int32]]:
         choices = (self.buffers[name].shaped(self.chunk, each) for name, each in self.plan.routes)
-        return [self._memory.download(tensor)[self._wanted] for tensor in choices]
+        routers = [layer.bank.router for layer in self.spec.layers if layer.bank.router]
+        return [
+            self._memory.download(tensor)[self._wanted, : router.top_k]
+            for tensor, router in zip(choices, routers, strict=False)
+        ]
+
+    def save_state(self) -> NDArray[np.float32]:
+        self._memory.enter()
+        return self._memory.download(self.buffers[RECURRENT])
+
+    def restore_state(self, state: NDArray[np.float32]) -> None:
+        self._memory.enter()
+        self._memory.upload(self.buffers[RECURRENT], state)
 
     def bytes_per_token(self, position: int) -> int:
-        return self.plan.weight_bytes + 2 * position * self.spec.cached_per_position
+        return self.plan.weight_bytes + self.spec.past_bytes(position)
 
     def link(self, launches: Sequence[Launch]) -> Callable[[int], None]:
         """A function that queues these launches for a number of tokens."""
@@ -122,6 +134,9 @@ class CudaBackend:
         assert 0 <= position <= self.context - len(tokens) and all(
             0 <= each < self.spec.vocab for each in tokens
         )
+        # A later row means that these tokens have been read, and only the head is left.
+        if tokens and not position and not row and RECURRENT in self.buffers:
+            self.restore_state(np.zeros(self.buffers[RECURRENT].shape, np.float32))
         sampling = draw.seed, draw.top_k, draw.top_p, draw.min_p, draw.temperature, draw.penalty
         state = np.array([(len(tokens), position, self.context, row, *sampling)], STATE).view(np.int32)
         self._memory.enter()

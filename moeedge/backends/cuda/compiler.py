@@ -12,7 +12,16 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
-from moeedge.backends.cuda.kernels import attention, matmul, matvec, route, sampling, tables
+from moeedge.backends.cuda.kernels import (
+    attention,
+    channels,
+    matmul,
+    matvec,
+    recurrence,
+    route,
+    sampling,
+    tables,
+)
 from moeedge.backends.cuda.plan import Cubin, Kernel
 from moeedge.errors import MoeEdgeError
 
@@ -24,7 +33,7 @@ _MOST_SHARED_BYTES = 99 << 10  # On SM 86, 89 and 120.
 
 
 def find_function(kernel: Kernel) -> Any:
-    modules = attention, matmul, matvec, route, sampling, tables
+    modules = attention, channels, matmul, matvec, recurrence, route, sampling, tables
     return next(vars(module)[kernel.function] for module in modules if kernel.function in vars(module))
 
 

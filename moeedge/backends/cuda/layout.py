@@ -34,11 +34,10 @@ def _pack(weight: Stored, region: Region, gain: Gain) -> list[NDArray[Any]]:
     if not isinstance(weight, Matrix):
         return [(weight * gain).astype(np.float16 if weight.ndim == 2 else np.float32)]
     factors = input_factors(weight, region, gain)
-    parts = 2 if region.weight.role == "gate_up" else 1
-    signed = pad_parts(weight.codes, parts, ROW_MULTIPLE, region.columns)
+    signed = _order_rows(weight.codes, region, region.columns)
     codes = signed.view(np.uint8) + np.uint8(1 << weight.bits - 1)
     scales = np.broadcast_to(weight.scales, (len(weight.scales), weight.codes.shape[1] // GROUP))
-    scales = pad_parts(scales, parts, ROW_MULTIPLE, region.columns // GROUP)
+    scales = _order_rows(scales, region, region.columns // GROUP)
     if weight.bits == 4:
         return [factors, _words(codes), scales]
     # INT8 is two planes of nibbles, so that one loop serves both widths.
@@ -51,4 +50,8 @@ def _words(nibbles: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(pairs[:, :, 0] | pairs[:, :, 1] << 4).swapaxes(1, 2)
 
 
-LAYOUT = Layout("cuda", _measure, _pack)
+def _order_rows(rows: NDArray[Any], region: Region, columns: int = 1) -> NDArray[Any]:
+    return pad_parts(rows, 2 if region.weight.role == "gate_up" else 1, ROW_MULTIPLE, columns)
+
+
+LAYOUT = Layout("cuda", _measure, _pack, _order_rows)

@@ -11,8 +11,9 @@ import xxhash
 from moeedge.model.spec import Attention, Frozen
 
 PLAN, CUBINS = "cuda/plan.json", "cuda/cubins.json"
+RECURRENT = "recurrent"  # The buffer with every layer's recurrent state, if any has one.
 
-Constant = int | float | bool
+Constant = int | float | bool | str
 
 
 class Buffer(Frozen, frozen=True, omit_defaults=True):

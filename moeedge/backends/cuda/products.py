@@ -11,6 +11,7 @@ from moeedge.backends.cuda.layout import ROW_MULTIPLE
 from moeedge.backends.cuda.plan import PerTokens, Place
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape, span
 from moeedge.backends.cuda.workspace import CHUNK
+from moeedge.model.spec import Activation
 
 _TOKEN_TILE = 64
 # A program of `matvec` reads this many chunks of 32 inputs at a time, over all its rows.
@@ -37,6 +38,7 @@ class Product(NamedTuple):
     target: Rows
     normalise: bool = False
     up_at: int = 0  # If not 0, `x` has a row for each choice: gates, and from here on what they gate.
+    activation: Activation = Activation()
     add: bool = False  # To the token's row, times the gates. Otherwise each choice has a row.
 
     def record(self, tape: Tape) -> None:
@@ -55,11 +57,17 @@ class Product(NamedTuple):
             "SPAN": span(region.columns),
             "EPS": tape.eps if self.normalise else 0.0,
             "UP_AT": self.up_at,
+            "SHARPNESS": float(self.activation.sharpness),
+            "LIMIT": float(self.activation.limit or 0),
+            "SHIFT": float(self.activation.shift),
         }
         parts = tape.rows("parts", self.target.width, self.routing.each) if self.add else self.target
         (self._for_token if tape.decoding else self._for_prompt)(
             tape, region.columns, bank, reading, parts.place
         )
+
+    def _biased(self, tape: Tape) -> bool:
+        return tape.space.regions[self.matrices[0]].weight.biased
 
     def _for_token(self, tape: Tape, inputs: int, bank: Arguments, reading: Arguments, parts: Place) -> None:
         space, each = tape.space, self.routing.each
@@ -76,6 +84,7 @@ class Product(NamedTuple):
             staging=space.buffer("staging", (each, span(inputs) * 9 // 8)),
             STRIDE=self.target.stride,
             ADD=self.add,
+            BIAS=self._biased(tape),
             CHUNKS=chunks,
             **bank,
             **reading,
@@ -98,7 +107,17 @@ class Product(NamedTuple):
         if not self.up_at:  # An expert's second matrix has the groups of its first.
             tape.launch("group", [count], state=space.state, choices=choices, EACH=each, **groups)
         axes = PerTokens(_TOKEN_TILE), blocks, count
-        tape.launch("matmul", axes, target=parts, TILE=_TOKEN_TILE, **bank, **prepared, **groups, **shape)
+        tape.launch(
+            "matmul",
+            axes,
+            target=parts,
+            BIAS=self._biased(tape),
+            TILE=_TOKEN_TILE,
+            **bank,
+            **prepared,
+            **groups,
+            **shape,
+        )
         if self.add:
             axes_of_rows = PerTokens(), blocks
             tape.launch(

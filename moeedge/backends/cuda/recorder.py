@@ -10,10 +10,21 @@ from moeedge.backends.cuda.plan import PerTokens, Place
 from moeedge.backends.cuda.products import Product, Routing, to_all
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape, span
 from moeedge.backends.cuda.workspace import CHUNK
-from moeedge.model.spec import EMBEDDING, Attention, Bank, LayerNames
+from moeedge.model.decoder import Curve
+from moeedge.model.spec import (
+    EMBEDDING,
+    UNIT_EPS,
+    Attention,
+    Bank,
+    Convolution,
+    DeltaNet,
+    LayerNames,
+    bias_of,
+)
 from moeedge.store.weights import round_up
 
 _SPLITS = 32  # Of the context, while decoding.
+_CHANNELS = 128  # In a program of `convolve`.
 
 
 class Recorder:
@@ -61,7 +72,6 @@ class Recorder:
             space.weight(name, "float32") if mixer.qk_norm else angles
             for name in (names.query_norm, names.key_norm)
         ]
-        biases = [space.weight(name, "float32") if mixer.bias else angles for name in names.biases]
         self._tape.launch(
             "remember",
             [PerTokens(), mixer.heads],
@@ -70,10 +80,7 @@ class Recorder:
             angles=angles,
             query_gains=gains[0],
             key_gains=gains[1],
-            query_biases=biases[0],
-            key_biases=biases[1],
-            value_biases=biases[2],
-            BIAS=mixer.bias,
+            TURNED=mixer.turned,
             EPS=self._tape.eps if mixer.qk_norm else 0.0,
             **shared,
         )
@@ -86,6 +93,9 @@ class Recorder:
             target=mixed.place,
             parts=space.buffer("attention", (mixer.heads, _SPLITS, channels + 4)),
             counters=space.counters,
+            sinks=space.weight(names.sinks, "float32") if mixer.sinks else angles,
+            SINKS=mixer.sinks,
+            WINDOW=mixer.window or 0,
             TARGET_STRIDE=mixed.stride,
             SCALE=float(mixer.scale),
             TILE=tile,
@@ -95,20 +105,81 @@ class Recorder:
         )
         return mixed
 
+    def convolve(self, x: Rows, mixer: Convolution | DeltaNet, names: LayerNames, curve: Curve) -> Rows:
+        space, target = self._space, self._tape.rows("convolved", x.width)
+        self._tape.launch(
+            "convolve",
+            [-(-x.width // _CHANNELS)],
+            state=space.state,
+            source=x.place,
+            target=target.place,
+            taps=space.weight(names.taps, "float32"),
+            history=space.recurrent(names.taps, (mixer.taps - 1) * x.width),
+            STRIDE=x.stride,
+            TARGET_STRIDE=target.stride,
+            WIDTH=x.width,
+            TAPS=mixer.taps,
+            TILE=1 if self._tape.decoding else 16,
+            BLOCK=_CHANNELS,
+            CURVE=curve,
+        )
+        return target
+
+    def recur(self, joint: Rows, rates: Rows, mixer: DeltaNet, names: LayerNames) -> Rows:
+        space, mixed = self._space, self._tape.rows("mixed", mixer.heads * mixer.value_dim)
+        strip = min(span(mixer.value_dim), 4096 // span(mixer.key_dim))
+        self._tape.launch(
+            "recur",
+            [mixer.heads, -(-mixer.value_dim // strip)],
+            state=space.state,
+            joint=joint.place,
+            rates=rates.place,
+            target=mixed.place,
+            decay=space.weight(names.decay, "float32"),
+            memories=space.recurrent(names.joint, mixed.width * mixer.key_dim),
+            STRIDE=joint.stride,
+            RATE_STRIDE=rates.stride,
+            TARGET_STRIDE=mixed.stride,
+            KEY_HEADS=mixer.key_heads,
+            HEADS=mixer.heads,
+            KEY_DIM=mixer.key_dim,
+            KEY_SPAN=span(mixer.key_dim),
+            VALUE_DIM=mixer.value_dim,
+            STRIP=strip,
+            EPS=UNIT_EPS,
+        )
+        return mixed
+
+    def normalise(self, x: Rows, gain: str) -> Rows:
+        gains, (run,) = self._space.weight(gain, "float32"), self._space.regions[gain].weight.shape
+        shape: Arguments = {"STRIDE": x.stride, "RUN": run, "SPAN": span(run), "EPS": self._tape.eps}
+        self._tape.launch("normalise", [PerTokens(), x.width // run], rows=x.place, gains=gains, **shape)
+        return x
+
+    def gate(self, x: Rows, by: Rows, curve: Curve) -> Rows:
+        shape: Arguments = {"STRIDE": x.stride, "BY_STRIDE": by.stride, "WIDTH": x.width, "BLOCK": 512}
+        self._tape.launch(
+            "gate", [PerTokens(), -(-x.width // 512)], rows=x.place, by=by.place, CURVE=curve, **shape
+        )
+        return x
+
     def add_linear(self, residual: Rows, x: Rows, matrix: str) -> Rows:
         Product(x, [matrix], to_all(self._tape, 1), residual, add=True).record(self._tape)
         return residual
 
     def route(self, x: Rows, bank: Bank, names: LayerNames) -> Routing:
-        assert bank.router
+        router = bank.router
+        assert router
+        rows = bank.routed + router.shared_gate
         space, at_once = self._space, max(1, 8192 // span(max(x.width, 256)))
         choices, gates = space.choices(names, bank), space.buffer("gates", (CHUNK, bank.active))
         self._tape.launch(
             "route",
-            [PerTokens(), -(-bank.experts // at_once)],
+            [PerTokens(), -(-rows // at_once)],
             source=x.place,
             router=space.weight(names.router, "float16"),
-            scores=space.buffer("scores", (CHUNK, bank.experts)),
+            scores=space.buffer("scores", (CHUNK, rows)),
+            biases=space.weight(bias_of(names.router), "float32") if router.bias else gates,
             counters=space.counters,
             choices=choices,
             gates=gates,
@@ -116,11 +187,18 @@ class Recorder:
             SPAN=span(x.width),
             STRIDE=x.stride,
             EPS=self._tape.eps,
-            EXPERTS=bank.experts,
-            EXPERT_SPAN=span(bank.experts),
+            ROUTED=bank.routed,
+            ROUTED_SPAN=span(bank.routed),
             AT_ONCE=at_once,
-            EACH=bank.active,
-            RENORMALISE=bank.router.renormalise,
+            TOP_K=router.top_k,
+            SIGMOID=router.score == "sigmoid",
+            LOGIT_BIAS=router.bias == "logit",
+            SELECTION_BIAS=router.bias == "selection",
+            RENORMALISE=router.renormalise,
+            SUM_EPS=float(router.eps),
+            SCALE=float(router.scale),
+            SHARED=router.shared,
+            SHARED_GATE=int(router.shared_gate),
         )
         return Routing(choices, gates, bank.active)
 
@@ -130,7 +208,9 @@ class Recorder:
         hidden = self._tape.rows("hidden", 2 * up_at, routing.each)
         gate_ups, downs = ([name(expert) for expert in experts] for name in (names.gate_up, names.down))
         Product(x, gate_ups, routing, hidden, normalise=True).record(self._tape)
-        Product(hidden, downs, routing, x, up_at=up_at, add=True).record(self._tape)
+        Product(hidden, downs, routing, x, up_at=up_at, activation=bank.activation, add=True).record(
+            self._tape
+        )
         return x
 
     def logits(self, x: Rows) -> Rows:

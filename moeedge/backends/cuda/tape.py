@@ -44,7 +44,7 @@ class Tape:
             name: value for name, value in given.items() if name.isupper() and not isinstance(value, Place)
         }
         arguments = {
-            name: value for name, value in given.items() if name.islower() and not isinstance(value, float)
+            name: value for name, value in given.items() if name.islower() and isinstance(value, Place | int)
         }
         types = tuple(
             (name, each.dtype if isinstance(each, Place) else "scalar") for name, each in arguments.items()

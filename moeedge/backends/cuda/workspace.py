@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends.cuda.layout import LAYOUT, ROW_MULTIPLE
-from moeedge.backends.cuda.plan import Buffer, Kernel, Place
+from moeedge.backends.cuda.plan import RECURRENT, Buffer, Kernel, Place
 from moeedge.backends.cuda.state import STATE_WORDS
 from moeedge.backends.packing import file_size
 from moeedge.model.spec import Attention, Bank, LayerNames, layer_of
@@ -28,6 +28,7 @@ class Workspace:
         self.buffers: dict[str, Buffer] = {}
         self.kernels: dict[str, Kernel] = {}
         self.routes: dict[str, int] = {}
+        self._recurrent: dict[str, Place] = {}
         # One buffer for each layer, as very large allocations fail early on a Jetson.
         for layer, in_file in files.items():
             self._add(
@@ -53,9 +54,17 @@ class Workspace:
             f"{name} cache", Buffer("float16", mixer.kv_heads * mixer.head_dim, per_position=True)
         )
 
+    def recurrent(self, name: str, values: int) -> Place:
+        """All lie in one buffer, so that one copy saves them."""
+        if name not in self._recurrent:
+            used = self.buffers[RECURRENT].count if self._recurrent else 0
+            self._add(RECURRENT, Buffer("float32", round_up(used + values, 64)))
+            self._recurrent[name] = Place(RECURRENT, "float32", 4 * used)
+        return self._recurrent[name]
+
     def angles(self, mixer: Attention) -> Place:
-        buffer = Buffer("float32", mixer.head_dim, per_position=True, angles=mixer)
-        return self._add(f"angles {mixer.head_dim} {mixer.rope_theta}", buffer)
+        buffer = Buffer("float32", mixer.turned, per_position=True, angles=mixer)
+        return self._add(f"angles {mixer.turned} {mixer.rope_theta} {mixer.rope_scaling}", buffer)
 
     def choices(self, names: LayerNames, bank: Bank) -> Place:
         place = self.buffer(names.router, (CHUNK, bank.active), "int32")

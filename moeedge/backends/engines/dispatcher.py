@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends.engines.cache import Cache
-from moeedge.backends.engines.index import CHUNK, GROUPER, HEAD_CHUNK, Index, expert_name, trunk_name
+from moeedge.backends.engines.index import GROUPER, HEAD_CHUNK, TOKENS, Index, expert_name, trunk_name
 from moeedge.backends.engines.tables import Tables
 from moeedge.device.memory import Memory, Tensor
-from moeedge.model.rope import rope_table
 from moeedge.store.folder import Folder
 from moeedge.store.weights import GROUP, RESCORED_ROWS, round_up
 
@@ -38,37 +37,25 @@ class Dispatcher:
     choices. So no address depends on the routing, and each launch is prepared once and replayed.
     """
 
-    chunk = CHUNK
-
     def __init__(self, bundle: Folder, index: Index, runner: Runner, context: int) -> None:
         self.spec, self.context, self.description = bundle.manifest.spec, context, runner.description
         self._index, self._runner, self._memory, self._tables = index, runner, runner.memory, Tables(bundle)
         spec, most = self.spec, {axis: sizes[-1] for axis, sizes in index.axes.items()}
-        self._mixer = mixer = spec.layers[0].mixer
-        cached = np.dtype(index.graphs[trunk_name(0)].inputs["keys"].dtype)
+        self.chunk = most[TOKENS]
         hidden, choices = (
             round_up(spec.hidden, GROUP),
-            (CHUNK, max(layer.bank.active for layer in spec.layers)),
+            (self.chunk, max(layer.bank.active for layer in spec.layers)),
         )
         allocate = self._memory.allocate
         # A trunk may not write what it reads, so these alternate from layer to layer.
-        self._residuals = [allocate((CHUNK, hidden), _FLOAT) for _ in range(2)]
+        self._residuals = [allocate((self.chunk, hidden), _FLOAT) for _ in range(2)]
         self._gates = [allocate(choices, _FLOAT) for _ in range(2)]
         self._choices = [allocate(choices, _INT) for _ in range(2)]
-        self._normalised, self._order = allocate((CHUNK, hidden), _FLOAT), allocate(choices, _INT)
+        self._normalised, self._order = allocate((self.chunk, hidden), _FLOAT), allocate(choices, _INT)
         self._grouped, self._results = (allocate((most["results"], hidden), _FLOAT) for _ in range(2))
-        self._new = {
-            name: allocate((mixer.kv_heads, CHUNK, mixer.head_dim), cached) for name in ("keys", "values")
-        }
-        self._positional = {
-            "cosines": allocate((CHUNK, mixer.head_dim), _FLOAT),
-            "sines": allocate((CHUNK, mixer.head_dim), _FLOAT),
-            "cache_mask": allocate((most["capacity"],), _FLOAT),
-            "causal_mask": allocate((most["queries"], CHUNK), _FLOAT),
-        }
         self._rows, self._head_inputs = allocate((HEAD_CHUNK,), _INT), allocate((HEAD_CHUNK, hidden), _FLOAT)
         self._logits = allocate((HEAD_CHUNK, spec.vocab), _FLOAT)
-        self._cache = Cache(self._memory, mixer, len(spec.layers), cached)
+        self._cache = Cache(self._memory, spec, index)
         self._trunk_launches: dict[int, Launch] = {}
         self._expert_launches: dict[tuple[int, int], Launch] = {}
         self._routes: list[NDArray[np.int32]] = []
@@ -84,20 +71,16 @@ class Dispatcher:
             self._trunk_launches.clear()  # Only now, as resizing has waited for them to finish.
             self._overflowed = False
         memory.upload(self._residuals[0], self._tables.embed(tokens))
-        positional = self._upload_positions(position)
-        new = {
-            name: buffer.shaped(buffer.shape[0], count, buffer.shape[2]) for name, buffer in self._new.items()
-        }
+        self._cache.place(position, count)
         for number, layer in enumerate(self.spec.layers):
-            self._run_trunk(number, partial(self._layer_tensors, number, new, positional))
-            for name, cached in self._cache.layers[number].items():
-                memory.copy_positions(cached, position, new[name], count)
+            self._run_trunk(number, partial(self._layer_tensors, number))
+            self._cache.update(number)
+            choices = None
             if layer.bank.router:
-                self._routes.append(
-                    memory.download(self._choices[number % 2].shaped(count, layer.bank.active))
-                )
+                choices = memory.download(self._choices[number % 2].shaped(count, layer.bank.active))
+                self._routes.append(choices[:, : layer.bank.router.top_k])
             if wanted or number + 1 < len(self.spec.layers):
-                self._run_experts(number, self._routes[-1] if layer.bank.router else None)
+                self._run_experts(number, choices)
 
     def logits(self) -> NDArray[np.float32]:
         memory, last, parts = self._memory, len(self.spec.layers), []
@@ -122,22 +105,18 @@ class Dispatcher:
                 graphs[expert_name(number, each)].weight_bytes for each in range(layer.bank.experts)
             )
             total += experts * layer.bank.active // layer.bank.experts
-        cached = (
-            Cache.capacity_for(position + 1) * spec.cached_per_position * self._new["keys"].dtype.itemsize
+        past = spec.past_bytes(0) + Cache.capacity_for(position + 1) * spec.cached_per_position * (
+            2 if self._index.precision == "fp16" else 4
         )
-        return total + cached + RESCORED_ROWS * spec.hidden
+        return total + past + RESCORED_ROWS * spec.hidden
 
-    def _upload_positions(self, position: int) -> dict[str, Tensor]:
-        mixer, count = self._mixer, self._count
-        cos, sin = np.split(rope_table(mixer, position, position + count)[:, None], 2, axis=2)
-        query_tokens = np.arange(count).repeat(mixer.sharing)
-        arrays = {
-            "cosines": np.concatenate([cos, cos], axis=2),
-            "sines": np.concatenate([-sin, sin], axis=2),
-            "cache_mask": np.where(np.arange(self._cache.capacity) < position, 0, -np.inf),
-            "causal_mask": np.where(np.arange(count) <= query_tokens[:, None], 0, -np.inf),
-        }
-        return {name: self._memory.upload(self._positional[name], array) for name, array in arrays.items()}
+    def save_state(self) -> list[NDArray[Any]]:
+        self._memory.enter()
+        return self._cache.save_state()
+
+    def restore_state(self, state: list[NDArray[Any]]) -> None:
+        self._memory.enter()
+        self._cache.restore_state(state)
 
     def _run_trunk(self, number: int, own_tensors: Callable[[], dict[str, Tensor]]) -> None:
         decoding = self._count == 1
@@ -164,13 +143,14 @@ class Dispatcher:
             "gates": self._gates[before].shaped(count, bank.active),
         }
 
-    def _layer_tensors(
-        self, number: int, new: dict[str, Tensor], positional: dict[str, Tensor]
-    ) -> dict[str, Tensor]:
-        count, bank = self._count, self.spec.layers[number].bank
-        tensors = (
-            positional | self._cache.layers[number] | {f"new_{name}": tensor for name, tensor in new.items()}
+    def _layer_tensors(self, number: int) -> dict[str, Tensor]:
+        count, bank, graph = (
+            self._count,
+            self.spec.layers[number].bank,
+            self._index.graphs[trunk_name(number)],
         )
+        offered = self._cache.tensors(number)
+        tensors = {name: offered[name] for name in offered if name in graph.inputs or name in graph.outputs}
         tensors["next_residual"] = self._residuals[(number + 1) % 2].rows(count)
         tensors["normalised"] = self._normalised.rows(count)
         if bank.router:

@@ -7,19 +7,22 @@ from tqdm import tqdm
 
 from moeedge.backends.engines.graph import Graph
 from moeedge.backends.engines.index import (
+    CAPACITY,
     CHUNK,
+    DELTA_CHUNK,
     HEAD_CHUNK,
     INDEX,
     MAX_CAPACITY,
     MIN_CAPACITY,
     TABLES,
+    TOKENS,
     GraphEntry,
     Index,
     Precision,
 )
-from moeedge.backends.engines.recorder import CAPACITY, TOKENS, Recorder
+from moeedge.backends.engines.recorder import Recorder
 from moeedge.model.decoder import run_body
-from moeedge.model.spec import EMBEDDING, Spec
+from moeedge.model.spec import EMBEDDING, DeltaNet, Spec
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output
 from moeedge.store.weights import to_tensors
@@ -49,13 +52,14 @@ def export_graphs(model: Folder, output: Output, precision: Precision) -> None:
 
 def _axes(spec: Spec) -> dict[str, tuple[int, int, int]]:
     """Engines are tuned for the usual sizes, which are those of decoding."""
-    [mixer] = {layer.mixer for layer in spec.layers}  # Every trunk shares one set of masks and angles.
-    sharing = mixer.sharing
+    # Every trunk shares one set of masks and angles.
+    [sharing] = {mixer.sharing for mixer in spec.attentions} or {1}
+    chunk = DELTA_CHUNK if any(isinstance(layer.mixer, DeltaNet) for layer in spec.layers) else CHUNK
     experts, active = (max(getattr(x.bank, count) for x in spec.layers) for count in ("experts", "active"))
     return {
-        TOKENS: (1, 1, CHUNK),
-        "queries": (sharing, sharing, sharing * CHUNK),
+        TOKENS: (1, 1, chunk),
+        "queries": (sharing, sharing, sharing * chunk),
         CAPACITY: (MIN_CAPACITY, 8 * MIN_CAPACITY, MAX_CAPACITY),
-        "results": (1, experts, max(experts, active * CHUNK)),
+        "results": (1, experts, max(experts, active * chunk)),
         "wanted": (1, 1, HEAD_CHUNK),
     }

@@ -13,9 +13,12 @@ from moeedge.store.folder import Folder
 FOLDER = "onnx/"
 INDEX, TABLES = f"{FOLDER}graphs.json", f"{FOLDER}tables.safetensors"
 GROUPER = "group"
+TOKENS, CAPACITY = "tokens", "capacity"
+STATES = "history", "memory"  # Recurrent inputs. Each has an output, `next_` and its name.
 
 # The most tokens in one run of a trunk, and in one run of the head.
 CHUNK, HEAD_CHUNK = 256, 64
+DELTA_CHUNK = 64  # In place of the first where there is DeltaNet, whose cost goes with the cube of it.
 # The cache's capacity is a multiple of the first. An engine must name its largest.
 MIN_CAPACITY, MAX_CAPACITY = 128, 16384
 

@@ -5,14 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
+from moeedge.backends.engines import attention, recurrence
 from moeedge.backends.engines.graph import Graph
-from moeedge.backends.engines.index import GROUPER, expert_name, trunk_name
+from moeedge.backends.engines.index import GROUPER, TOKENS, expert_name, trunk_name
 from moeedge.backends.engines.products import multiply
-from moeedge.model.spec import FINAL_NORM, Attention, Bank, LayerNames, Spec
-from moeedge.store.weights import DRAFT_HEAD, GROUP, Matrix, Stored, dequantise, pad_to, round_up
-
-TOKENS, CAPACITY = "tokens", "capacity"
+from moeedge.model.decoder import Curve
+from moeedge.model.spec import FINAL_NORM, Attention, Bank, Convolution, DeltaNet, LayerNames, Spec, bias_of
+from moeedge.store.weights import (
+    DRAFT_HEAD,
+    GROUP,
+    Matrix,
+    Stored,
+    dequantise,
+    draft_weight,
+    pad_parts,
+    pad_to,
+    round_up,
+)
 
 
 class Recorder:
@@ -26,7 +37,7 @@ class Recorder:
     ) -> None:
         self._spec, self._read, self._dtype, self._save = spec, read, dtype, save
         self._hidden, self._layer = round_up(spec.hidden, GROUP), 0
-        self._trunk = Graph(trunk_name(0))
+        self._weights, self._trunk = spec.weights() | draft_weight(spec), Graph(trunk_name(0))
         self._normalised: dict[str, str] = {}
 
     def embed(self) -> str:
@@ -34,68 +45,64 @@ class Recorder:
 
     def linear(self, x: str, norm: str, matrices: Sequence[str]) -> Sequence[str]:
         x = self._normalise_residual(x, norm)
-        return [self._unpadded(x, self._matrix(name)) for name in matrices]
+        return [self._unpadded(x, name) for name in matrices]
 
     def attend(self, query: str, key: str, value: str, mixer: Attention, names: LayerNames) -> str:
-        """The cache is only read. Tokens attend to it and to each other apart, so it is never joined."""
-        graph, op, size, kv_heads = self._trunk, self._trunk.op, mixer.head_dim, mixer.kv_heads
-        width, sharing = mixer.heads * size, mixer.sharing
-        if mixer.bias:
-            biases = (dequantise(self._read(name)) for name in names.biases)
-            query, key, value = (op("Add", x, b) for x, b in zip((query, key, value), biases, strict=True))
-        query, key, value = (
-            op("Reshape", x, [0, heads, size])
-            for x, heads in ((query, mixer.heads), (key, kv_heads), (value, kv_heads))
-        )
         if mixer.qk_norm:
-            query, key = (
-                self._normalise(query, names.query_norm, size),
-                self._normalise(key, names.key_norm, size),
-            )
-        query, key = op("Mul", self._turn(query, size), float(mixer.scale)), self._turn(key, size)
-        # Each key/value head gets one matrix of queries, token by token, so that it is read once.
-        query = op("Transpose", op("Reshape", query, [0, kv_heads, sharing * size]), perm=[1, 0, 2])
-        query = self._narrow(op("Reshape", query, [kv_heads, -1, size]))
-        key, value = (self._narrow(op("Transpose", x, perm=[1, 0, 2])) for x in (key, value))
-        graph.output("new_keys", key, self._dtype, kv_heads, TOKENS, size)
-        graph.output("new_values", value, self._dtype, kv_heads, TOKENS, size)
+            query, key = self.normalise(query, names.query_norm), self.normalise(key, names.key_norm)
+        query, key, value = (
+            self._trunk.op("Reshape", x, [0, heads, mixer.head_dim])
+            for x, heads in ((query, mixer.heads), (key, mixer.kv_heads), (value, mixer.kv_heads))
+        )
+        sinks = self._floats(names.sinks) if mixer.sinks else None
+        return attention.attend(self._trunk, query, key, value, mixer, sinks, self._dtype)
 
-        keys, values = (
-            graph.input(name, self._dtype, kv_heads, CAPACITY, size) for name in ("keys", "values")
+    def convolve(self, x: str, mixer: Convolution | DeltaNet, names: LayerNames, curve: Curve) -> str:
+        return self._curved(
+            recurrence.convolve(self._trunk, x, self._floats(names.taps).reshape(mixer.taps, -1)), curve
         )
-        masks = (
-            graph.input("cache_mask", "float32", CAPACITY),
-            graph.input("causal_mask", "float32", "queries", TOKENS),
-        )
-        scores = [
-            op("Add", self._widen(op("MatMul", query, op("Transpose", each, perm=[0, 2, 1]))), mask)
-            for each, mask in zip((keys, key), masks, strict=True)
-        ]
-        weights, cut = (
-            self._narrow(op("Softmax", op("Concat", *scores, axis=2), axis=2)),
-            op("Shape", masks[0]),
-        )
-        earlier = op("MatMul", op("Slice", weights, [0], cut, [2]), values)
-        latest = op("MatMul", op("Slice", weights, cut, [np.iinfo(np.int32).max], [2]), value)
-        mixed = op(
-            "Reshape", op("Add", self._widen(earlier), self._widen(latest)), [kv_heads, -1, sharing * size]
-        )
-        mixed = op("Reshape", op("Transpose", mixed, perm=[1, 0, 2]), [0, width])
-        return op("Pad", mixed, [0, 0, 0, -width % GROUP]) if width % GROUP else mixed
+
+    def recur(self, joint: str, rates: str, mixer: DeltaNet, names: LayerNames) -> str:
+        return recurrence.recur(self._trunk, joint, rates, mixer, self._floats(names.decay))
+
+    def normalise(self, x: str, gain: str) -> str:
+        op, (run,) = self._trunk.op, self._weights[gain].shape
+        return op("Reshape", self._normalise(op("Reshape", x, [0, -1, run]), gain, run), [0, -1])
+
+    def gate(self, x: str, by: str, curve: Curve) -> str:
+        return self._trunk.op("Mul", x, self._curved(by, curve))
 
     def add_linear(self, residual: str, x: str, matrix: str) -> str:
-        product = multiply(self._trunk, x, self._matrix(matrix), self._dtype, bounded=False)
-        return self._trunk.op("Add", residual, product)
+        if missing := -self._weights[matrix].shape[1] % GROUP:
+            x = self._trunk.op("Pad", x, [0, 0, 0, missing])
+        return self._trunk.op("Add", residual, self._project(self._trunk, x, matrix, bounded=False))
 
     def route(self, x: str, bank: Bank, names: LayerNames) -> Bank:
-        assert bank.router
-        graph, router = self._trunk, pad_to(dequantise(self._read(names.router)), bank.experts, self._hidden)
-        scores = graph.op("MatMul", self._normalise_residual(x, names.bank_norm), router.T)
-        gates, experts = graph.multi_op("TopK", 2, graph.op("Softmax", scores, axis=1), [bank.active], axis=1)
-        if bank.router.renormalise:
-            gates = graph.op("Div", gates, graph.op("ReduceSum", gates, [1]))
+        graph, op, router = self._trunk, self._trunk.op, bank.router
+        assert router
+        x, rows = self._normalise_residual(x, names.bank_norm), self._floats(names.router)
+        rows = pad_to(rows, len(rows), self._hidden)
+        scores = op("MatMul", x, rows[: bank.routed].T)
+        if router.bias == "logit":
+            scores = op("Add", scores, self._floats(bias_of(names.router)))
+        scores = op("Softmax", scores, axis=1) if router.score == "softmax" else op("Sigmoid", scores)
+        if router.bias == "selection":
+            keys = op("Add", scores, self._floats(bias_of(names.router)))
+            experts = graph.multi_op("TopK", 2, keys, [router.top_k], axis=1)[1]
+            gates = op("GatherElements", scores, experts, axis=1)
+        else:
+            gates, experts = graph.multi_op("TopK", 2, scores, [router.top_k], axis=1)
+        if router.renormalise:
+            gates = op("Div", gates, op("Add", op("ReduceSum", gates, [1]), float(router.eps)))
+        gates, experts = op("Mul", gates, float(router.scale)), graph.cast(experts, "int32")
+        if router.shared:
+            room, shared = [0, 0, 0, router.shared], np.arange(bank.routed, bank.experts, dtype=np.int32)
+            is_shared = (np.arange(bank.active) >= router.top_k).astype(np.float32)
+            gate = op("Sigmoid", op("MatMul", x, rows[-1:].T)) if router.shared_gate else 1.0
+            gates = op("Add", op("Pad", gates, room), op("Mul", gate, is_shared))
+            experts = op("Add", op("Pad", experts, room), np.pad(shared, (router.top_k, 0)))
         graph.output("next_gates", gates, "float32", TOKENS, bank.active)
-        graph.output("choices", graph.cast(experts, "int32"), "int32", TOKENS, bank.active)
+        graph.output("choices", experts, "int32", TOKENS, bank.active)
         return bank
 
     def add_experts(self, x: str, routing: Bank | None, bank: Bank, names: LayerNames) -> str:
@@ -105,7 +112,7 @@ class Recorder:
         )
         self._save(self._trunk)
         for expert in range(bank.experts):
-            self._save(self._expert(names, expert))
+            self._save(self._expert(bank, names, expert))
 
         self._layer += 1
         self._trunk = graph = Graph(trunk_name(self._layer))
@@ -123,7 +130,7 @@ class Recorder:
         graph = self._trunk
         x = graph.op("Gather", x, graph.input("rows", "int32", "wanted"), axis=0)
         x = graph.op("Mul", self._normalise_residual(x, FINAL_NORM), float(self._spec.logit_scale))
-        logits = self._unpadded(x, self._matrix(DRAFT_HEAD))
+        logits = self._unpadded(x, DRAFT_HEAD)
         graph.output("head_inputs", x, "float32", "wanted", self._hidden)
         graph.output("logits", logits, "float32", "wanted", self._spec.vocab)
         self._save(graph)
@@ -139,19 +146,47 @@ class Recorder:
         graph.output("y", graph.op("Gather", rows, order, axis=0), "float32", "results", self._hidden)
         return graph
 
-    def _expert(self, names: LayerNames, expert: int) -> Graph:
-        graph = Graph(expert_name(self._layer, expert))
-        x = graph.input("x", "float32", TOKENS, self._hidden)
-        both = multiply(graph, x, self._matrix(names.gate_up(expert)), self._dtype, parts=2)
-        gate, up = graph.multi_op("Split", 2, both, axis=1, num_outputs=2)
-        hidden = graph.op("Mul", graph.op("Mul", gate, graph.op("Sigmoid", gate)), up)
-        y = multiply(graph, hidden, self._matrix(names.down(expert)), self._dtype, bounded=False)
-        graph.output("y", y, "float32", TOKENS, self._hidden)
+    def _expert(self, bank: Bank, names: LayerNames, expert: int) -> Graph:
+        graph, activation = Graph(expert_name(self._layer, expert)), bank.activation
+        op, x = graph.op, graph.input("x", "float32", TOKENS, self._hidden)
+        gate, up = graph.multi_op(
+            "Split", 2, self._project(graph, x, names.gate_up(expert)), axis=1, num_outputs=2
+        )
+        if activation.limit:
+            gate, up = (
+                op("Min", gate, float(activation.limit)),
+                op("Clip", up, -float(activation.limit), float(activation.limit)),
+            )
+        sharpened = gate if activation.sharpness == 1 else op("Mul", gate, float(activation.sharpness))
+        up = op("Add", up, float(activation.shift)) if activation.shift else up
+        hidden = op("Mul", op("Mul", gate, op("Sigmoid", sharpened)), up)
+        graph.output(
+            "y",
+            self._project(graph, hidden, names.down(expert), bounded=False),
+            "float32",
+            TOKENS,
+            self._hidden,
+        )
         return graph
 
-    def _unpadded(self, x: str, matrix: Matrix) -> str:
-        product, rows = multiply(self._trunk, x, matrix, self._dtype), len(matrix.codes)
+    def _project(self, graph: Graph, x: str, name: str, *, bounded: bool = True) -> str:
+        matrix, weight = self._read(name), self._weights[name]
+        assert isinstance(matrix, Matrix)
+        parts = 2 if weight.role == "gate_up" else 1
+        product = multiply(graph, x, matrix, self._dtype, parts=parts, bounded=bounded)
+        if not weight.biased:
+            return product
+        return graph.op("Add", product, pad_parts(self._floats(bias_of(name))[:, None], parts, GROUP, 1).T)
+
+    def _unpadded(self, x: str, matrix: str) -> str:
+        product, rows = self._project(self._trunk, x, matrix), self._weights[matrix].shape[0]
         return self._trunk.op("Slice", product, [0], [rows], [1]) if rows % GROUP else product
+
+    def _curved(self, x: str, curve: Curve) -> str:
+        if curve == "linear":
+            return x
+        sigmoid = self._trunk.op("Sigmoid", x)
+        return sigmoid if curve == "sigmoid" else self._trunk.op("Mul", x, sigmoid)
 
     def _normalise_residual(self, x: str, gain: str) -> str:
         if gain not in self._normalised:  # The router and the experts share theirs.
@@ -159,27 +194,10 @@ class Recorder:
         return self._normalised[gain]
 
     def _normalise(self, x: str, gain: str, padded: int) -> str:
-        op, gains = self._trunk.op, dequantise(self._read(gain))
+        op, gains = self._trunk.op, self._floats(gain)
         # The count of channels is folded into the constants, so that the padding does not count.
         root = op("Sqrt", op("Add", op("ReduceSum", op("Mul", x, x), [-1]), self._spec.norm_eps * len(gains)))
         return op("Mul", op("Div", x, root), pad_to(gains * np.float32(len(gains) ** 0.5), padded))
 
-    def _turn(self, heads: str, size: int) -> str:
-        """The sines come with their first half negated."""
-        graph = self._trunk
-        cos, sin = (graph.input(name, "float32", TOKENS, 1, size) for name in ("cosines", "sines"))
-        swapped = graph.op(
-            "Concat", *reversed(graph.multi_op("Split", 2, heads, axis=2, num_outputs=2)), axis=2
-        )
-        return graph.op("Add", graph.op("Mul", heads, cos), graph.op("Mul", swapped, sin))
-
-    def _narrow(self, x: str) -> str:
-        return x if self._dtype == "float32" else self._trunk.cast(x, self._dtype)
-
-    def _widen(self, x: str) -> str:
-        return x if self._dtype == "float32" else self._trunk.cast(x, "float32")
-
-    def _matrix(self, name: str) -> Matrix:
-        matrix = self._read(name)
-        assert isinstance(matrix, Matrix)
-        return matrix
+    def _floats(self, name: str) -> NDArray[np.float32]:
+        return dequantise(self._read(name))

@@ -48,9 +48,15 @@ class ReferenceBackend:
     def routes(self) -> list[NDArray[np.int32]]:
         return [experts[self._first :].int().numpy() for experts in self._ops.routes]
 
+    def save_state(self) -> dict[str, torch.Tensor]:
+        return dict(self._cache.states)
+
+    def restore_state(self, state: dict[str, torch.Tensor]) -> None:
+        self._cache.states = dict(state)
+
     def bytes_per_token(self, position: int) -> int:
-        values = self.spec.vocab * self.spec.hidden + position * self.spec.cached_per_position
+        values = self.spec.vocab * self.spec.hidden
         for index in range(len(self.spec.layers)):
             for weight in self.spec.layer_weights(index).values():
                 values += int(math.prod(weight.shape) * weight.share)
-        return 4 * values
+        return 4 * values + self.spec.past_bytes(position, 4)

@@ -2,22 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import pad, rms_norm, scaled_dot_product_attention, silu, softplus
 
+from moeedge.backends.reference.recurrence import delta_rule
+from moeedge.model.decoder import Curve
 from moeedge.model.rope import rope_table
-from moeedge.model.spec import EMBEDDING, FINAL_NORM, Attention, Bank, LayerNames, Spec
+from moeedge.model.spec import (
+    EMBEDDING,
+    FINAL_NORM,
+    UNIT_EPS,
+    Activation,
+    Attention,
+    Bank,
+    Convolution,
+    DeltaNet,
+    LayerNames,
+    Spec,
+    bias_of,
+)
 from moeedge.store.weights import DRAFT_HEAD, RESCORED_ROWS
 
 Reader = Callable[[str], Tensor]
 
+_CURVES: dict[Curve, Callable[[Tensor], Tensor]] = {
+    "linear": lambda x: x,
+    "sigmoid": torch.sigmoid,
+    "silu": silu,
+}
+
 
 class Routing(NamedTuple):
-    experts: Tensor  # [tokens, top_k]
+    experts: Tensor  # [tokens, active]
     gates: Tensor
 
 
@@ -26,6 +47,7 @@ class Cache:
 
     def __init__(self) -> None:
         self.length = 0
+        self.states: dict[str, Tensor] = {}  # Recurrent ones, as they are after the last token read.
         self._layers: dict[str, tuple[Tensor, Tensor]] = {}
 
     def extend(self, layer: str, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,7 +68,7 @@ class Reference:
         cache: Cache | None = None,
         two_step_head: bool = False,
     ) -> None:
-        self.spec, self.read = spec, read
+        self.spec, self.read, self._biased = spec, read, _biased_matrices(spec)
         self.routes: list[Tensor] = []
         self._sequences, self._cache, self._two_step_head = sequences, cache, two_step_head
 
@@ -56,30 +78,64 @@ class Reference:
 
     def linear(self, x: Tensor, norm: str, matrices: Sequence[str]) -> Sequence[Tensor]:
         x = self.normalise(x, norm)
-        return [self.multiply(x, matrix) for matrix in matrices]
+        return [self._project(x, matrix) for matrix in matrices]
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, mixer: Attention, names: LayerNames
     ) -> Tensor:
-        if mixer.bias:
-            query, key, value = (
-                x + self.read(b) for x, b in zip((query, key, value), names.biases, strict=True)
-            )
         query, key, value = (x.unflatten(1, (-1, mixer.head_dim)) for x in (query, key, value))
         if mixer.qk_norm:
             query, key = self.normalise(query, names.query_norm), self.normalise(key, names.key_norm)
-        lengths = [len(sequence) for sequence in self._sequences]
-        sequences = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
+        sequences = self._by_sequence(query, key, value)
         return torch.cat([self._attend_one(q, k, v, mixer, names) for q, k, v in sequences]).flatten(1)
 
+    def convolve(self, x: Tensor, mixer: Convolution | DeltaNet, names: LayerNames, curve: Curve) -> Tensor:
+        taps, results = self.read(names.taps).view(mixer.taps, -1), []
+        for (rows,) in self._by_sequence(x):
+            run = torch.cat([self._recall(names.taps, torch.zeros_like(taps[1:])), rows])
+            self._keep(names.taps, run[len(rows) :].clone())
+            results.append(
+                torch.stack([run[at : at + len(rows)] * tap for at, tap in enumerate(taps)]).sum(0)
+            )
+        return _CURVES[curve](torch.cat(results))
+
+    def recur(self, joint: Tensor, rates: Tensor, mixer: DeltaNet, names: LayerNames) -> Tensor:
+        keys, results = mixer.key_heads * mixer.key_dim, []
+        both = joint[:, : 2 * keys].unflatten(1, (-1, mixer.key_dim))
+        both = both * (both.square().sum(2, keepdim=True) + UNIT_EPS).rsqrt()
+        query, key = both.repeat_interleave(mixer.heads // mixer.key_heads, 1).chunk(2, 1)
+        value = joint[:, 2 * keys :].unflatten(1, (mixer.heads, -1))
+        (writing, fading), (factor, bias) = rates.chunk(2, 1), self.read(names.decay).chunk(2)
+        writing, fading = writing.sigmoid()[..., None], (factor * softplus(fading + bias))[..., None]
+        for parts in self._by_sequence(query * mixer.key_dim**-0.5, key, value, writing, fading):
+            memory = self._recall(names.joint, joint.new_zeros(mixer.heads, mixer.key_dim, mixer.value_dim))
+            q, k, v, w, f = (part.transpose(0, 1) for part in parts)
+            mixed, memory = delta_rule(q, k, v, w, f, memory)
+            self._keep(names.joint, memory)
+            results.append(mixed.transpose(0, 1).flatten(1))
+        return torch.cat(results)
+
+    def gate(self, x: Tensor, by: Tensor, curve: Curve) -> Tensor:
+        return x * _CURVES[curve](by)
+
     def add_linear(self, residual: Tensor, x: Tensor, matrix: str) -> Tensor:
-        return residual + self.multiply(x, matrix)
+        return residual + self._project(x, matrix)
 
     def route(self, x: Tensor, bank: Bank, names: LayerNames) -> Routing:
-        assert bank.router
-        gates, experts = self.router_chances(x, names).topk(bank.router.top_k)
+        router = bank.router
+        assert router
+        scores, shared_gate = self.router_scores(x, bank, names)
+        keys = scores + self.read(bias_of(names.router)) if router.bias == "selection" else scores
+        experts = keys.topk(router.top_k).indices
+        gates = scores.gather(1, experts)
+        if router.renormalise:
+            gates = gates / (gates.sum(1, keepdim=True) + router.eps)
         self.routes.append(experts)
-        return Routing(experts, gates / gates.sum(1, keepdim=True) if bank.router.renormalise else gates)
+        shared = torch.arange(bank.routed, bank.experts, device=x.device).expand(len(x), -1)
+        return Routing(
+            torch.cat([experts, shared], 1),
+            torch.cat([gates * router.scale, shared_gate.expand(shared.shape)], 1),
+        )
 
     def add_experts(self, x: Tensor, routing: Routing | None, bank: Bank, names: LayerNames) -> Tensor:
         tokens, gates = sort_by_expert(x, routing, bank)
@@ -103,18 +159,46 @@ class Reference:
         return draft.scatter_(1, best, exact.gather(1, best))
 
     def normalise(self, x: Tensor, gain: str) -> Tensor:
-        return rms_norm(x, x.shape[-1:], self.read(gain), self.spec.norm_eps)
+        gains = self.read(gain)
+        return rms_norm(x.unflatten(-1, (-1, len(gains))), gains.shape, gains, self.spec.norm_eps).flatten(-2)
 
-    def router_chances(self, x: Tensor, names: LayerNames) -> Tensor:
-        return (self.normalise(x, names.bank_norm) @ self.read(names.router).T).softmax(1)
+    def router_scores(self, x: Tensor, bank: Bank, names: LayerNames) -> tuple[Tensor, Tensor]:
+        """Those of the routed experts, and the gate of the shared ones."""
+        assert bank.router
+        logits = self.normalise(x, names.bank_norm) @ self.read(names.router).T
+        shared_gate = logits[:, -1:].sigmoid() if bank.router.shared_gate else x.new_ones(1)
+        logits = logits[:, : bank.routed]
+        if bank.router.bias == "logit":
+            logits = logits + self.read(bias_of(names.router))
+        return logits.softmax(1) if bank.router.score == "softmax" else logits.sigmoid(), shared_gate
 
     def expert(self, x: Tensor, gate: Tensor, names: LayerNames, expert: int) -> Tensor:
-        gated, up = self.multiply(x, names.gate_up(expert), gate).chunk(2, dim=1)
-        return self.multiply(silu(gated) * up, names.down(expert), gate)
+        gated, up = self._project(x, names.gate_up(expert), gate).chunk(2, dim=1)
+        activation = self.spec.layers[names.index].bank.activation
+        if activation == Activation():
+            return self._project(silu(gated) * up, names.down(expert), gate)
+        limit = activation.limit or torch.inf
+        gated, up = gated.clamp(max=limit), up.clamp(-limit, limit) + activation.shift
+        return self._project(gated * (activation.sharpness * gated).sigmoid() * up, names.down(expert), gate)
 
     def multiply(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:
         """Every quantised product passes here, where calibration watches it. `gate` is for the watcher."""
         return x @ self.read(matrix).T
+
+    def _project(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:
+        product = self.multiply(x, matrix, gate)
+        return product + self.read(bias_of(matrix)) if matrix in self._biased else product
+
+    def _by_sequence(self, *rows: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        lengths = [len(sequence) for sequence in self._sequences]
+        return zip(*(each.split(lengths) for each in rows), strict=True)
+
+    def _recall(self, name: str, initial: Tensor) -> Tensor:
+        return self._cache.states[name] if self._cache and self._cache.length else initial
+
+    def _keep(self, name: str, state: Tensor) -> None:
+        if self._cache:
+            self._cache.states[name] = state
 
     def _attend_one(
         self, query: Tensor, key: Tensor, value: Tensor, mixer: Attention, names: LayerNames
@@ -124,12 +208,26 @@ class Reference:
         query, key = _turn(query, angles), _turn(key, angles)
         if self._cache:
             key, value = self._cache.extend(names.prefix, key, value)
-        visible = torch.ones(len(query), len(key), dtype=torch.bool).tril(start) if start else None
+        mask = None
+        if start or mixer.window or mixer.sinks:
+            seen = (
+                query.new_ones(len(query), len(key)).tril(start).triu(start + 1 - (mixer.window or len(key)))
+            )
+            mask = seen.log()
+            if mixer.sinks:  # One more position, of zeros, whose score comes from the mask alone.
+                key, value = (pad(x, (0, 0, 0, 0, 0, 1)) for x in (key, value))
+                sinks = self.read(names.sinks)[:, None, None].expand(-1, len(query), 1)
+                mask = torch.cat([mask.expand(mixer.heads, -1, -1), sinks], 2)[None]
         query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
         mixed = scaled_dot_product_attention(
-            query, key, value, visible, is_causal=not start, scale=mixer.scale, enable_gqa=True
+            query, key, value, mask, is_causal=mask is None, scale=mixer.scale, enable_gqa=True
         )
         return mixed[0].transpose(0, 1)
+
+
+@cache
+def _biased_matrices(spec: Spec) -> set[str]:
+    return {name for name, weight in spec.weights().items() if weight.biased}
 
 
 def sort_by_expert(x: Tensor, routing: Routing | None, bank: Bank) -> tuple[tuple[Tensor, ...], ...]:
@@ -144,5 +242,5 @@ def sort_by_expert(x: Tensor, routing: Routing | None, bank: Bank) -> tuple[tupl
 
 def _turn(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    first, second, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

@@ -9,21 +9,24 @@ from typing import Protocol, cast
 
 from moeedge.errors import MoeEdgeError
 from moeedge.model.config import Config
-from moeedge.model.families._common import Source
+from moeedge.model.families._tensors import Sources
 from moeedge.model.spec import Spec
 
 
 class Family(Protocol):
+    """It may also have OUTER_SOURCES, where those are unusual, and the prefixes of SKIPPED tensors."""
+
     def read_spec(self, config: Config) -> Spec: ...
 
-    def layer_sources(
-        self, config: Config, spec: Spec, index: int, stored: Container[str]
-    ) -> dict[str, Source]: ...
+    def layer_sources(self, config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources: ...
+
+
+def known_families() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
 
 
 def find_family(config: Config) -> Family:
-    known = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
-    name = config.get("model_type", str)
+    name, known = config.get("model_type", str), known_families()
     if name not in known:
         raise MoeEdgeError(f"The model family '{name}' is not supported. Use one of: {', '.join(known)}.")
     return cast(Family, importlib.import_module(f"{__name__}.{name}"))

@@ -3,29 +3,33 @@
 from collections.abc import Container
 
 from moeedge.model.config import Config
-from moeedge.model.families._common import Source, dense_sources, read_attention, read_dense
-from moeedge.model.spec import Attention, Positive, Spec
+from moeedge.model.families._settings import assemble, read_attention, read_dense_bank
+from moeedge.model.families._tensors import Sources, usual_sources
+from moeedge.model.spec import Bank, Positive, Spec
 
 
 def read_spec(config: Config) -> Spec:
-    return read_dense(config, read_mixer(config), **read_multipliers(config))
+    return with_bank(config, read_dense_bank(config))
 
 
-def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> dict[str, Source]:
-    return dense_sources(config, spec, index, stored, residual_scale(config))
+def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
+    return fold_residual(config, usual_sources(config, spec, index, stored))
 
 
-def read_mixer(config: Config) -> Attention:
-    return read_attention(config, scale=config.get("attention_multiplier", Positive, 1.0))
+def with_bank(config: Config, bank: Bank) -> Spec:
+    fold_residual(config, {})  # Only checks the setting.
+    return assemble(
+        config,
+        read_attention(config, scale=config.get("attention_multiplier", Positive, 1.0)),
+        bank,
+        embedding_scale=config.get("embedding_multiplier", Positive, 1.0),
+        logit_scale=1 / config.get("logits_scaling", Positive, 1.0),
+    )
 
 
-def read_multipliers(config: Config) -> dict[str, float]:
-    residual_scale(config)  # Only checked here: it is folded into the weights.
+def fold_residual(config: Config, sources: Sources) -> Sources:
+    multiplier = config.get("residual_multiplier", Positive, 1.0)
     return {
-        "embedding_scale": config.get("embedding_multiplier", Positive, 1.0),
-        "logit_scale": 1 / config.get("logits_scaling", Positive, 1.0),
+        name: source._replace(multiplier=multiplier) if name.endswith((".output", ".down")) else source
+        for name, source in sources.items()
     }
-
-
-def residual_scale(config: Config) -> float:
-    return float(config.get("residual_multiplier", Positive, 1.0))

@@ -1,11 +1,12 @@
 """Dense Llama, and models that share its layout, such as SmolLM2."""
 
 from moeedge.model.config import Config
-from moeedge.model.families._common import dense_sources, read_attention, read_dense
+from moeedge.model.families._settings import assemble, read_attention, read_dense_bank
+from moeedge.model.families._tensors import usual_sources
 from moeedge.model.spec import Spec
 
-layer_sources = dense_sources
+layer_sources = usual_sources
 
 
 def read_spec(config: Config) -> Spec:
-    return read_dense(config, read_attention(config))
+    return assemble(config, read_attention(config), read_dense_bank(config))

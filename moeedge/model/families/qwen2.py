@@ -1,12 +1,15 @@
 """Dense Qwen2 and Qwen2.5."""
 
+from operator import ge
+
 from moeedge.model.config import Config
-from moeedge.model.families._common import dense_sources, expect_full_attention, read_attention, read_dense
+from moeedge.model.families._settings import assemble, read_attention, read_dense_bank, read_qwen_mixers
+from moeedge.model.families._tensors import usual_sources
 from moeedge.model.spec import Spec
 
-layer_sources = dense_sources
+layer_sources = usual_sources
 
 
 def read_spec(config: Config) -> Spec:
-    expect_full_attention(config)
-    return read_dense(config, read_attention(config, bias=True))
+    mixers = read_qwen_mixers(config, read_attention(config, bias=True), slides=ge)
+    return assemble(config, mixers, read_dense_bank(config))

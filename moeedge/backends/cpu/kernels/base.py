@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from moeedge.backends.cpu.emit import F32, I8, I16, I64, Index, Pointer, Value, float_intrinsic, select
+from moeedge.backends.cpu.emit import F32, I8, I16, I64, Index, Pointer, Value, float_intrinsic, select, spans
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.maths import sum_of_squares
 from moeedge.backends.cpu.layout import PANEL, STREAMS, stream_bytes
-from moeedge.backends.cpu.records import Record, integer, pointer
+from moeedge.backends.cpu.records import Record, integer, pointer, record
 from moeedge.store.weights import GROUP
 
 
@@ -28,12 +28,30 @@ class Kernel(Record):
         raise NotImplementedError
 
 
+class Past(Record):
+    """What one sequence has read before this run."""
+
+    position = integer()  # Of its first row in the batch.
+    cache = pointer(I16)
+    state = pointer(F32)
+
+
 class Batch(Record):
-    """The rows to work on. Row 0 is the token at `position`."""
+    """The rows to work on. They are one sequence's last rows, or equal runs of several sequences."""
 
     first = integer()
     count = integer()
-    position = integer()
+    sequences = integer()
+    pasts = record(Past)
+
+    @property
+    def length(self) -> Value:
+        return self.count // self.sequences
+
+    def split(self, task: Value) -> tuple[Past, Value, Value]:
+        """A task's sequence, that one's first row, and the task's number within it."""
+        sequence = task % self.sequences
+        return self.pasts.at(sequence), self.first + sequence * self.length, task // self.sequences
 
 
 class Rows(Record):
@@ -55,11 +73,18 @@ def inverse_rms(isa: Isa, row: Pointer, width: Value, eps: Value) -> Value:
     return select(root < float("inf"), 1.0 / root, float("nan"))  # An overflow must not pass as zeros.
 
 
+def normalise(isa: Isa, run: Pointer, width: Value, gains: Pointer, eps: Value) -> None:
+    scale = inverse_rms(isa, run, width, eps)
+    for at, lanes in spans(width, isa.lanes):
+        run[at] = run.load(at, lanes) * scale * gains.load(at, lanes)
+
+
 class Matrix(Record):
     factors = pointer(F32)  # For each input: the norm's gain over the AWQ scale.
     bits = integer()
     rows = integer()
     groups = integer()
+    biased = integer()
     column = integer()  # Where its outputs start, in a row that several matrices fill.
 
     def streams(self, row: Index) -> list[Pointer]:
@@ -70,6 +95,9 @@ class Matrix(Record):
 
     def scales(self, row: Index) -> Pointer:
         return self._stream(STREAMS).view(I16) + self._blocks(row) * PANEL
+
+    def biases(self, row: Index) -> Pointer:
+        return self.scales(self.rows).view(F32) + row
 
     def _stream(self, stream: int) -> Pointer:
         length = self._blocks(self.rows) * stream_bytes(self.bits)

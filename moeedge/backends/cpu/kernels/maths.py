@@ -7,9 +7,11 @@ import math
 from moeedge.backends.cpu.emit import (
     F32,
     I32,
+    Operand,
     Pointer,
     Value,
     Variable,
+    as_value,
     constant,
     fma,
     loop,
@@ -30,15 +32,33 @@ def zeros(lanes: int) -> Value:
     return constant(0, F32, lanes)
 
 
+def capped(x: Value, limit: Operand) -> Value:
+    """NaN stays NaN."""
+    return select(x > limit, limit, x)
+
+
 def exp(x: Value) -> Value:
     """Good to 3e-6 of the result. NaN stays NaN."""
-    capped = select(x > _EXP_LIMIT, _EXP_LIMIT, x)
-    rounded = fma(capped, 1 / math.log(2), ROUNDER)
-    rest = fma(rounded - ROUNDER, -math.log(2), capped)
+    x = capped(x, _EXP_LIMIT)
+    rounded = fma(x, 1 / math.log(2), ROUNDER)
+    rest = fma(rounded - ROUNDER, -math.log(2), x)
     series = constant(1 / math.factorial(5), F32)
     for power in reversed(range(5)):
         series = fma(series, rest, 1 / math.factorial(power))
     return select(x < -_EXP_LIMIT, 0.0, series * ((rounded.view(I32) + 127) << 23).view(F32))
+
+
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (1.0 + exp(0.0 - x))
+
+
+def softplus(x: Value) -> Value:
+    """By log(1 + e) = 2 atanh(e / (2 + e)), whose series is short for e up to 1."""
+    small = exp(select(x > 0, 0.0 - x, x))
+    ratio, series = small / (2.0 + small), constant(0, F32)
+    for power in range(13, 0, -2):
+        series = fma(series, ratio * ratio, 2 / power)
+    return fma(series, ratio, maximum(x, 0.0))
 
 
 def sum_of_squares(isa: Isa, row: Pointer, width: Value) -> Value:
@@ -49,16 +69,19 @@ def sum_of_squares(isa: Isa, row: Pointer, width: Value) -> Value:
     return totals[4 * isa.lanes].value.fold() + totals[1].value
 
 
-def exponentiate(isa: Isa, scores: Pointer, count: Value, padded: Value) -> Value:
-    """A softmax in place, short of the division: returns the sum. Scores past `count` become zeros."""
+def exponentiate(isa: Isa, scores: Pointer, count: Value, padded: Value, sink: Operand = -math.inf) -> Value:
+    """A softmax in place, short of the division: returns the sum. Scores past `count` become zeros.
+
+    The sink is one more score, which counts only in the sum.
+    """
     for index in loop(padded, start=count):
         scores[index] = -math.inf
     lanes = 2 * isa.lanes
-    peaks, totals = Variable(constant(-math.inf, F32, lanes)), Variable(zeros(lanes))
+    peaks, totals = Variable(as_value(sink, F32).splat(lanes)), Variable(zeros(lanes))
     for index in loop(padded, step=lanes):
         peaks.value = maximum(peaks.value, scores.load(index, lanes))
-    peak = peaks.value.fold(maximum).splat(lanes)
+    peak = peaks.value.fold(maximum)
     for index in loop(padded, step=lanes):
         scores[index] = weights = exp(scores.load(index, lanes) - peak)
         totals.value += weights
-    return totals.value.fold()
+    return totals.value.fold() + exp(sink - peak)

@@ -7,6 +7,7 @@ from moeedge.backends.cpu.emit import (
     I32,
     Pointer,
     Value,
+    Variable,
     fma,
     loop,
     rounded_up_to,
@@ -48,9 +49,11 @@ def _multiply_tile(
     matrix = Matrix(record)
     groups, streams, scales = matrix.groups, matrix.streams(row), matrix.scales(row)
     for panel in loop(rows // PANEL):
-        sums = products + panel * PANEL
+        sums, start = products + panel * PANEL, Variable(zeros(PANEL))
+        with when(matrix.biased > 0):
+            start.value = matrix.biases(row).load(panel * PANEL, PANEL)
         for slot in range(slots):
-            sums[slot * MAX_ROWS] = zeros(PANEL)
+            sums[slot * MAX_ROWS] = start.value
         for group in loop(groups):
             block = panel * groups + group
             codes = [stream + block * stream_bytes(bits) for stream in streams]

@@ -20,9 +20,9 @@ from moeedge.backends.cpu.emit import (
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Kernel, Matrix, Plan, Rows
 from moeedge.backends.cpu.kernels.inputs import InputGroup, store_group
-from moeedge.backends.cpu.kernels.maths import exp
+from moeedge.backends.cpu.kernels.maths import capped, exp
 from moeedge.backends.cpu.kernels.multiply import MAX_ROWS, multiply
-from moeedge.backends.cpu.records import Record, integer, pointer, record
+from moeedge.backends.cpu.records import Record, integer, pointer, real, record
 from moeedge.store.weights import GROUP
 
 # The rows in a task: for GateUp, a group of gates and a group of ups.
@@ -83,6 +83,9 @@ class GateUp(Kernel):
     product = record(Product)
     downs = record(Matrix)
     hidden = pointer(I8)
+    sharpness = real()
+    limit = real()
+    shift = real()
 
     def tasks(self, isa: Isa) -> Index:
         return self.product.plan.segments * self.downs.groups
@@ -95,7 +98,11 @@ class GateUp(Kernel):
         for tile, slot, products in product.strip(isa, segment, group * _STRIP, constant(_STRIP), scratch):
             for at in loop(GROUP, step=lanes):
                 gate, up = products.load(at, lanes), products.load(at + GROUP, lanes)
-                products[at] = gate * up * factors.load(at, lanes) / (1.0 + exp(0.0 - gate))
+                gate, up = (
+                    capped(gate, self.limit),
+                    self.shift - capped(0.0 - capped(up, self.limit), self.limit),
+                )
+                products[at] = gate * up * factors.load(at, lanes) / (1.0 + exp(0.0 - gate * self.sharpness))
             hidden = InputGroup(isa, self.hidden, tile * groups + group)
             store_group(isa, products.load(0, GROUP), hidden, slot)
 

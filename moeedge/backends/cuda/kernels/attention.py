@@ -22,9 +22,6 @@ def remember(
     angles: tl.tensor,
     query_gains: tl.tensor,
     key_gains: tl.tensor,
-    query_biases: tl.tensor,
-    key_biases: tl.tensor,
-    value_biases: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     STRIDE: tl.constexpr,
@@ -32,22 +29,20 @@ def remember(
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
-    BIAS: tl.constexpr,
+    TURNED: tl.constexpr,
 ) -> None:
     """Normalises and turns one query head in place. The first of each group also fills the cache."""
     token, head, at = tl.program_id(0), tl.program_id(1), tl.arange(0, SPAN)
     position = tl.load(state + POSITION) + token
-    angles += position * SIZE
+    angles += position * TURNED
     query = queries + token * STRIDE + head * SIZE
-    turned = _turn(query, query_biases + head * SIZE, query_gains, angles, SIZE, SPAN, EPS, BIAS)
+    turned = _turn(query, query_gains, angles, SIZE, SPAN, EPS, TURNED)
     tl.debug_barrier()  # Every channel is read by two threads before one overwrites it.
     tl.store(query + at, turned, at < SIZE)
     if head % SHARING == 0:
         start, row = head // SHARING * SIZE, token * STRIDE
-        key = _turn(keys + row + start, key_biases + start, key_gains, angles, SIZE, SPAN, EPS, BIAS)
+        key = _turn(keys + row + start, key_gains, angles, SIZE, SPAN, EPS, TURNED)
         value = tl.load(values + row + start + at, at < SIZE, 0.0)
-        if BIAS:
-            value += tl.load(value_biases + start + at, at < SIZE, 0.0)
         cached = _cached(state, head // SHARING, SIZE) + position * SIZE + at
         tl.store(key_cache + cached, key, at < SIZE)
         tl.store(value_cache + cached, value, at < SIZE)
@@ -62,25 +57,21 @@ def _cached(state: tl.tensor, head: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _turn(
     head: tl.tensor,
-    biases: tl.tensor,
     gains: tl.tensor,
     angles: tl.tensor,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
-    BIAS: tl.constexpr,
+    TURNED: tl.constexpr,
 ) -> tl.tensor:
     at = tl.arange(0, SPAN)
-    inside, partner, pair = at < SIZE, (at + SIZE // 2) % SIZE, at % (SIZE // 2)
+    inside, partner, pair = at < SIZE, (at + TURNED // 2) % TURNED, at % (TURNED // 2)
     x, other = tl.load(head + at, inside, 0.0), tl.load(head + partner)
-    if BIAS:
-        x, other = x + tl.load(biases + at, inside, 0.0), other + tl.load(biases + partner)
     if EPS > 0:
         scale = inverse_rms(tl.sum(x * x), SIZE, EPS)
         x, other = x * scale * tl.load(gains + at, inside, 0.0), other * scale * tl.load(gains + partner)
-    return x * tl.load(angles + pair) + tl.where(at < SIZE // 2, -other, other) * tl.load(
-        angles + SIZE // 2 + pair
-    )
+    cos, sin = tl.load(angles + pair), tl.load(angles + TURNED // 2 + pair)
+    return tl.where(at < TURNED, x * cos + tl.where(at < TURNED // 2, -other, other) * sin, x)
 
 
 @triton.jit
@@ -92,12 +83,15 @@ def attend(
     target: tl.tensor,
     parts: tl.tensor,
     counters: tl.tensor,
+    sinks: tl.tensor,
     STRIDE: tl.constexpr,
     TARGET_STRIDE: tl.constexpr,
     SHARING: tl.constexpr,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SINKS: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -108,18 +102,25 @@ def attend(
     count, position = tl.load(state + COUNT), tl.load(state + POSITION)
     row, channel = tile * TILE + tl.arange(0, TILE), tl.arange(0, SPAN)[None, :]
     visible = position + tl.minimum(count, tl.cdiv((tile + 1) * TILE, SHARING))
-    length = tl.cdiv(visible, SPLITS * BLOCK) * BLOCK
-    if split * length < visible:
+    lowest = tl.maximum(position + tile * TILE // SHARING + 1 - WINDOW, 0) if WINDOW else 0
+    length = tl.cdiv(visible - lowest, SPLITS * BLOCK) * BLOCK
+    first = lowest + split * length
+    if first < visible:
         token, place = row // SHARING, (head * SHARING + row % SHARING)[:, None] * SIZE + channel
         inside = (token < count)[:, None] & (channel < SIZE)
         query = (tl.load(queries + token[:, None] * STRIDE + place, inside, 0.0) * SCALE).to(tl.float16)
-        peak, total = tl.full([TILE], float("-inf"), tl.float32), tl.zeros([TILE], tl.float32)
+        # Finite, as a window may hide the whole of a row's first block.
+        peak, total = tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32)
+        if SINKS:
+            peak = tl.where(split == 0, tl.load(sinks + head * SHARING + row % SHARING), peak)
+            total += (split == 0).to(tl.float32)
         mixed, cached = tl.zeros([TILE, SPAN], tl.float32), _cached(state, head, SIZE)
-        for start in range(split * length, tl.minimum((split + 1) * length, visible), BLOCK):
+        for start in range(first, tl.minimum(first + length, visible), BLOCK):
             at = start + tl.arange(0, BLOCK)
             offsets, stored = at[:, None] * SIZE + channel, (at < visible)[:, None] & (channel < SIZE)
             scores = tl.dot(query, tl.trans(tl.load(key_cache + cached + offsets, stored, 0.0)))
-            scores = tl.where(at[None, :] <= position + token[:, None], scores, float("-inf"))
+            age = position + token[:, None] - at[None, :]
+            scores = tl.where((age >= 0) & (age < WINDOW) if WINDOW else age >= 0, scores, float("-inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             odds, shrink = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
             mixed = tl.dot(
@@ -136,7 +137,7 @@ def attend(
             part = parts + ((head * SHARING + row) * SPLITS + split) * (SPAN + 4)
             tl.store(part[:, None] + channel, mixed, inside)
             tl.store(part + SPAN, peak + tl.log(total), token < count)
-            used = tl.cdiv(visible, length)
+            used = tl.cdiv(visible - lowest, length)
             if arrives_last(counters + head, used):
                 for query_head in range(head * SHARING, (head + 1) * SHARING):
                     _join(

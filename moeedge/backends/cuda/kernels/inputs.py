@@ -21,6 +21,11 @@ def find_matrix(weights: tl.tensor, entry: tl.tensor, INPUTS: tl.constexpr) -> t
 
 
 @triton.jit
+def find_biases(scales: tl.tensor, planes: tl.tensor, rows: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
+    return (scales + planes * rows * (INPUTS // 64)).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
 def transform(
     source: tl.tensor,
     factors: tl.tensor,
@@ -28,6 +33,9 @@ def transform(
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
     UP_AT: tl.constexpr,
+    SHARPNESS: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
 ) -> tl.tensor:
     """One row as a matrix wants it: [SPAN] values, of which the first WIDTH count.
 
@@ -38,7 +46,13 @@ def transform(
     if EPS > 0:
         x *= inverse_rms(tl.sum(x * x), WIDTH, EPS)
     if UP_AT:
-        x *= tl.sigmoid(x) * tl.load(source + UP_AT + at, at < WIDTH, 0.0)
+        up = tl.load(source + UP_AT + at, at < WIDTH, 0.0)
+        if LIMIT > 0:  # In a form that keeps a NaN.
+            x, up = (
+                tl.where(x > LIMIT, LIMIT, x),
+                tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)),
+            )
+        x *= tl.sigmoid(SHARPNESS * x) * (up + SHIFT if SHIFT != 0 else up)
     x *= tl.load(factors + at, at < WIDTH, 0.0)
     for stage in tl.static_range(6):  # The Hadamard transform: each pair (a, b) becomes (a + b, a - b).
         x = _butterfly(x, SPAN, 1 << stage)

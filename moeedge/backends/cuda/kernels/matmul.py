@@ -6,7 +6,7 @@ A choice is one token's use of one matrix. Choice `token * EACH + slot` has that
 import triton
 import triton.language as tl
 
-from moeedge.backends.cuda.kernels.inputs import find_matrix, transform
+from moeedge.backends.cuda.kernels.inputs import find_biases, find_matrix, transform
 from moeedge.backends.cuda.kernels.shared import COUNT
 
 
@@ -23,6 +23,9 @@ def prepare(
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
     UP_AT: tl.constexpr,
+    SHARPNESS: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
     SOURCE_STRIDE: tl.constexpr,
     EACH: tl.constexpr,
 ) -> None:
@@ -30,7 +33,15 @@ def prepare(
     choice, at = tl.program_id(0) * EACH + tl.program_id(1), tl.arange(0, SPAN)
     factors, _, _, _, _ = find_matrix(weights, bank + 3 * tl.load(choices + choice), INPUTS)
     x = transform(
-        source + (choice if UP_AT else tl.program_id(0)) * SOURCE_STRIDE, factors, WIDTH, SPAN, EPS, UP_AT
+        source + (choice if UP_AT else tl.program_id(0)) * SOURCE_STRIDE,
+        factors,
+        WIDTH,
+        SPAN,
+        EPS,
+        UP_AT,
+        SHARPNESS,
+        LIMIT,
+        SHIFT,
     )
     peak = tl.max(tl.abs(x)) + 1e-20
     tl.store(inputs + choice * INPUTS + at, (x / peak).to(tl.float16), at < INPUTS)
@@ -70,6 +81,7 @@ def matmul(
     INPUTS: tl.constexpr,
     STRIDE: tl.constexpr,
     MOST: tl.constexpr,
+    BIAS: tl.constexpr,
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -94,6 +106,8 @@ def matmul(
             x = tl.load(inputs + choice[:, None] * INPUTS + part * 64 + tl.arange(0, 64)[None, :])
             total = tl.dot(x, tl.trans(scaled), total)
         total *= tl.load(peaks + choice)[:, None]
+        if BIAS:
+            total += tl.load(find_biases(scales, planes, rows, INPUTS) + row)[None, :]
         tl.store(target + choice[:, None] * STRIDE + row[None, :], total, (member < count)[:, None])
 
 

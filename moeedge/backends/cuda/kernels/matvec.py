@@ -8,7 +8,7 @@ to match, which leaves an AND and a multiply-add for each weight, and float32's 
 import triton
 import triton.language as tl
 
-from moeedge.backends.cuda.kernels.inputs import find_matrix, transform
+from moeedge.backends.cuda.kernels.inputs import find_biases, find_matrix, transform
 from moeedge.backends.cuda.kernels.shared import ROW, arrives_last, load_part
 
 DEPTH = tl.constexpr(8)
@@ -35,10 +35,14 @@ def matvec(
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
     UP_AT: tl.constexpr,
+    SHARPNESS: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
     SOURCE_STRIDE: tl.constexpr,
     STRIDE: tl.constexpr,
     EACH: tl.constexpr,
     ADD: tl.constexpr,
+    BIAS: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
     """A program takes a block of rows of one of the EACH chosen matrices.
@@ -52,9 +56,11 @@ def matvec(
     if first < rows:
         source += (slot if UP_AT else tl.load(state + ROW)) * SOURCE_STRIDE
         staging += slot * (SPAN + SPAN // 8)
-        _stage(transform(source, factors, WIDTH, SPAN, EPS, UP_AT), staging, SPAN)
+        _stage(transform(source, factors, WIDTH, SPAN, EPS, UP_AT, SHARPNESS, LIMIT, SHIFT), staging, SPAN)
         row = first + tl.arange(0, DEPTH)[:, None] * ACROSS + tl.arange(0, ACROSS)[None, :]
         y = _products(codes, scales, planes, rows, first, staging, INPUTS, SPAN, CHUNKS)
+        if BIAS:
+            y += tl.load(find_biases(scales, planes, rows, INPUTS) + row)
         if not ADD:
             tl.store(target + slot * STRIDE + row, y)
         elif EACH == 1:

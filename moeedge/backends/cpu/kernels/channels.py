@@ -1,0 +1,97 @@
+"""Work on rows in place, channel by channel."""
+
+from __future__ import annotations
+
+from typing import get_args
+
+from moeedge.backends.cpu.emit import (
+    F32,
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    ceil_div,
+    fma,
+    loop,
+    minimum,
+    spans,
+    when,
+)
+from moeedge.backends.cpu.isa import Isa
+from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows, normalise
+from moeedge.backends.cpu.kernels.maths import sigmoid, zeros
+from moeedge.backends.cpu.records import integer, pointer, real, record
+from moeedge.model.decoder import Curve
+
+CURVES: tuple[Curve, ...] = get_args(Curve)
+_CHANNELS = 512  # In a task of `Convolve`.
+
+
+def _curved(x: Value, curve: Value) -> Value:
+    result = Variable(x)
+    with when(curve.equals(CURVES.index("sigmoid"))):
+        result.value = sigmoid(x)
+    with when(curve.equals(CURVES.index("silu"))):
+        result.value = x * sigmoid(x)
+    return result.value
+
+
+class Normalise(Kernel):
+    batch = record(Batch)
+    rows = record(Rows)
+    gains = pointer(F32)
+    run_width = integer()
+    eps = real()
+
+    def tasks(self, isa: Isa) -> Index:
+        return self.batch.count
+
+    def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
+        for at in loop(self.rows.width, step=self.run_width):
+            normalise(isa, self.rows.row(self.batch.first + task) + at, self.run_width, self.gains, self.eps)
+
+
+class Gate(Kernel):
+    batch = record(Batch)
+    rows = record(Rows)
+    by = record(Rows)
+    curve = integer()
+
+    def tasks(self, isa: Isa) -> Index:
+        return self.batch.count
+
+    def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
+        row, by, curve = (
+            self.rows.row(self.batch.first + task),
+            self.by.row(self.batch.first + task),
+            self.curve,
+        )
+        for at, lanes in spans(self.rows.width, 2 * isa.lanes):
+            row[at] = row.load(at, lanes) * _curved(by.load(at, lanes), curve)
+
+
+class Convolve(Kernel):
+    batch = record(Batch)
+    rows = record(Rows)
+    taps = pointer(F32)  # [length + 1, channels]
+    length = integer()
+    history = integer()  # Where the last `length` inputs lie in the state.
+    curve = integer()
+
+    def tasks(self, isa: Isa) -> Index:
+        return self.batch.sequences * ceil_div(self.rows.width, _CHANNELS)
+
+    def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
+        past, first, block = self.batch.split(task)
+        width, start, length, curve = self.rows.width, block * _CHANNELS, self.length, self.curve
+        taps, history = self.taps + start, past.state + (self.history + start)
+        for token in loop(first + self.batch.length, start=first):
+            row = self.rows.row(token) + start
+            (row + self.rows.stride).prefetch(_CHANNELS)
+            for at, lanes in spans(minimum(width - start, _CHANNELS), 2 * isa.lanes):
+                total, later = Variable(zeros(lanes)), Variable(row.load(at, lanes))
+                for back in loop(length):  # Each input takes the place of the one before it.
+                    place = (length - 1 - back) * width + at
+                    total.value = fma(later.value, taps.load(place + width, lanes), total.value)
+                    history[place], later.value = later.value, history.load(place, lanes)
+                row[at] = _curved(fma(later.value, taps.load(at, lanes), total.value), curve)

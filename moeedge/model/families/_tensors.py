@@ -1,0 +1,131 @@
+"""Where each weight comes from in a checkpoint, and the tensor names that families share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from moeedge.model.config import Config
+from moeedge.model.spec import EMBEDDING, FINAL_NORM, HEAD, Bank, LayerNames, Spec, bias_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+HEAD_TENSOR = "lm_head.weight"
+
+
+class Part(NamedTuple):
+    """A stored tensor, or one expert of the `stacked` along its first axis."""
+
+    tensor: str
+    expert: int | None = None
+    stacked: int = 0
+    shape: tuple[int, ...] | None = None  # As stored, unless that is an even share of the weight's rows.
+    convert: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+
+class Source(NamedTuple):
+    """A weight is its parts, joined along the rows, times the multiplier."""
+
+    parts: tuple[Part, ...]
+    multiplier: float = 1.0
+
+
+Sources = dict[str, Source]
+
+
+def whole(*tensors: str) -> Source:
+    return Source(tuple(map(Part, tensors)))
+
+
+def converted(tensor: str, convert: Callable[[Tensor], Tensor], *shape: int) -> Source:
+    return Source((Part(tensor, shape=shape or None, convert=convert),))
+
+
+def taps_source(tensor: str, channels: int, taps: int) -> Source:
+    return converted(tensor, lambda filters: filters[:, 0].T.flatten(), channels, 1, taps)
+
+
+OUTER_SOURCES = {
+    EMBEDDING: whole("model.embed_tokens.weight"),
+    FINAL_NORM: whole("model.norm.weight"),
+    HEAD: whole(HEAD_TENSOR),
+}
+
+
+def trunk_sources(index: int) -> Sources:
+    """A layer's norms and attention. Those that its spec does not have are never read."""
+    names, layer = LayerNames(index), f"model.layers.{index}"
+    sources = {
+        names.mixer_norm: whole(f"{layer}.input_layernorm.weight"),
+        names.query_norm: whole(f"{layer}.self_attn.q_norm.weight"),
+        names.key_norm: whole(f"{layer}.self_attn.k_norm.weight"),
+        names.sinks: whole(f"{layer}.self_attn.sinks"),
+        names.bank_norm: whole(f"{layer}.post_attention_layernorm.weight"),
+    }
+    for name, letter in zip((names.query, names.key, names.value, names.output), "qkvo", strict=True):
+        sources[name] = whole(f"{layer}.self_attn.{letter}_proj.weight")
+        sources[bias_of(name)] = whole(f"{layer}.self_attn.{letter}_proj.bias")
+    return sources
+
+
+def mlp_sources(names: LayerNames, expert: int, module: str, stored: Container[str]) -> Sources:
+    gate, up, down = (
+        ("w1", "w3", "w2") if f"{module}.w1.weight" in stored else ("gate_proj", "up_proj", "down_proj")
+    )
+    return {
+        names.gate_up(expert): whole(f"{module}.{gate}.weight", f"{module}.{up}.weight"),
+        names.down(expert): whole(f"{module}.{down}.weight"),
+    }
+
+
+def fused_sources(names: LayerNames, bank: Bank, gate_up: str, down: str) -> Sources:
+    """Experts stacked in two 3-D tensors."""
+    return {
+        name(expert): Source((Part(tensor, expert, bank.routed),))
+        for expert in range(bank.routed)
+        for name, tensor in ((names.gate_up, gate_up), (names.down, down))
+    }
+
+
+def bank_sources(spec: Spec, index: int, module: str, stored: Container[str]) -> Sources:
+    """A dense MLP, or a router with experts that are saved either fused or one by one."""
+    names, bank = LayerNames(index), spec.layers[index].bank
+    if bank.router is None:
+        return mlp_sources(names, 0, module, stored)
+    sources = {names.router: whole(f"{module}.gate.weight")}
+    if f"{module}.experts.gate_up_proj" in stored:
+        return sources | fused_sources(
+            names, bank, f"{module}.experts.gate_up_proj", f"{module}.experts.down_proj"
+        )
+    for expert in range(bank.routed):
+        sources |= mlp_sources(names, expert, f"{module}.experts.{expert}", stored)
+    return sources
+
+
+def shared_sources(spec: Spec, index: int, width: int, gate: str, up: str, down: str) -> Sources:
+    """A shared expert of this width, in pieces. If `gate` is also `up`, it holds the rows of both."""
+    names, bank, sources = LayerNames(index), spec.layers[index].bank, {}
+    rows, up_at = (2 * width, width) if gate == up else (width, 0)
+
+    def piece(tensor: Tensor, first: int, start: int, axis: int = 0) -> Tensor:
+        taken = tensor.movedim(axis, 0)[first : first + width][start : start + bank.width]
+        padded = tensor.new_zeros(bank.width, spec.hidden)
+        padded[: len(taken)] = taken
+        return padded.movedim(0, axis)
+
+    for expert, start in enumerate(range(0, width, bank.width), bank.routed):
+        halves = (
+            Part(tensor, shape=(rows, spec.hidden), convert=partial(piece, first=first, start=start))
+            for tensor, first in ((gate, 0), (up, up_at))
+        )
+        sources[names.gate_up(expert)] = Source(tuple(halves))
+        sources[names.down(expert)] = converted(
+            down, partial(piece, first=0, start=start, axis=1), spec.hidden, width
+        )
+    return sources
+
+
+def usual_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
+    return trunk_sources(index) | bank_sources(spec, index, f"model.layers.{index}.mlp", stored)

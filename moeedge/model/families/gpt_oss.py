@@ -1,0 +1,63 @@
+"""OpenAI's gpt-oss."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from moeedge.model.config import Config
+from moeedge.model.families._settings import (
+    FULL,
+    SLIDING,
+    assemble,
+    read_attention,
+    read_mixers,
+    read_sparse_bank,
+)
+from moeedge.model.families._tensors import Part, Source, Sources, trunk_sources, whole
+from moeedge.model.spec import Activation, LayerNames, Positions, Positive, Spec, bias_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def read_spec(config: Config) -> Spec:
+    bias = config.get("attention_bias", bool, True)
+    mixer = read_attention(config, theta=150_000.0, bias=bias, output_bias=bias, sinks=True)
+    kinds = {FULL: mixer, SLIDING: replace(mixer, window=config.get("sliding_window", Positions, 128))}
+    mixers = read_mixers(config, kinds, lambda index: FULL if index % 2 else SLIDING)
+    bank = read_sparse_bank(config, "intermediate_size", renormalise=True, bias="logit")
+    config.expect("experts_per_token", bank.active)
+    activation = Activation(
+        config.get("swiglu_alpha", Positive, 1.702), config.get("swiglu_limit", Positive, 7.0), 1.0
+    )
+    return assemble(config, mixers, replace(bank, bias=True, activation=activation), eps=1e-5)
+
+
+def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
+    names, bank, mlp = LayerNames(index), spec.layers[index].bank, f"model.layers.{index}.mlp"
+    sources = trunk_sources(index) | {
+        names.router: whole(f"{mlp}.router.weight"),
+        bias_of(names.router): whole(f"{mlp}.router.bias"),
+    }
+    # Matrices are stored as [inputs, outputs], and gate and up outputs alternate.
+    for name, tensor, shape, convert in [
+        (names.gate_up, "gate_up_proj", (spec.hidden, 2 * bank.width), _gates_first),
+        (names.down, "down_proj", (bank.width, spec.hidden), _outputs_first),
+    ]:
+        for expert in range(bank.experts):
+            matrix = Part(f"{mlp}.experts.{tensor}", expert, bank.experts, shape, convert)
+            bias = matrix._replace(tensor=f"{matrix.tensor}_bias", shape=shape[1:])
+            sources |= {name(expert): Source((matrix,)), bias_of(name(expert)): Source((bias,))}
+    return sources
+
+
+def _outputs_first(tensor: Tensor) -> Tensor:
+    return tensor.movedim(-1, 0)
+
+
+def _gates_first(tensor: Tensor) -> Tensor:
+    pairs: Tensor = _outputs_first(tensor).unflatten(0, (-1, 2))
+    return pairs.transpose(0, 1).flatten(0, 1)

@@ -1,0 +1,75 @@
+"""Liquid's LFM2 MoE: mostly short convolutions, and a sigmoid router."""
+
+from collections.abc import Container
+from operator import itemgetter
+
+from moeedge.model.config import Config
+from moeedge.model.families._settings import (
+    FULL,
+    assemble,
+    read_attention,
+    read_dense_bank,
+    read_mixers,
+    read_sparse_bank,
+)
+from moeedge.model.families._tensors import (
+    Sources,
+    bank_sources,
+    converted,
+    taps_source,
+    trunk_sources,
+    whole,
+)
+from moeedge.model.spec import (
+    FINAL_NORM,
+    Convolution,
+    LayerNames,
+    Mixer,
+    Positive,
+    Spec,
+    Taps,
+    Width,
+    bias_of,
+)
+
+OUTER_SOURCES = {FINAL_NORM: whole("model.embedding_norm.weight")}
+
+
+def read_spec(config: Config) -> Spec:
+    config.expect("conv_bias", False)
+    kinds: dict[str, Mixer] = {
+        FULL: read_attention(config, theta=1e6, qk_norm=True),
+        "conv": Convolution(config.get("hidden_size", Width), config.get("conv_L_cache", Taps, 3)),
+    }
+    sparse = read_sparse_bank(
+        config,
+        "moe_intermediate_size",
+        renormalise=config.get("norm_topk_prob", bool, True),
+        score="sigmoid",
+        bias="selection" if config.get("use_expert_bias", bool, True) else None,
+        scale=config.get("routed_scaling_factor", Positive, 1.0),
+        eps=1e-6,
+    )
+    mixers, dense = read_mixers(config, kinds), config.get("num_dense_layers", int, 2)
+    banks = [read_dense_bank(config) if index < dense else sparse for index in range(len(mixers))]
+    eps, tied = config.get("norm_eps", Positive, 1e-5), config.get("tie_embedding", bool, True)
+    return assemble(config, mixers, banks, eps=eps, tied=tied)
+
+
+def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
+    names, layer, mixer = LayerNames(index), f"model.layers.{index}", spec.layers[index].mixer
+    sources = trunk_sources(index) | {
+        names.mixer_norm: whole(f"{layer}.operator_norm.weight"),
+        names.query_norm: whole(f"{layer}.self_attn.q_layernorm.weight"),
+        names.key_norm: whole(f"{layer}.self_attn.k_layernorm.weight"),
+        names.output: whole(f"{layer}.self_attn.out_proj.weight"),
+        names.bank_norm: whole(f"{layer}.ffn_norm.weight"),
+        bias_of(names.router): whole(f"{layer}.feed_forward.expert_bias"),
+    }
+    if isinstance(mixer, Convolution):
+        for third, name in enumerate((names.key, names.gate, names.value)):
+            rows = itemgetter(slice(third * spec.hidden, (third + 1) * spec.hidden))
+            sources[name] = converted(f"{layer}.conv.in_proj.weight", rows, 3 * spec.hidden, spec.hidden)
+        sources[names.taps] = taps_source(f"{layer}.conv.conv.weight", mixer.channels, mixer.taps)
+        sources[names.output] = whole(f"{layer}.conv.out_proj.weight")
+    return sources | bank_sources(spec, index, f"{layer}.feed_forward", stored)

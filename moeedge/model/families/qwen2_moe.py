@@ -1,0 +1,42 @@
+"""Qwen1.5 MoE and Qwen2 MoE, which have a shared expert with a gate of its own."""
+
+from collections.abc import Container
+
+from moeedge.model.config import Config
+from moeedge.model.families._settings import (
+    assemble,
+    read_attention,
+    read_qwen_banks,
+    read_qwen_mixers,
+    read_sparse_bank,
+)
+from moeedge.model.families._tensors import Part, Source, Sources, shared_sources, usual_sources
+from moeedge.model.spec import Bank, LayerNames, Spec, Width
+
+_SHARED_WIDTH = "shared_expert_intermediate_size"
+
+
+def read_spec(config: Config) -> Spec:
+    mixer = read_attention(config, bias=config.get("qkv_bias", bool, True))
+    mixers = read_qwen_mixers(config, mixer, slides=lambda index, bound: index < bound and index % 2 == 0)
+    return assemble(config, mixers, read_banks(config, renormalise=False))
+
+
+def read_banks(config: Config, *, renormalise: bool) -> list[Bank]:
+    shared, renormalise = config.get(_SHARED_WIDTH, Width), config.get("norm_topk_prob", bool, renormalise)
+    sparse = read_sparse_bank(
+        config, "moe_intermediate_size", shared, renormalise=renormalise, shared_gate=True
+    )
+    return read_qwen_banks(config, sparse)
+
+
+def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
+    sources, bank = usual_sources(config, spec, index, stored), spec.layers[index].bank
+    if bank.router:
+        mlp = f"model.layers.{index}.mlp"
+        tensors = (f"{mlp}.shared_expert.{part}_proj.weight" for part in ("gate", "up", "down"))
+        sources |= shared_sources(spec, index, config.get(_SHARED_WIDTH, Width), *tensors)
+        router = Part(f"{mlp}.gate.weight", shape=(bank.routed, spec.hidden))
+        gate = Part(f"{mlp}.shared_expert_gate.weight", shape=(1, spec.hidden))
+        sources[LayerNames(index).router] = Source((router, gate))
+    return sources

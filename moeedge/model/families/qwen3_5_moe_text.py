@@ -1,0 +1,74 @@
+"""The text model of Qwen3.5 and Qwen3.6 MoE: Gated DeltaNet, with gated attention in some layers."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import TYPE_CHECKING
+
+from moeedge.model.config import Config
+from moeedge.model.families import qwen2_moe
+from moeedge.model.families._settings import FULL, assemble, read_attention, read_mixers
+from moeedge.model.families._tensors import Part, Source, Sources, converted, taps_source, whole
+from moeedge.model.spec import FINAL_NORM, Attention, Count, DeltaNet, LayerNames, Mixer, Spec, Taps
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_LINEAR = "linear_attention"
+
+
+def _plus_one(gain: Tensor) -> Tensor:
+    return gain + 1
+
+
+OUTER_SOURCES = {FINAL_NORM: converted("model.norm.weight", _plus_one)}
+SKIPPED = ("model.visual.", "mtp.")
+
+
+def read_spec(config: Config, tied: bool = False) -> Spec:
+    config.expect("attn_output_gate", True)
+    config.expect("output_gate_type", "swish", "silu")
+    sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    key_heads, heads, key_dim, value_dim = (config.get(f"linear_{size}", Count) for size in sizes)
+    kinds: dict[str, Mixer] = {
+        FULL: read_attention(config, turned=0.25, qk_norm=True, gated=True),
+        _LINEAR: DeltaNet(key_heads, heads, key_dim, value_dim, config.get("linear_conv_kernel_dim", Taps)),
+    }
+    interval = config.get("full_attention_interval", Count, 4)
+    mixers = read_mixers(config, kinds, lambda index: _LINEAR if (index + 1) % interval else FULL)
+    return assemble(config, mixers, qwen2_moe.read_banks(config, renormalise=True), tied=tied)
+
+
+def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
+    names, layer, mixer = LayerNames(index), f"model.layers.{index}", spec.layers[index].mixer
+    sources = qwen2_moe.layer_sources(config, spec, index, stored)
+    for norm in (names.mixer_norm, names.bank_norm, names.query_norm, names.key_norm):
+        sources[norm] = converted(sources[norm].parts[0].tensor, _plus_one)
+    if isinstance(mixer, Attention):
+        both, sizes = f"{layer}.self_attn.q_proj.weight", [mixer.head_dim] * 2
+        query, gate = by_head(both, mixer.heads, sizes, spec.hidden)
+        return sources | {names.query: Source((query,)), names.gate: Source((gate,))}
+    module = f"{layer}.linear_attn"
+    return sources | {
+        names.joint: whole(f"{module}.in_proj_qkv.weight"),
+        names.gate: whole(f"{module}.in_proj_z.weight"),
+        names.rates: whole(f"{module}.in_proj_b.weight", f"{module}.in_proj_a.weight"),
+        names.taps: taps_source(f"{module}.conv1d.weight", mixer.channels, mixer.taps),
+        names.decay: Source(
+            (Part(f"{module}.A_log", convert=lambda log: log.exp()), Part(f"{module}.dt_bias"))
+        ),
+        names.output_norm: whole(f"{module}.norm.weight"),
+        names.output: whole(f"{module}.out_proj.weight"),
+    }
+
+
+def by_head(tensor: str, heads: int, sizes: list[int], hidden: int) -> list[Part]:
+    """The matrices in a tensor that holds, for each head in turn, this many rows of each."""
+
+    def part(which: int) -> Part:
+        def convert(rows: Tensor) -> Tensor:
+            return rows.view(heads, -1, hidden).narrow(1, sum(sizes[:which]), sizes[which]).flatten(0, 1)
+
+        return Part(tensor, shape=(heads * sum(sizes), hidden), convert=convert)
+
+    return list(map(part, range(len(sizes))))

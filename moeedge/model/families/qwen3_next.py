@@ -1,0 +1,26 @@
+"""Qwen3-Next. It differs from Qwen3.5 only in how it stores DeltaNet's inputs."""
+
+from collections.abc import Container
+
+from moeedge.model.config import Config
+from moeedge.model.families import qwen3_5_moe_text as successor
+from moeedge.model.families._tensors import Source, Sources
+from moeedge.model.spec import DeltaNet, LayerNames, Spec
+
+OUTER_SOURCES, SKIPPED, read_spec = successor.OUTER_SOURCES, ("mtp.",), successor.read_spec
+
+
+def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
+    names, mixer = LayerNames(index), spec.layers[index].mixer
+    sources = successor.layer_sources(config, spec, index, stored)
+    if not isinstance(mixer, DeltaNet):
+        return sources
+    module, sharing = f"model.layers.{index}.linear_attn", mixer.heads // mixer.key_heads
+    sizes = [mixer.key_dim] * 2 + [sharing * mixer.value_dim] * 2
+    *joint, gate = successor.by_head(f"{module}.in_proj_qkvz.weight", mixer.key_heads, sizes, spec.hidden)
+    rates = successor.by_head(f"{module}.in_proj_ba.weight", mixer.key_heads, [sharing] * 2, spec.hidden)
+    return sources | {
+        names.joint: Source(tuple(joint)),
+        names.gate: Source((gate,)),
+        names.rates: Source(tuple(rates)),
+    }

@@ -1,0 +1,104 @@
+"""Every family on every back end, against transformers; and the table of that in the docs."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from conftest import LAPTOP
+from interpreter import interpreted
+
+import moeedge
+from moeedge.model.families import known_families
+
+BACKENDS = ["reference", "cpu", "cuda", "onnxruntime", "tensorrt"]
+HYBRIDS = ["lfm2_moe", "qwen3_next"]
+
+
+@pytest.fixture
+def opened(made, plug_in):
+    """In INT8, so that a fault stands out from the rounding."""
+
+    def open_on(backend, family):
+        if backend == "cuda":
+            return interpreted(made("quantised", family, 8))
+        if backend == "tensorrt":
+            plug_in(LAPTOP)
+        return moeedge.load(made("quantised", family, 8), backend)
+
+    return open_on
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("family", tiny.SPARSE)
+def test_prompts_and_steps_match_transformers_past_the_window(opened, family, backend):
+    ids = tiny.tokens(8 if backend == "cuda" else 300)
+    expected = tiny.make_model(family)(torch.tensor([ids])).logits[0].numpy()
+    likeliest = np.argsort(-expected)[:, :128]  # The rest come from the INT4 draft head.
+
+    def errors(model):
+        prompt = model.logits(ids[:-2])
+        steps = [model.context.next_logits(ids[:end]) for end in (len(ids) - 1, len(ids))]
+        wrong = np.take_along_axis(np.vstack([prompt, *steps]) - expected, likeliest, 1)
+        each = wrong.std(1) / expected.std(1)
+        # A near tie in a router moves a few tokens a long way.
+        return np.array([np.median(each[len(ids) // 2 : -2]), each[-2:].min()])
+
+    # Random networks magnify rounding, each by its own amount. The reference shows how much.
+    rounding, cpu_inputs = errors(opened("reference", family)), [0.02, 0.1] if backend == "cpu" else 0.005
+    assert (rounding < 0.15).all()
+    assert (errors(opened(backend, family)) < 1.1 * rounding + cpu_inputs).all()
+
+
+@pytest.mark.parametrize("family", tiny.SPARSE)
+def test_every_command_takes_the_family(command, made, calibration, family):
+    plan = json.loads(command("plan", made("checkpoint", family), "--json").out)
+    # A shared expert is padded to whole experts.
+    assert 1 <= plan["parameters"] / tiny.make_model(family).num_parameters() < 1.1
+    command("quantize", made("checkpoint", family), "--calibration", calibration, "-o", "quantised")
+    command("export", "quantised")
+    command("report", "quantised", "--text", calibration, "--windows", 1)
+    command("build", "quantised", "--target", "cpu", "-o", "bundle")
+    assert json.loads(command("run", "bundle", "-p", "Hi", "--max-tokens", 3, "--json").out)["token_ids"]
+    quality = json.loads(command("eval", "bundle", "--text", calibration, "--windows", 1, "--json").out)
+    assert quality["routing_agreement"] > 0.75 and quality["kl"] < 0.3
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "onnxruntime"])
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_second_turn_reads_only_its_new_tokens(opened, family, backend):
+    model, opening = opened(backend, family), [{"role": "user", "content": tiny.TEXT}]
+    first = model.chat(opening, 12)
+    list(first)
+    # Not the answer that it gave, so the state has to go back.
+    history = [*opening, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
+    second = model.chat(history, 6)
+    answer = list(second)
+    assert second.timing.cached_tokens >= first.timing.prefill_tokens - 8
+    model.context.clear()
+    assert list(model.chat(history, 6)) == answer
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_any_order_of_texts_gives_the_logits_of_a_fresh_start(opened, family):
+    model, random, text = opened("cpu", family), np.random.default_rng(0), tiny.tokens(60)
+    fresh = opened("cpu", family)
+    for seed in range(60):
+        text = text[: random.integers(len(text) + 1)] + tiny.tokens(int(random.choice([1, 1, 5, 30])), seed)
+        np.testing.assert_array_equal(model.context.next_logits(text), fresh.logits(text)[-1])
+
+
+def test_the_gpu_s_recurrent_state_goes_back(opened):
+    model, ids = opened("cuda", "lfm2_moe"), tiny.tokens(11)
+    first, again = (model.generate(ids, 2, ignore_eos=True) for _ in range(2))
+    assert list(first) == list(again) and again.timing.cached_tokens == 3
+
+
+def test_the_docs_list_every_family_with_the_back_ends_tested_here():
+    page = (Path(__file__).parents[1] / "docs" / "families.md").read_text()
+    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)))
+    assert sorted(listed) == known_families() == sorted([*tiny.FAMILIES, "qwen3_5_moe"])
+    assert re.findall(r"`(\w+)`", re.search(r"Every family runs on (.*?)\.", page, re.DOTALL)[1]) == BACKENDS
