@@ -28,7 +28,7 @@ test-real: .venv/.dev
 # Its own environment sees the system's packages, which is where JetPack keeps TensorRT.
 test-gpu:
 	$(PYTHON) -m venv --system-site-packages .venv-gpu
-	.venv-gpu/bin/pip install -q torch==2.13.0 -e '.[convert,dev$(RTX)]'
+	.venv-gpu/bin/pip install -q torch==2.13.0 -e '.[convert,serve,dev$(RTX)]'
 	.venv-gpu/bin/python benchmarks/gpu.py
 
 .venv/.convert: pyproject.toml
@@ -37,5 +37,5 @@ test-gpu:
 	touch $@
 
 .venv/.dev: .venv/.convert
-	$(BIN)/pip install -q -e '.[convert,dev$(RTX)]'
+	$(BIN)/pip install -q -e '.[convert,serve,dev$(RTX)]'
 	touch $@

@@ -13,6 +13,10 @@ class Interrupted(MoeEdgeError):
     """Nothing is wrong with the input, so the work done so far is worth keeping."""
 
 
+class TooLong(MoeEdgeError):
+    """A prompt does not fit in the context."""
+
+
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 

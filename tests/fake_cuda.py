@@ -84,6 +84,10 @@ class Driver:
         self.blocks[address] = bytesize, block
         return OK, real.CUdeviceptr(address)
 
+    def cuMemGetInfo(self):
+        self._require_context()
+        return OK, 1 << 40, 1 << 40
+
     def cuMemFree(self, dptr):
         self._freed.append(self.blocks.pop(dptr))
         return (OK,)

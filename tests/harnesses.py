@@ -17,6 +17,7 @@ from moeedge.backends.cuda.driver import DriverLauncher
 from moeedge.backends.cuda.plan import Plan
 from moeedge.backends.cuda.tape import Tape
 from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.backends.experts.files import Split
 from moeedge.device import detect
 from moeedge.store.output import Output
 
@@ -34,7 +35,9 @@ class CpuHarness:
         isa, output, count = runnable(self._isa), Output(folder), len(inputs[0])
         for layer in LAYOUT.files(manifest):
             output.write(LAYOUT.file_name(layer), LAYOUT.pack_file(manifest, layer, read).data)
-        ops = cpu.Recorder(manifest.spec, Weights(output.so_far(manifest), 1), isa, CONTEXT, 2)
+        ops = cpu.Recorder(
+            manifest.spec, Weights(output.so_far(manifest), Split(LAYOUT, manifest), 1), isa, CONTEXT, 2
+        )
         rows = [ops.rows(str(number), array.shape[1]) for number, array in enumerate(inputs)]
         result = operation(ops, *rows)
         for buffer, array in zip(rows, inputs, strict=True):

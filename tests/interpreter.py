@@ -66,6 +66,9 @@ class Interpreter:
     def __init__(self, plan):
         self.memory, self._kernels = GuardedMemory(), plan.kernels
 
+    def another_stream(self):
+        return self.memory
+
     def bind(self, kernel, arguments):
         return functools.partial(interpret, self._kernels[kernel], arguments)
 

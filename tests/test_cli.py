@@ -102,6 +102,13 @@ def test_mistakes_get_a_message(command, made, words, named):
     assert named in result.err and not result.out
 
 
+def test_the_shell_completes_commands_and_choices():
+    script = subprocess.check_output([sys.executable, "-m", "moeedge", "--completion", "bash"], text=True)
+    for words, expected in [("moeedge se", "serve"), ("moeedge run --backend cu", "cuda")]:
+        ask = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _shtab_moeedge; echo $COMPREPLY"
+        assert subprocess.check_output(["bash"], input=f"{script}\n{ask}", text=True).strip() == expected
+
+
 def test_running_needs_neither_torch_nor_transformers(made):
     def without_torch(*words):
         script = "import sys; sys.modules.update(torch=None, transformers=None);"

@@ -16,15 +16,16 @@ from moeedge.backends.cpu import compiler
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import Avx512Vnni, Isa
 from moeedge.backends.cpu.layout import LAYOUT
+from moeedge.backends.experts.budget import Request
 from moeedge.backends.packing import PAGE_BYTES
-from moeedge.device import cores
+from moeedge.device import limits
 from moeedge.model.spec import LayerNames
 from moeedge.runtime.context import Context
 from moeedge.store.folder import Folder
 
 
 def on_cpu(bundle, isa=None, threads=2):
-    return Context(CpuBackend(Folder(bundle), context=700, threads=threads, isa=isa and runnable(isa)))
+    return Context(CpuBackend(Folder(bundle), Request(700), threads, isa and runnable(isa)))
 
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)
@@ -149,8 +150,8 @@ def test_threads_respect_affinity_and_container_limits(tmp_path, monkeypatch, me
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(6)))
-    assert cores.default_threads() == threads
+    assert limits.default_threads() == threads

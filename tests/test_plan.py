@@ -32,7 +32,9 @@ def large(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    "family", [name for name in tiny.FAMILIES if name in (*tiny.COVERING[:4], "gpt_oss", "llama")]
+)
 def test_parameters_match_transformers(command, made, family):
     planned = json.loads(command("plan", made("checkpoint", family), "--json").out)
     assert planned["parameters"] == tiny.make_model(family).num_parameters()

@@ -25,7 +25,7 @@ def ids_of(generation):
 class Scripted:
     """A back end that says what it is told to, whatever the prompt."""
 
-    context, chunk, description = 400, 400, "scripted"
+    context, chunk, description, pool = 400, 400, "scripted", None
 
     def __init__(self, spec, script):
         self.spec, self._script = spec, iter(script)

@@ -65,11 +65,20 @@ def test_a_damaged_bundle_names_the_file(copied, name, damage):
 
 
 @pytest.mark.parametrize(
-    ("change", "named"), [({"version": 99}, "Upgrade"), ({"int8": []}, "does not fit"), ({"spec": 3}, "spec")]
+    ("change", "named"),
+    [
+        ({"version": 99}, "Upgrade"),
+        ({"int8": []}, "does not fit"),
+        ({"spec": 3}, "spec"),
+        *(
+            ({"files": {name: {"size": 1, "xxh3": ""}}}, "within the folder")
+            for name in ["../x", "/x", "a/../../x", "C:x"]
+        ),
+    ],
 )
 def test_a_manifest_that_cannot_be_trusted_is_refused(copied, change, named):
     bundle = copied("bundle")
-    tiny.edit_json(bundle / "moeedge.json", **change)
+    tiny.edit_json(bundle / "moeedge.json", checksum=None, **change)
     with pytest.raises(MoeEdgeError, match=named):
         moeedge.load(bundle)
 

@@ -8,7 +8,11 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from moeedge.backends.experts.pool import ExpertPool
 from moeedge.model.spec import Spec
+
+# Copies of a recurrent state that the runtime keeps, to go back to.
+SAVED_STATES = 3
 
 
 class Backend(Protocol):
@@ -16,6 +20,7 @@ class Backend(Protocol):
     context: int
     chunk: int  # The most tokens that one `read` takes.
     description: str
+    pool: ExpertPool | None  # None if every expert is in memory.
 
     def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
         """Runs the layers on tokens that follow the first `position` in the cache, dropping any later.
@@ -27,8 +32,8 @@ class Backend(Protocol):
     def logits(self) -> NDArray[np.float32]:
         """[wanted, vocab]"""
 
-    def routes(self) -> list[NDArray[np.int32]]:
-        """For each routed layer, the experts chosen: [wanted, top_k]."""
+    def routes(self) -> Sequence[NDArray[np.integer]]:
+        """For each routed layer, the experts chosen: [wanted, top_k]. The next `read` may overwrite them."""
 
     def save_state(self) -> Any:
         """A copy of the recurrent state."""
@@ -57,6 +62,25 @@ class Drawing(Protocol):
 
     def read_and_draw(self, tokens: Sequence[int], position: int, draw: Draw) -> int | None:
         """Reads the tokens, and gives the next one, or None if a logit is not finite."""
+
+
+@runtime_checkable
+class Batching(Protocol):
+    """A back end that decodes several sequences in one step. Each is a fork, and they take turns."""
+
+    has_budget: bool  # If so, all the forks together may hold no more than one full context.
+
+    def fork(self) -> Backend:
+        """The same weights, with an empty cache of its own."""
+
+    def forget(self) -> None:
+        """Gives its cache's memory back."""
+
+    def copy_cache(self, source: Any, length: int) -> None:
+        """The first positions of another fork's."""
+
+    def read_together(self, forks: Sequence[Any], tokens: Sequence[int], positions: Sequence[int]) -> None:
+        """One token for each. `logits` and `routes` then have a row for each."""
 
 
 def describe_threads(count: int) -> str:

@@ -95,14 +95,14 @@ class Layout:
 
     def bytes_per_token(self, manifest: Manifest) -> int:
         """Of weights, if routing is as it was in calibration, or else even."""
-        shares, recipe = dict[str, float](), manifest.recipe
-        for index, bank in enumerate(recipe.banks):
-            for name_of in (LayerNames(index).gate_up, LayerNames(index).down):
-                shares |= {
-                    name_of(e): tokens / recipe.calibration_tokens for e, tokens in enumerate(bank.tokens)
-                }
+        shares = {
+            name_of(expert): share
+            for index, layer in enumerate(manifest.expert_shares())
+            for name_of in (LayerNames(index).gate_up, LayerNames(index).down)
+            for expert, share in enumerate(layer)
+        }
         streamed = sum(
-            region.size * shares.get(name, region.weight.share)
+            region.size * shares.get(name, 1)
             for in_file in self.files(manifest).values()
             for name, region in in_file.items()
             if region.weight.role != "table"

@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moeedge.cli.shared import ANY_MODEL, add_backend_arguments, default_output, report
+from moeedge.cli.shared import ANY_MODEL, add_backend_arguments, add_memory_argument, default_output, report
 from moeedge.errors import MoeEdgeError, say
 from moeedge.runtime.settings import BUNDLE_BACKENDS, check_range
 
@@ -32,6 +32,8 @@ _DETAILS = {
     "bytes_per_second": ("Read while decoding, GB/s", 1e-9, 1),
     "bandwidth": ("Measured bandwidth, GB/s", 1e-9, 1),
     "share_of_bandwidth": ("Share of bandwidth, %", 100, 0),
+    "hit_rate": ("Expert hits, %", 100, 1),
+    "fetched_per_token": ("Experts fetched for a token, MB", 1e-6, 1),
     "joules_per_token": ("Joules for a token", 1, 3),
     "bits_per_byte": ("Bits per byte", 1, 3),
 }
@@ -59,6 +61,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--depths", type=int, nargs="+", metavar="N", help="default: 0 512 2048")
     parser.add_argument("--tokens", type=int, default=128, metavar="N", help="to decode (default: 128)")
     parser.add_argument("--rounds", type=int, default=5, metavar="N", help="default: 5")
+    add_memory_argument(parser)
     add_backend_arguments(parser, BUNDLE_BACKENDS)
 
 
@@ -81,13 +84,15 @@ def main(arguments: Namespace) -> None:
     if not text:
         raise MoeEdgeError(f"{arguments.text} is empty. Give a few pages of text.")
     bundle = stages.as_bundle(arguments.model, arguments.backend)
-    setup = Setup(arguments.backend or bundle.manifest.backends[0], arguments.threads, arguments.eager)
+    setup = Setup(
+        arguments.backend or bundle.manifest.backends[0], arguments.threads, arguments.eager, arguments.memory
+    )
     contenders = [Contender(Path(arguments.model).resolve().name, bundle)]
     for model in arguments.baseline:
         contenders.append(Contender(Path(model).resolve().name, baseline_for(bundle, setup.backend, model)))
     workload = _workload(arguments, min(each.bundle.manifest.spec.max_positions for each in contenders))
     sparse = any(layer.bank.router for layer in bundle.manifest.spec.layers)
-    if sparse and not (arguments.baseline or arguments.no_baseline):
+    if sparse and not (arguments.baseline or arguments.no_baseline or arguments.memory):
         generated = generated_baselines(bundle, setup.backend)
         contenders += [Contender(name, made, speed_only=True) for name, made in generated.items()]
     peers = [LlamaCpp(arguments.llama_bench, gguf) for gguf in arguments.gguf]

@@ -25,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> None:
     from moeedge import bundling, stages
+    from moeedge.backends.experts.budget import Request
     from moeedge.device.detect import detect_target
     from moeedge.device.target import find_target
     from moeedge.errors import say
@@ -43,7 +44,8 @@ def main(arguments: Namespace) -> None:
     source = source or stages.as_quantised(arguments.model)
     backends = [arguments.backend] if arguments.backend else bundling.default_backends(source, target)
     out = out or default_output(arguments.model, Path(target.name).name)
-    fit = Planner(source.manifest, choose_context(source.manifest.spec.max_positions, None)).fit(target)
+    request = Request(choose_context(source.manifest.spec.max_positions, None), may_shorten=True)
+    fit = Planner(source.manifest, request).fit(target)
     if fit.remedy:
         say(f"This model may not fit. {verdict(fit)}")
     bundle = bundling.build(source, out, target, backends)

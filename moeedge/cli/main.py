@@ -7,8 +7,9 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from moeedge.cli import bench, build, doctor, evaluate, export, plan, quantize, report, run
+from moeedge.cli import bench, build, doctor, evaluate, export, plan, quantize, report, run, serve
 from moeedge.errors import MoeEdgeError, say
 
 _COMMANDS = {
@@ -17,6 +18,7 @@ _COMMANDS = {
     "export": export,
     "build": build,
     "run": run,
+    "serve": serve,
     "bench": bench,
     "eval": evaluate,
     "report": report,
@@ -32,10 +34,31 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+class _Completion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, _: object, shell: object, *__: object) -> None:
+        import shtab
+
+        print(shtab.complete(_with_paths(parser, shtab.FILE), str(shell)))
+        parser.exit()
+
+
+def _with_paths(parser: argparse.ArgumentParser, completer: object) -> argparse.ArgumentParser:
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            for command in action.choices.values():
+                _with_paths(command, completer)
+        elif action.type is Path or action.dest in ("model", "baseline", "original", "calibration"):
+            vars(action)["complete"] = completer
+    return parser
+
+
 def make_parser() -> argparse.ArgumentParser:
     description = "Quantise a Mixture-of-Experts model per expert, and run it fast on small machines."
     parser = argparse.ArgumentParser(prog="moeedge", description=description)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument(
+        "--completion", action=_Completion, choices=["bash", "zsh", "tcsh"], help="print a completion script"
+    )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from numbers import Real
 from typing import TYPE_CHECKING
 
-from moeedge.cli.shared import ANY_MODEL, report, table
+from moeedge.cli.shared import ANY_MODEL, add_context_argument, add_memory_argument, report, table
+from moeedge.runtime.settings import check_range
 
 if TYPE_CHECKING:
-    from moeedge.measure.plan import Fit
+    from moeedge.measure.plan import Fit, Paged
 
 _CAVEAT = "Speeds are projections: the device's whole bandwidth over the bytes that a token reads."
 
@@ -18,40 +20,47 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--target", help="a name, as for build, or a .toml file (default: a table of them all)"
     )
-    parser.add_argument("--context", type=int, metavar="N", help="default: the model's own, up to 16,384")
+    add_context_argument(parser)
+    add_memory_argument(parser)
+    meaning = "how fast missing experts arrive (default: 2 from a disk, and 10 to a discrete GPU)"
+    parser.add_argument("--refill", type=float, metavar="GB/S", help=meaning)
 
 
 def main(arguments: Namespace) -> None:
     import msgspec
 
     from moeedge import stages
+    from moeedge.backends.experts.budget import Request
     from moeedge.device.target import find_target, known_targets
     from moeedge.loading import choose_context
     from moeedge.measure.plan import Planner, count_parameters
     from moeedge.model.architecture import read_config, read_spec
 
+    if arguments.refill is not None:
+        check_range("--refill", arguments.refill, Real, 0.001, 10_000)
     targets = [find_target(arguments.target)] if arguments.target else known_targets().values()
     stored = stages.open_stored(arguments.model)
     spec = stored.manifest.spec if stored else read_spec(read_config(stages.find_config(arguments.model)[0]))
+    context = choose_context(spec.max_positions, arguments.context)
     planner = Planner(
-        stored.manifest if stored else spec, choose_context(spec.max_positions, arguments.context)
+        stored.manifest if stored else spec, Request(context, arguments.context is None, arguments.memory)
     )
     (total, active), quantised = count_parameters(spec), planner.quantised_bytes()
-    fits = list(map(planner.fit, targets))
+    fits = [planner.fit(target, arguments.refill) for target in targets]
 
     lines = {
         "Parameters": f"{total / 1e6:,.0f} million, of which {active / 1e6:,.0f} million are active",
         "Quantised": _megabytes(quantised),
-        "Cache": f"{_megabytes(planner.cache_bytes)} for {planner.context:,} tokens",
+        "Cache": f"{_megabytes(planner.cache_bytes)} for {context:,} tokens",
     }
     parts = [table(lines | _details(fits[0]))] if arguments.target else [table(lines), _overview(fits)]
-    if any(fit.projected_tokens_per_second for fit in fits):
+    if any(fit.projected_tokens_per_second or fit.paged for fit in fits):
         parts.append(_CAVEAT)
     result = {
         "parameters": total,
         "active_parameters": active,
         "quantised_bytes": quantised,
-        "context": planner.context,
+        "context": context,
         "cache_bytes": planner.cache_bytes,
         "targets": msgspec.to_builtins(fits),
     }
@@ -74,7 +83,14 @@ def _details(fit: Fit) -> dict[str, str]:
         "Decode ceiling": f"{empty:,.0f} tokens/s, and {full:,.0f} with a full cache"
         if empty
         else "Unknown, as the target has no bandwidth_gb_per_s",
-    }
+        "Least memory": _megabytes(fit.least_bytes),
+    } | ({"Expert cache": _describe_paged(fit.paged)} if fit.paged else {})
+
+
+def _describe_paged(paged: Paged) -> str:
+    held = f"{paged.resident_share:.0%} of the experts and {paged.context:,} tokens of context"
+    fetched = f"{_megabytes(paged.fetched_per_token)} a token at {paged.refill_gb_per_s:g} GB/s"
+    return f"{held}: {paged.hit_rate:.0%} hits, and {fetched}"
 
 
 def _overview(fits: list[Fit]) -> str:

@@ -8,7 +8,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
-from moeedge.cli.shared import ANY_MODEL, add_backend_arguments, report
+from moeedge.cli.shared import ANY_MODEL, add_loading_arguments, load_model, report
 from moeedge.errors import MoeEdgeError, say
 from moeedge.runtime.settings import Settings
 
@@ -31,10 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-p", "--prompt", help="without it, chat: each line of input is a turn")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
-    parser.add_argument(
-        "--context", type=int, metavar="N", help="default: the model's own, up to 16,384 tokens"
-    )
-    add_backend_arguments(parser)
+    add_loading_arguments(parser)
     sampling = parser.add_argument_group("sampling", argument_default=SUPPRESS)
     for name, meaning in _SAMPLING.items():
         default = getattr(Settings, name)
@@ -48,17 +45,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    from moeedge.loading import load
-
     settings = {
         field.name: getattr(arguments, field.name) for field in fields(Settings) if field.name in arguments
     }
     Settings(**settings)  # Refuses a bad value before the wait for the model.
     if arguments.raw and (arguments.prompt is None or arguments.system):
         raise MoeEdgeError("--raw continues the text of -p. Give -p, and leave out --system.")
-    model = load(
-        arguments.model, arguments.backend, arguments.threads, arguments.context, eager=arguments.eager
-    )
+    model = load_model(arguments)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     if arguments.raw:
         _answer(arguments, model, model.generate(arguments.prompt, **settings))
@@ -118,7 +111,8 @@ def _answer(arguments: Namespace, model: Model, generation: Generation) -> str:
         "stop_reason": generation.stop_reason,
     }
     speed = {"backend": model.backend, "tokens_per_second": rate, "gigabytes_per_second": bandwidth}
-    report(arguments, result | speed | asdict(timing), "")
+    paging = generation.paging
+    report(arguments, result | speed | asdict(timing) | (paging._asdict() if paging else {}), "")
 
     if generation.stop_reason == "context":
         say(f"Stopped: the context of {model.context_length:,} tokens is full.")
@@ -127,6 +121,10 @@ def _answer(arguments: Namespace, model: Model, generation: Generation) -> str:
     summary = f"{model.backend}: {len(tokens):,} tokens"
     if rate:
         summary += f" at {rate:,.1f} tokens/s, {bandwidth:,.1f} GB/s"
+    if paging:
+        summary += (
+            f"; expert hits {paging.hit_rate:.1%}, {paging.fetched_per_token / 1e6:,.1f} MB read a token"
+        )
     if timing.prefill_tokens:
         prefill_rate = timing.prefill_tokens / timing.prefill_seconds
         summary += f"; prompt {timing.prefill_tokens:,} tokens at {prefill_rate:,.0f} tokens/s"

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
-import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from moeedge.runtime.settings import BACKENDS
+from moeedge.errors import MoeEdgeError
+from moeedge.runtime.settings import BACKENDS, parse_size
+
+if TYPE_CHECKING:
+    from moeedge.runtime.model import Model
 
 ANY_MODEL = "a bundle, a quantised model, a checkpoint's folder or a Hugging Face name"
 
@@ -21,13 +24,37 @@ def add_backend_arguments(parser: ArgumentParser, backends: tuple[str, ...] = BA
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
 
 
+def add_memory_argument(parser: ArgumentParser) -> None:
+    meaning = "a cap such as 4GiB, under which experts are read as needed (default: what is free)"
+    parser.add_argument("--memory", type=byte_size, metavar="SIZE", help=meaning)
+
+
+def add_context_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--context", type=int, metavar="N", help="default: the model's own, up to 16,384 tokens"
+    )
+
+
+def add_loading_arguments(parser: ArgumentParser) -> None:
+    add_context_argument(parser)
+    add_memory_argument(parser)
+    add_backend_arguments(parser)
+
+
+def load_model(arguments: Namespace, sequences: int | None = None) -> Model:
+    from moeedge.loading import load
+
+    options = {
+        name: getattr(arguments, name) for name in ("backend", "threads", "context", "eager", "memory")
+    }
+    return load(arguments.model, sequences=sequences, **options)
+
+
 def byte_size(text: str) -> int:
-    """A bare number or letter could mean several things, so the unit is needed in full."""
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b", text.strip().lower())
-    if not found:
-        raise ArgumentTypeError(f"{text!r} is not a size. Write it with its unit, such as 822MB or 4GiB")
-    unit: int = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
-    return round(float(found[1]) * unit)
+    try:
+        return parse_size(text)
+    except MoeEdgeError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def default_output(model: str, suffix: str) -> Path:

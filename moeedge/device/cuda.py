@@ -38,6 +38,9 @@ class Cuda:
     def wait(self) -> None:
         self._call(self._driver.cuStreamSynchronize, self._stream)
 
+    def free_bytes(self) -> int:
+        return int(self._call(self._driver.cuMemGetInfo))
+
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
         size = Tensor(0, shape, dtype).nbytes
         address = int(self._call(self._driver.cuMemAlloc, size))

@@ -36,10 +36,12 @@ class Tensor(NamedTuple):
 
 
 class Memory(Protocol):
-    """Operations take effect in order, but only `download` and `free` wait for the earlier ones."""
+    """Operations take effect in order, but only `wait`, `download` and `free` wait for the earlier ones."""
 
     def enter(self) -> None:
         """Readies the calling thread to use it."""
+
+    def wait(self) -> None: ...
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
         """Filled with zeros."""
@@ -60,6 +62,9 @@ class HostMemory:
         self._arrays: dict[int, NDArray[np.uint8]] = {}
 
     def enter(self) -> None:
+        pass
+
+    def wait(self) -> None:
         pass
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:

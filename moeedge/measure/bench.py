@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from moeedge.backends.engines.index import read_index
 from moeedge.device import detect
-from moeedge.device.cores import default_threads
+from moeedge.device.limits import default_threads
 from moeedge.errors import MoeEdgeError, say
 from moeedge.measure.llama_cpp import LlamaCpp
 from moeedge.measure.plan import count_parameters
@@ -67,14 +67,17 @@ def run_benchmark(
     for contender, score in zip(contenders, scores, strict=True):
         if score_text and not contender.speed_only:
             say(f"Scoring the text: {contender.name}")
-            score["bits_per_byte"] = _apart(partial(bits_per_byte, contender.bundle.path, setup, text))
+            score["bits_per_byte"] = _apart(
+                partial(bits_per_byte, contender.bundle.path, setup._replace(memory=None), text)
+            )
     trials: list[list[Trial]] = [[] for _ in contenders]
     theirs: list[list[Figures]] = [[] for _ in peers]
     for number in range(rounds):
         for contender, own in zip(contenders, trials, strict=True):
             say(f"Round {number + 1} of {rounds}: {contender.name}")
+            limited = setup if contender is contenders[0] else setup._replace(memory=None)
             own.append(
-                _apart(partial(run_trial, contender.bundle.path, setup, workload, text, on_gpu, number))
+                _apart(partial(run_trial, contender.bundle.path, limited, workload, text, on_gpu, number))
             )
         for peer, figures in zip(peers, theirs, strict=True):
             say(f"Round {number + 1} of {rounds}: llama.cpp on {peer.gguf.name}")

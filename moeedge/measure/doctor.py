@@ -13,7 +13,7 @@ from moeedge.backends.cpu.isa import choose_isa
 from moeedge.backends.engines.ort_runner import import_onnxruntime
 from moeedge.backends.engines.trt_library import TensorRt
 from moeedge.device import detect
-from moeedge.device.cores import default_threads
+from moeedge.device.limits import default_threads
 from moeedge.errors import MoeEdgeError, import_extra, install_line
 
 _PACKAGES = (

@@ -3,23 +3,42 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 
+import numpy as np
 import psutil
 from msgspec import Struct
 
 from moeedge.backends.cpu.layout import LAYOUT as CPU_LAYOUT
+from moeedge.backends.cpu.needs import cpu_needs
 from moeedge.backends.cuda.layout import LAYOUT as CUDA_LAYOUT
-from moeedge.backends.packing import file_size
+from moeedge.backends.experts.budget import CACHE_STEP, Needs, Request, least_memory, share_out, starting_heat
+from moeedge.backends.experts.files import Split
+from moeedge.backends.experts.heat import ABSENT
+from moeedge.backends.packing import Layout
+from moeedge.device.limits import default_threads
 from moeedge.device.target import Target, known_targets
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.spec import EMBEDDING, Spec
-from moeedge.runtime.context import SAVED_STATES
 from moeedge.store.manifest import Manifest
 from moeedge.store.sizes import CHECK_TOKENS, DEFAULT_SPARE, model_size
 
 _TOKENIZER_BYTES_PER_TOKEN = 45
-# Beyond the weights and the cache: Python, buffers, and on a GPU the driver's context.
-_CPU_WORKING_BYTES, _GPU_WORKING_BYTES = 200_000_000, 500_000_000
+_PYTHON_BYTES = 170_000_000  # With its libraries and a tokenizer.
+_GPU_WORKING_BYTES = 500_000_000  # Buffers, and the driver's context.
+_DISK_GB_PER_S, _PCIE_GB_PER_S = 2.0, 10.0  # Assumed: a modest NVMe drive, and eight lanes of PCIe 4.
+
+
+class Paged(Struct):
+    """Under a budget that does not hold every expert."""
+
+    memory_bytes: int
+    context: int
+    resident_share: float
+    hit_rate: float
+    fetched_per_token: int
+    refill_gb_per_s: float
+    projected_tokens_per_second: float
 
 
 class Fit(Struct):
@@ -27,12 +46,14 @@ class Fit(Struct):
     backend: str
     bundle_bytes: int
     needed_bytes: int
+    least_bytes: int
     available_bytes: int | None
     fits: bool | None
     remedy: str | None
     bytes_per_token: int
     projected_tokens_per_second: float | None
     projected_tokens_per_second_at_full_context: float | None
+    paged: Paged | None
 
 
 def count_parameters(spec: Spec) -> tuple[int, int]:
@@ -45,53 +66,86 @@ def count_parameters(spec: Spec) -> tuple[int, int]:
 
 
 class Planner:
-    def __init__(self, model: Spec | Manifest, context: int) -> None:
+    def __init__(self, model: Spec | Manifest, request: Request) -> None:
         """A spec stands for what the default settings would make of it."""
         self._manifest = manifest_for(model, []) if isinstance(model, Spec) else model
-        self.spec, self.context = self._manifest.spec, context
+        self.spec, self._request = self._manifest.spec, request
         # The budget for reads is nearly always spent, and that for size only in part.
         spare = DEFAULT_SPARE if isinstance(model, Spec) else 0.0
         self._size_growth, self._read_growth = 1 + 0.7 * spare, 1 + spare
-        self._position_bytes = 2 * self.spec.cached_per_position
-        self.cache_bytes = context * self._position_bytes
+        self.cache_bytes = request.context * 2 * self.spec.cached_per_position
+        self._on = cache(self._on_layout)
 
     def quantised_bytes(self) -> int:
         return int(
             model_size(self._manifest, _TOKENIZER_BYTES_PER_TOKEN * self.spec.vocab) * self._size_growth
         )
 
-    def fit(self, target: Target) -> Fit:
-        layout = CUDA_LAYOUT if target.sm else CPU_LAYOUT
-        weights = int(sum(map(file_size, layout.files(self._manifest).values())) * self._size_growth)
-        fixed = weights + (_GPU_WORKING_BYTES if target.sm else _CPU_WORKING_BYTES)
-        fixed += 4 * self.spec.state_values * (1 + SAVED_STATES)
-        needed, available = fixed + self.cache_bytes, _available(target)
-        fits = None if available is None else needed <= available
-        read = int(layout.bytes_per_token(self._manifest) * self._read_growth)
-        bandwidth = target.bandwidth_gb_per_s
+    def fit(self, target: Target, refill_gb_per_s: float | None = None) -> Fit:
+        layout, context = CUDA_LAYOUT if target.sm else CPU_LAYOUT, self._request.context
+        weights, read, needs = self._on(layout)
+        needed, least = (
+            needs.fixed + needs.all_experts + needs.cache(context),
+            least_memory(needs, self._request),
+        )
+        available = self._request.memory or _available(target)
+        fits, bandwidth = None if available is None else needed <= available, target.bandwidth_gb_per_s
+        ceiling = bandwidth and bandwidth * 1e9 / (read + self.spec.past_bytes(0))
+        refill = refill_gb_per_s or (_PCIE_GB_PER_S if target.engines == "tensorrt-rtx" else _DISK_GB_PER_S)
+        paged = (
+            self._paged(needs, available, refill, ceiling)
+            if available and least <= available < needed
+            else None
+        )
         return Fit(
             target=target.name,
             backend=layout.folder,
             bundle_bytes=weights + (_TOKENIZER_BYTES_PER_TOKEN + 4 * CHECK_TOKENS) * self.spec.vocab,
             needed_bytes=needed,
+            least_bytes=least,
             available_bytes=available,
             fits=fits,
-            remedy=self._remedy(fixed, available) if available and not fits else None,
+            remedy=self._remedy(needs, available, paged) if available and not fits else None,
             bytes_per_token=read,
-            projected_tokens_per_second=bandwidth and bandwidth * 1e9 / (read + self.spec.past_bytes(0)),
+            projected_tokens_per_second=ceiling,
             projected_tokens_per_second_at_full_context=bandwidth
-            and bandwidth * 1e9 / (read + self.spec.past_bytes(self.context)),
+            and bandwidth * 1e9 / (read + self.spec.past_bytes(context)),
+            paged=paged,
         )
 
-    def _remedy(self, fixed: int, available: int) -> str:
-        longest = (available - fixed) // (self._position_bytes or 1) // 256 * 256
-        if longest > 0:
+    def _on_layout(self, layout: Layout) -> tuple[int, int, Needs]:
+        """The weights' size, what a token reads of them, and the memory needed."""
+        split = Split(layout, self._manifest)
+        weights = sum(cuts[-1] for cuts in split.cuts.values())
+        growth = int(weights * (self._size_growth - 1))
+        if layout is CPU_LAYOUT:
+            needs = cpu_needs(split, _PYTHON_BYTES + growth, default_threads())
+        else:
+            needs = split.needs(_GPU_WORKING_BYTES + 4 * self.spec.state_values + growth)
+        return weights + growth, int(layout.bytes_per_token(self._manifest) * self._read_growth), needs
+
+    def _paged(self, needs: Needs, memory: int, refill: float, ceiling: float | None) -> Paged | None:
+        """As if the pool kept calibration's hottest experts. Following the text usually does better."""
+        shares = share_out(needs, self._request, memory)
+        if shares.pool is None:
+            return None
+        heat = starting_heat(self._manifest, needs.experts, shares.pool)
+        uses = np.concatenate(self._manifest.expert_shares())
+        missed = uses * (heat.places == ABSENT)
+        fetched = int(missed @ heat.sizes)
+        speed = min(refill * 1e9 / (fetched or 1), ceiling or math.inf)
+        hit_rate = float(1 - missed.sum() / uses.sum())
+        return Paged(memory, shares.context, heat.pool / needs.all_experts, hit_rate, fetched, refill, speed)
+
+    def _remedy(self, needs: Needs, available: int, paged: Paged | None) -> str:
+        resident = needs.fixed + needs.all_experts
+        if (longest := (available - resident) // (needs.cache(1) or 1) * CACHE_STEP) > 0:
             return f"Run it with --context {longest}."
         gpus = [(_available(target) or 0, name) for name, target in known_targets().items() if target.sm]
-        roomy = [name for room, name in sorted(gpus) if room >= fixed + self.cache_bytes]
-        return "Use a smaller model" + (
-            f", or a device with more memory, such as {roomy[0]}." if roomy else "."
-        )
+        roomy = [name for room, name in sorted(gpus) if room >= resident + self.cache_bytes]
+        speed = f"{paged.projected_tokens_per_second:,.0f}" if paged else ""
+        start = f"It runs from an expert cache, at about {speed} tokens/s. Or use" if paged else "Use"
+        return f"{start} a smaller model" + (f", or a larger device, such as {roomy[0]}." if roomy else ".")
 
 
 def _available(target: Target) -> int | None:

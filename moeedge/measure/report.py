@@ -1,4 +1,4 @@
-"""What `moeedge report` knows about a quantised model. docs/usage.md defines each figure."""
+"""What `moeedge report` knows about a quantised model. docs/commands.md defines each figure."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moeedge.device.cores import default_threads
+from moeedge.device.limits import default_threads
 from moeedge.errors import MoeEdgeError
 from moeedge.loading import load
 from moeedge.measure.bandwidth import BandwidthProbe, gpu_bandwidth
@@ -43,9 +43,10 @@ class Setup(NamedTuple):
     backend: str
     threads: int | None
     eager: bool
+    memory: int | None = None
 
     def load(self, bundle: Path, context: int | None) -> Model:
-        return load(bundle, self.backend, self.threads, context, eager=self.eager)
+        return load(bundle, self.backend, self.threads, context, eager=self.eager, memory=self.memory)
 
 
 class Trial(NamedTuple):
@@ -64,10 +65,15 @@ def run_trial(bundle: Path, setup: Setup, workload: Workload, text: str, on_gpu:
         figures["gpu_bytes"] = busy - idle
     del model  # To make room for the probe.
     gc.collect()
-    bandwidth = gpu_bandwidth() if on_gpu else BandwidthProbe(setup.threads or default_threads()).measure()
+    bandwidth = gpu_bandwidth() if on_gpu else _probe(setup).measure()
     read = figures["bytes_per_token"] * figures[f"decode_at_{workload.depths[0]}"]
     figures |= {"bytes_per_second": read, "bandwidth": bandwidth, "share_of_bandwidth": read / bandwidth}
     return Trial(backend, sensors.power_mode(), figures, latencies)
+
+
+def _probe(setup: Setup) -> BandwidthProbe:
+    mebibytes = 1024 if setup.memory is None else min(1024, max(4, setup.memory >> 23 << 2))
+    return BandwidthProbe(setup.threads or default_threads(), mebibytes)
 
 
 def _time(
@@ -95,6 +101,7 @@ def _time(
         latencies, joules = _decode(generation, sensors)
         figures[f"decode_at_{depth}"] = len(latencies) / sum(latencies)
     figures["bytes_per_token"] = generation.bytes_per_token
+    figures |= generation.paging._asdict() if generation.paging else {}
     return figures | ({"joules_per_token": joules / len(latencies)} if joules else {}), latencies
 
 

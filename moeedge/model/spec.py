@@ -13,7 +13,7 @@ Positions = Annotated[int, Meta(ge=1, le=1 << 26)]
 Taps = Annotated[int, Meta(ge=2, le=8)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 
-MAX_LAYERS = 512
+MAX_LAYERS, MAX_EXPERTS = 512, 1 << 16
 MAX_HEAD_DIM = 512
 UNIT_EPS = 1e-6  # Under the root that brings DeltaNet's queries and keys to unit length.
 
@@ -261,6 +261,10 @@ class Spec(Frozen, frozen=True):
     layers: Annotated[tuple[Layer, ...], Meta(min_length=1, max_length=MAX_LAYERS)]
     embedding_scale: Positive = 1.0
     logit_scale: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        if (experts := sum(layer.bank.experts for layer in self.layers)) > MAX_EXPERTS:
+            raise ValueError(f"{experts:,} experts in all are over the limit of {MAX_EXPERTS:,}")
 
     @property
     def head(self) -> str:

@@ -18,42 +18,59 @@ from moeedge.errors import MoeEdgeError
 from moeedge.model.text import TextSettings, encode_start
 
 Message = Mapping[str, Any]
+MAX_DEPTH = 64
+
+
+class Verbatim(str):
+    """Text of moeedge's own making, whose control tokens are meant."""
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, settings: TextSettings) -> None:
         self._tokenizer, self._settings = tokenizer, settings
-        controls = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
-        self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        added = tokenizer.get_added_tokens_decoder().items()
+        self.controls: dict[int, str] = {id: token.content for id, token in added if token.special}
+        self._control = re.compile("|".join(map(re.escape, self.controls.values())) or "(?!)")
 
-    def encode(self, messages: Sequence[Message], limit: int, *, open_answer: bool = True) -> list[int]:
+    def encode(
+        self,
+        messages: Sequence[Message],
+        limit: int,
+        *,
+        open_answer: bool = True,
+        options: Mapping[str, Any] = {},
+    ) -> list[int]:
         """The first `limit` tokens. A control token spelled out in a message stays text, so it cannot
-        end or forge a turn."""
+        end or forge a turn. `options` are the template's other variables, such as its tools."""
         _check(messages)
         fence = secrets.token_hex(16)
-        fenced = [
-            {
-                **message,
-                "role": message["role"].lower(),
-                "content": self._control.sub(rf"{fence}\g<0>{fence}", message["content"]),
-            }
-            for message in messages
-        ]
+
+        def fenced(value: Any, depth: int = 0) -> Any:
+            if depth > MAX_DEPTH:
+                raise MoeEdgeError(f"The messages or tools are nested over {MAX_DEPTH} deep. Flatten them.")
+            if isinstance(value, Mapping):
+                return {fenced(key): fenced(each, depth + 1) for key, each in value.items()}
+            if isinstance(value, list):
+                return [fenced(each, depth + 1) for each in value]
+            plain = isinstance(value, str) and not isinstance(value, Verbatim)
+            return self._control.sub(rf"{fence}\g<0>{fence}", value) if plain else value
+
+        turns = [{**message, "role": message["role"].lower()} for message in messages]
+        text = self._render(fenced({**options, "messages": turns}) | {"add_generation_prompt": open_answer})
+        check_unicode(text)
         ids: list[int] = []
-        for index, piece in enumerate(self._render(fenced, open_answer).split(fence)):
+        for index, piece in enumerate(text.split(fence)):
             tokenizer = self._literal_tokenizer if index % 2 else self._tokenizer
             ids += encode_start(tokenizer, piece, limit - len(ids), add_special_tokens=False)
             if len(ids) == limit:
                 break
         return ids
 
-    def _render(self, messages: Sequence[Message], open_answer: bool) -> str:
+    def _render(self, variables: dict[str, Any]) -> str:
         if self._settings.chat_template is None:
             raise MoeEdgeError("This model has no chat template. Use `generate`, or `run --raw`.")
         try:
-            return self._template.render(
-                self._settings.template_tokens, messages=messages, add_generation_prompt=open_answer
-            )
+            return self._template.render(variables | self._settings.template_tokens)
         except Exception as error:  # A template is the model's own program, and can fail in any way.
             raise MoeEdgeError(f"The model's chat template failed: {error}. Check the messages.") from None
 
@@ -96,7 +113,6 @@ def _check(messages: Sequence[Message]) -> None:
     if not messages or not all(map(is_message, messages)):
         raise MoeEdgeError('Messages must be a list like [{"role": "user", "content": "Hello"}].')
     for message in messages:
-        check_unicode(message["content"])
         if not re.fullmatch(r"\w+", message["role"]):
             raise MoeEdgeError(f"{message['role']!r} is not a role. Use 'system', 'user' or 'assistant'.")
 

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from moeedge.device.cores import default_threads
+from moeedge.device.limits import default_threads
 from moeedge.errors import Interrupted, MoeEdgeError
 
 Item = TypeVar("Item")

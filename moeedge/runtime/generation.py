@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Literal, NamedTuple
 
+from moeedge.backends.experts.pool import Traffic
+from moeedge.errors import MoeEdgeError
 from moeedge.runtime.context import Context
 from moeedge.runtime.sampling import Sampler
-from moeedge.runtime.settings import Settings
 from moeedge.runtime.streaming import TextStream
 
-StopReason = Literal["end", "stop", "max_tokens", "context"]
+StopReason = Literal["end", "stop", "max_tokens", "context", "closed"]
 
 
 class Token(NamedTuple):
@@ -31,6 +33,11 @@ class Timing:
     decode_seconds: float = 0.0
 
 
+class Paging(NamedTuple):
+    hit_rate: float
+    fetched_per_token: float  # In bytes.
+
+
 class Generation(Iterator[Token]):
     """An iterator of tokens. Once it ends, `stop_reason` says why."""
 
@@ -38,54 +45,98 @@ class Generation(Iterator[Token]):
         self,
         context: Context,
         prompt: list[int],
-        settings: Settings,
+        sampler: Sampler,
         stream: TextStream,
         ends: Collection[int],
+        advance: Callable[[Generation], None] | None = None,
     ) -> None:
-        self.stop_reason: StopReason | None = None
-        self.timing = Timing()
-        self._context, self._tokens, self._settings, self._stream = context, list(prompt), settings, stream
-        self._prompt_length, self._ends = len(prompt), () if settings.ignore_eos else ends
-        self._sampler = Sampler(settings, prompt, context.backend.spec.vocab)
-        self._waiting: Token | None = None
+        """`advance` brings its next token nearer, if that is not for it to do alone."""
+        self.tokens, self.prompt_length, self.sampler = list(prompt), len(prompt), sampler
+        self.timing, self.logprobs = Timing(), sampler.logprobs
+        self.error: MoeEdgeError | None = None
+        self._context, self._stream, self._advance = context, stream, advance or Generation._step_alone
+        self._ends = () if sampler.settings.ignore_eos else ends
+        self._ready, self._held = deque[Token](), list[Token]()
+        self._traffic: list[Traffic] = []  # After its first token, and after its latest.
+        self.stop_reason = self._limit_reached()
 
     def __next__(self) -> Token:
-        token, self._waiting = self._waiting or self._step(), None
-        if token is None:
-            raise StopIteration
-        # Text that is held back must go out with this token if it proves to be the last.
-        if self._stream.holding:
-            self._waiting = self._step()
-            if self._waiting is None:
-                return Token(token.id, token.text + self._stream.flush())
-        return token
+        while not self.has_news:
+            self._advance(self)
+        if self._ready:
+            return self._ready.popleft()
+        raise self.error or StopIteration
+
+    def close(self) -> None:
+        """Ends it now, which frees its place in a batch."""
+        self.stop_reason = self.stop_reason or "closed"
+
+    def take(self) -> list[Token]:
+        """The tokens that are ready, without running the model."""
+        return [self._ready.popleft() for _ in range(len(self._ready))]
+
+    @property
+    def has_news(self) -> bool:
+        return self.stop_reason is not None or bool(self._ready)
 
     @property
     def bytes_per_token(self) -> int:
         """What decoding read from memory for each token, on average."""
-        return self._context.backend.bytes_per_token((self._prompt_length + len(self._tokens)) // 2)
+        return self._context.backend.bytes_per_token((self.prompt_length + len(self.tokens)) // 2)
 
-    def _step(self) -> Token | None:
-        self.stop_reason = self.stop_reason or self._limit_reached()
-        if self.stop_reason:
+    @property
+    def paging(self) -> Paging | None:
+        """How the expert cache did while this was decoding, if there is one."""
+        if len(self._traffic) < 2:
             return None
-        started, timing = perf_counter(), self.timing
-        token, cached = self._context.next_token(self._tokens, self._sampler)
-        if len(self._tokens) == self._prompt_length:
-            timing.cached_tokens, timing.prefill_tokens = cached, len(self._tokens) - cached
-            timing.prefill_seconds = perf_counter() - started
+        traffic = self._traffic[1].since(self._traffic[0])
+        return Paging(traffic.hit_rate, traffic.bytes_read / self.timing.decode_tokens)
+
+    def note_prefill(self, cached: int, seconds: float) -> None:
+        if len(self.tokens) == self.prompt_length:
+            self.timing.prefill_seconds += seconds
+            if not self.timing.prefill_tokens:
+                self.timing.cached_tokens, self.timing.prefill_tokens = cached, self.prompt_length - cached
+
+    def accept(self, token: int, seconds: float) -> None:
+        if len(self.tokens) == self.prompt_length:
+            self.timing.prefill_seconds += seconds
         else:
-            timing.decode_tokens += 1
-            timing.decode_seconds += perf_counter() - started
+            self.timing.decode_tokens += 1
+            self.timing.decode_seconds += seconds
+        if pool := self._context.backend.pool:
+            self._traffic[1:] = [pool.traffic]
+        self.sampler.note(token)
         if token in self._ends:
-            self.stop_reason = "end"
-            return None
-        self._tokens.append(token)
-        return Token(token, self._stream.add(token))
+            return self._finish("end")
+        self.tokens.append(token)
+        self._ready += self._held
+        # Text that is held back must go out with this token if it proves to be the last.
+        self._held = [Token(token, self._stream.add(token))]
+        if reason := self._limit_reached():
+            self._finish(reason)
+        elif not self._stream.holding:
+            self._ready.append(self._held.pop())
+
+    def fail(self, error: MoeEdgeError) -> None:
+        self.error = error
+        self.close()
+
+    def _step_alone(self) -> None:
+        started = perf_counter()
+        with self._context.lock:
+            if not self.timing.prefill_tokens:
+                self.note_prefill(self._context.rewind(self.tokens), 0)
+            token = self._context.next_token(self.tokens, self.sampler)
+        self.accept(token, perf_counter() - started)
+
+    def _finish(self, reason: StopReason) -> None:
+        self._ready += [Token(last.id, last.text + self._stream.flush()) for last in self._held]
+        self.stop_reason = reason
 
     def _limit_reached(self) -> StopReason | None:
         if self._stream.stopped:
             return "stop"
-        if len(self._tokens) - self._prompt_length >= self._settings.max_tokens:
+        if len(self.tokens) - self.prompt_length >= self.sampler.settings.max_tokens:
             return "max_tokens"
-        return "context" if len(self._tokens) >= self._context.backend.context else None
+        return "context" if len(self.tokens) >= self._context.backend.context else None

@@ -11,20 +11,26 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from moeedge.backends import Backend
-from moeedge.errors import MoeEdgeError
+from moeedge.errors import MoeEdgeError, TooLong
 from moeedge.model.template import ChatTemplate, Message, check_unicode
 from moeedge.model.text import TextSettings, encode_start
+from moeedge.runtime.batching import Batcher
 from moeedge.runtime.context import Context
 from moeedge.runtime.generation import Generation
+from moeedge.runtime.grammar import Constraint, Rule, Vocabulary, json_rule
+from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.settings import Settings
 from moeedge.runtime.streaming import TextStream
 
 
 class Model:
-    def __init__(self, backend: Backend, tokenizer: Tokenizer, text: TextSettings) -> None:
+    def __init__(
+        self, backend: Backend, tokenizer: Tokenizer, text: TextSettings, sequences: int | None = None
+    ) -> None:
         self.backend = backend.description
         self.spec, self.context_length, self.tokenizer = backend.spec, backend.context, tokenizer
-        self.context, self._text = Context(backend), text
+        self.context, self.text = Context(backend), text
+        self.batcher = Batcher(self.context, sequences) if sequences else None
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocab], from an empty cache."""
@@ -34,26 +40,44 @@ class Model:
         self, prompt: str | Sequence[int], max_tokens: int = Settings.max_tokens, **settings: Any
     ) -> Generation:
         """Continues the text or the token ids. The keywords are the fields of `Settings`."""
-        if isinstance(prompt, str):
-            check_unicode(prompt)
-            prompt = encode_start(self.tokenizer, prompt, self.context_length)
-        tokens = self._checked(prompt, room=1)
-        return self._start(tokens, Settings(max_tokens, **settings), after=tokens[-8:])
+        return self.start(self.encode(prompt), Settings(max_tokens, **settings), continuing=True)
 
     def chat(
         self, messages: Sequence[Message], max_tokens: int = Settings.max_tokens, **settings: Any
     ) -> Generation:
         """Answers the messages. Whatever they share with the last call is not computed again."""
-        tokens = self._checked(self._template.encode(messages, limit=self.context_length), room=1)
-        return self._start(tokens, Settings(max_tokens, **settings), after=[])
+        return self.start(
+            self.template.encode(messages, self.context_length), Settings(max_tokens, **settings)
+        )
+
+    def encode(self, prompt: str | Sequence[int]) -> Sequence[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        check_unicode(prompt)
+        return encode_start(self.tokenizer, prompt, self.context_length)
+
+    def start(
+        self, prompt: Sequence[int], settings: Settings, rule: Rule | None = None, *, continuing: bool = False
+    ) -> Generation:
+        """`continuing` says that the answer's text follows on from the prompt's."""
+        tokens = self._checked(prompt, room=1)
+        if settings.json_schema is not None:
+            rule = Rule(json_rule("body", settings.json_schema))
+        sampler = Sampler(settings, tokens, self.spec.vocab, rule and Constraint(self.vocabulary, rule))
+        stream = TextStream(self.tokenizer, settings.stops, tokens[-8:] if continuing else [])
+        advance = self.batcher.advance if self.batcher else None
+        generation = Generation(self.context, tokens, sampler, stream, self.text.stop_tokens, advance)
+        if self.batcher:
+            self.batcher.add(generation)
+        return generation
 
     @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self._text)
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.text)
 
-    def _start(self, tokens: list[int], settings: Settings, after: list[int]) -> Generation:
-        stream = TextStream(self.tokenizer, settings.stops, after)
-        return Generation(self.context, tokens, settings, stream, self._text.stop_tokens)
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.spec.vocab, self.text.stop_tokens)
 
     def _checked(self, token_ids: Sequence[int], room: int) -> list[int]:
         try:
@@ -67,7 +91,7 @@ class Model:
                 f"Token ids must be a flat list of whole numbers from 0 to {self.spec.vocab - 1}."
             )
         if len(ids) + room > self.context_length:
-            raise MoeEdgeError(
+            raise TooLong(
                 f"The prompt does not fit in the context of {self.context_length:,} tokens. Shorten it, "
                 f"or set a larger context: the model's own limit is {self.spec.max_positions:,}."
             )

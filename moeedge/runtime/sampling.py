@@ -3,39 +3,79 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import Draw
-from moeedge.runtime.settings import Settings
+from moeedge.runtime.grammar import Constraint
+from moeedge.runtime.settings import Settings, check_range
 
 _BLOCK = 256
 
 
+class Logprobs(NamedTuple):
+    """The model's own, before any setting sways them."""
+
+    chosen: float
+    likeliest: dict[int, float]
+
+
 class Sampler:
-    def __init__(self, settings: Settings, prompt: Sequence[int], vocab: int) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: Settings, prompt: Sequence[int], vocab: int, constraint: Constraint | None = None
+    ) -> None:
+        self.settings, self.logprobs, self._constraint = settings, list[Logprobs](), constraint
         self._random = np.random.default_rng(settings.seed) if settings.temperature else None
-        self._seen = np.zeros(vocab, bool)
+        self._seen, self._said = np.zeros(vocab, bool), set[int]()
         self._seen[prompt] = True
+        self._offsets: NDArray[np.float32] | None = None
+        if settings.logit_bias or settings.presence_penalty or settings.frequency_penalty:
+            self._offsets = np.zeros(vocab, np.float32)
+            for token, bias in (settings.logit_bias or {}).items():
+                check_range("A token in logit_bias", token, Integral, 0, vocab - 1)
+                self._offsets[token] = bias
+        self.needs_logits = bool(constraint) or self._offsets is not None or settings.logprobs is not None
 
     def choose(self, logits: NDArray[np.float32]) -> int:
         """Overwrites the logits."""
-        if (penalty := self._settings.repetition_penalty) != 1:
+        if (count := self.settings.logprobs) is None:
+            return self._choose(logits)
+        logs = logits - logits.max()
+        logs -= np.log(np.exp(logs.clip(-80)).sum())
+        best = (
+            sorted(np.argpartition(-logs, count)[:count].tolist(), key=lambda each: -logs[each])
+            if count
+            else []
+        )
+        token = self._choose(logits)
+        self.logprobs.append(Logprobs(float(logs[token]), {each: float(logs[each]) for each in best}))
+        return token
+
+    def _choose(self, logits: NDArray[np.float32]) -> int:
+        if (penalty := self.settings.repetition_penalty) != 1:
             seen = np.flatnonzero(self._seen)
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        if self._offsets is not None:
+            logits += self._offsets
+        if self._constraint and (allowed := self._constraint.allowed()) is not None:
+            return int(allowed[self._draw(logits[allowed])])
+        return self._draw(logits)
+
+    def _draw(self, logits: NDArray[np.float32]) -> int:
         if self._random is None:
             token = int(logits.argmax())
         else:
-            tokens, weights = candidates(logits, self._settings)
-            index = _draw(weights, self._random)
+            tokens, weights = candidates(logits, self.settings)
+            index = _pick(weights, self._random)
             token = index if tokens is None else int(tokens[index])
         return token
 
     def next_draw(self) -> Draw:
         """The same choice, for a back end to make."""
-        settings = self._settings
+        settings = self.settings
         greedy = Draw(penalty=settings.repetition_penalty, seen=self._seen)
         if self._random is None:
             return greedy
@@ -51,6 +91,13 @@ class Sampler:
 
     def note(self, token: int) -> None:
         self._seen[token] = True
+        if self._offsets is not None:
+            self._offsets[token] -= self.settings.frequency_penalty + self.settings.presence_penalty * (
+                token not in self._said
+            )
+        self._said.add(token)
+        if self._constraint:
+            self._constraint.note(token)
 
 
 def candidates(
@@ -80,7 +127,7 @@ def _nucleus_floor(weights: NDArray[np.float32], top_p: float) -> float:
     return float(likely[min(int(likely.cumsum(dtype=float).searchsorted(top_p * total)), len(likely) - 1)])
 
 
-def _draw(weights: NDArray[np.float32], random: np.random.Generator) -> int:
+def _pick(weights: NDArray[np.float32], random: np.random.Generator) -> int:
     """A block and then a place in it, as a running sum over the whole vocabulary is slow."""
 
     def pick(odds: NDArray[np.float32]) -> int:

@@ -26,7 +26,7 @@ def check_bundle(bundle: Folder, context: Context) -> None:
     agrees = (np.vstack([prompt, *steps]) - expected).std(axis=1) <= _TOLERANCE * expected.std(axis=1)
     # A near tie in a router can move one token a long way, so not all of them need agree.
     computes = all(2 * part.sum() >= len(part) for part in (agrees[:half], agrees[half:]))
-    drawn, _ = context.next_token(tokens, Sampler(Settings(), tokens, expected.shape[1]))
+    drawn = context.next_token(tokens, Sampler(Settings(), tokens, expected.shape[1]))
     last = steps[-1] if steps else prompt[-1]
     if not computes or last[drawn] < last.max() - _TOLERANCE * last.std():
         raise MoeEdgeError(

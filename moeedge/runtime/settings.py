@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -27,6 +28,11 @@ class Settings:
     seed: int | None = None
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None  # How many of the likeliest tokens to list beside each chosen one.
+    json_schema: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_range("max_tokens", self.max_tokens, Integral, 0)
@@ -36,6 +42,11 @@ class Settings:
         check_range("min_p", self.min_p, Real, 0, 1)
         check_range("repetition_penalty", self.repetition_penalty, Real, 0.01, 100)
         check_range("seed", self.seed or 0, Integral, 0)
+        check_range("presence_penalty", self.presence_penalty, Real, -2, 2)
+        check_range("frequency_penalty", self.frequency_penalty, Real, -2, 2)
+        check_range("logprobs", self.logprobs or 0, Integral, 0, 20)
+        for bias in (self.logit_bias or {}).values():
+            check_range("logit_bias", bias, Real, -100, 100)
         usable = (isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stops)
         if len(self.stops) > MAX_STOPS or not all(usable):
             raise MoeEdgeError(
@@ -52,3 +63,14 @@ def check_range(name: str, value: Any, kind: type, lowest: float, highest: float
         number = "a whole number" if kind is Integral else "a number"
         limits = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
         raise MoeEdgeError(f"{name} must be {number} {limits}, not {value!r}.")
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes. In text, a bare number or letter could mean several things, so the unit is needed in full."""
+    if isinstance(size, Integral) and size >= 0:
+        return int(size)
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b", str(size).strip().lower())
+    if not found:
+        raise MoeEdgeError(f"{size!r} is not a size. Write it with its unit, such as 822MB or 4GiB.")
+    unit: int = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    return round(float(found[1]) * unit)

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
+
+
+def safe_length(text: str, markers: Collection[str]) -> int:
+    """Of the text before any end of it that could grow into a marker."""
+    starts = (at for at in range(len(text)) if any(marker.startswith(text[at:]) for marker in markers))
+    return next(starts, len(text))
 
 
 class TextStream:
@@ -32,8 +38,7 @@ class TextStream:
         if found:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        safe = next(starts, len(text))
+        safe = safe_length(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 

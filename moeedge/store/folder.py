@@ -42,18 +42,18 @@ class Folder:
     def size(self) -> int:
         return sum(entry.size for entry in self.manifest.files.values())
 
-    def entry(self, name: str) -> FileEntry:
+    def entry(self, name: str, expected_size: int | None = None) -> FileEntry:
         entry, path = self.manifest.files.get(name), self.path / name
         if entry is None or not path.is_file():
             raise self.damaged(name, "is missing")
         if (size := path.stat().st_size) != entry.size:
             raise self.damaged(name, f"has {size} bytes, not {entry.size}")
+        if expected_size not in (None, size):
+            raise self.damaged(name, "does not fit the model that the manifest describes")
         return entry
 
     def read_into(self, name: str, buffer: NDArray[np.uint8]) -> None:
-        entry, digest = self.entry(name), xxhash.xxh3_64()
-        if entry.size != len(buffer):
-            raise self.damaged(name, "does not fit the model that the manifest describes")
+        entry, digest = self.entry(name, len(buffer)), xxhash.xxh3_64()
         with (self.path / name).open("rb", buffering=0) as file:
             rest = buffer.data
             while count := file.readinto(rest[:_READ_BYTES]):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+import msgspec
+import xxhash
+from msgspec import Meta, field
 
 from moeedge.device.target import Target
 from moeedge.errors import MoeEdgeError
-from moeedge.model.files import read_json
+from moeedge.model.files import parse_json, read_text
 from moeedge.model.spec import Frozen, Spec
 from moeedge.model.text import TextSettings
 
@@ -18,6 +21,9 @@ VERSION = 1
 
 Kind = Literal["quantised model", "bundle"]
 Method = Literal["per-expert-awq", "shared-awq", "rtn"]
+Tally = Annotated[int, Meta(ge=0, le=1 << 40)]
+
+_INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 
 class Origin(Frozen, frozen=True):
@@ -30,7 +36,7 @@ class Origin(Frozen, frozen=True):
 class BankReport(Frozen, frozen=True):
     """What calibration saw of one layer's experts."""
 
-    tokens: list[int]
+    tokens: list[Tally]
     super_experts: list[int]
     starved_experts: list[int]
 
@@ -38,7 +44,7 @@ class BankReport(Frozen, frozen=True):
 class Recipe(Frozen, frozen=True):
     method: Method
     bits: Literal[4, 8]
-    calibration_tokens: int
+    calibration_tokens: Tally
     banks: list[BankReport]
 
 
@@ -55,22 +61,63 @@ class Manifest(Frozen, frozen=True, kw_only=True):
     text: TextSettings
     recipe: Recipe
     int8: frozenset[str]  # Every other matrix is INT4.
-    backends: tuple[str, ...] = ()  # The first is the default.
+    backends: tuple[Literal["cpu", "cuda", "onnxruntime", "tensorrt"], ...] = ()  # The first is the default.
     target: Target = field(default_factory=Target)
     files: dict[str, FileEntry] = field(default_factory=dict)
+    checksum: str | None = None  # Of all the rest. moeedge 0.1 wrote none.
+
+    def __post_init__(self) -> None:
+        for name in self.files:
+            if not _INSIDE.fullmatch(name):
+                raise ValueError(f"the file {name!r:.100} is not a plain path within the folder")
+        counted = [len(bank.tokens) for bank in self.recipe.banks]
+        if (
+            self.recipe.calibration_tokens
+            and counted
+            and counted != [x.bank.experts for x in self.spec.layers]
+        ):
+            raise ValueError("the recipe's experts are not the spec's")
+        if not all(0 <= token < 1 << 32 for token in self.text.stop_tokens):
+            raise ValueError("a stop token is out of range")
 
     def bits(self, matrix: str) -> int:
         return 8 if matrix in self.int8 else 4
 
+    def expert_shares(self) -> list[list[float]]:
+        """Of the tokens that reach each, as in calibration or else evenly. A dense layer has none."""
+        shares: list[list[float]] = []
+        for index, layer in enumerate(self.spec.layers):
+            bank, total = layer.bank, self.recipe.calibration_tokens
+            if not bank.router:
+                shares.append([])
+            elif total and self.recipe.banks:
+                shares.append([tokens / total for tokens in self.recipe.banks[index].tokens])
+            else:
+                shares.append([bank.router.top_k / bank.routed] * bank.routed + [1.0] * bank.router.shared)
+        return shares
 
-class _Versioned(Struct):
-    version: int
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    fields = msgspec.to_builtins(manifest, order="deterministic")
+    return msgspec.json.format(msgspec.json.encode(fields | {"checksum": _checksum(fields)}))
 
 
 def read_manifest(folder: Path) -> Manifest:
-    version = read_json(folder / MANIFEST, _Versioned).version
-    if version != VERSION:
+    path, remedy = folder / MANIFEST, "Copy the folder again, or remake it."
+    text = read_text(path)
+    fields = parse_json(text, dict[str, Any], str(path), remedy)
+    if isinstance(version := fields.get("version"), int) and version != VERSION:
         raise MoeEdgeError(
             f"{folder} has format version {version}, and this moeedge reads {VERSION}. Upgrade moeedge."
         )
-    return read_json(folder / MANIFEST, Manifest)
+    manifest = parse_json(text, Manifest, str(path), remedy)
+    if manifest.checksum not in (None, _checksum(fields)):
+        raise MoeEdgeError(f"{path} does not match its checksum. {remedy}")
+    if manifest.kind == "bundle" and not manifest.backends:
+        raise MoeEdgeError(f"{path} names no back end. {remedy}")
+    return manifest
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of the values and not their spelling, so that line endings may change."""
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(fields | {"checksum": None}, order="sorted"))

@@ -19,7 +19,7 @@ from moeedge.errors import Interrupted, MoeEdgeError, say
 from moeedge.model.files import LITTER
 from moeedge.store.cache import read_cached, write_cached
 from moeedge.store.folder import Folder
-from moeedge.store.manifest import MANIFEST, FileEntry, Kind, Manifest, read_manifest
+from moeedge.store.manifest import MANIFEST, FileEntry, Kind, Manifest, encode_manifest, read_manifest
 
 _KEY, _WRITTEN = "key", "written"
 
@@ -61,8 +61,7 @@ class Output:
         return Folder(self._staging, msgspec.structs.replace(manifest, files=self._files))
 
     def finish(self, manifest: Manifest) -> None:
-        listed = self.so_far(manifest).manifest
-        self.write(MANIFEST, msgspec.json.format(msgspec.json.encode(listed, order="deterministic")))
+        self.write(MANIFEST, encode_manifest(self.so_far(manifest).manifest))
 
     def start(self, key: str | None) -> None:
         """Takes over from an earlier run with the same key, or else clears it away."""

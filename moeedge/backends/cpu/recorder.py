@@ -52,6 +52,16 @@ class Routing(NamedTuple):
     tiles: int  # The most that it can have.
 
 
+class RoutedLayer(NamedTuple):
+    """What it takes to stop the program at a layer's router, and point it to the experts."""
+
+    number: int
+    route: int  # Its place among the calls.
+    batch: Packed
+    chosen: NDArray[np.int64]
+    matrices: list[Packed]  # The records of the gate and up matrices, and of the down ones.
+
+
 class Recorder:
     """Rows are views of buffers that every layer reuses. Norms' gains are already in the weights."""
 
@@ -64,6 +74,7 @@ class Recorder:
         # What the caller fills in before a run, and reads after it.
         self.tokens, self.pasts = np.zeros(CHUNK, np.int64), Pasts(spec, context)
         self.routes: list[NDArray[np.int64]] = []
+        self.routed: list[RoutedLayer] = []
         self._batch = self.pasts.all_rows
 
     def take_calls(self) -> list[Call]:
@@ -81,7 +92,7 @@ class Recorder:
     def linear(self, x: Floats, norm: str, matrices: Sequence[str]) -> Sequence[Floats]:
         regions = [self._weights.regions[name] for name in matrices]
         target = self.rows("projected", sum(region.rows for region in regions))
-        product = self._prepare(x, matrices, self._to_all(len(matrices)), normalise=True)
+        product = self._prepare(x, self._matrices(matrices), self._to_all(len(matrices)), normalise=True)
         self._call(Project, product=product, target=self._pack(target))
         parts = np.split(target, np.cumsum([region.rows for region in regions[:-1]]), axis=1)
         return [part[:, : region.weight.shape[0]] for part, region in zip(parts, regions, strict=True)]
@@ -172,12 +183,14 @@ class Recorder:
 
     def add_linear(self, residual: Floats, x: Floats, matrix: str) -> Floats:
         self._narrow_if_last(layer_of(matrix))
-        return self._accumulate(residual, self._prepare(x, [matrix], self._to_all(1), normalise=False))
+        product = self._prepare(x, self._matrices([matrix]), self._to_all(1), normalise=False)
+        return self._accumulate(residual, product)
 
     def route(self, x: Floats, bank: Bank, names: LayerNames) -> Routing:
         router, chosen = bank.router, np.zeros((CHUNK, bank.active), np.int64)
         assert router
         self.routes.append(chosen[:, : router.top_k])
+        self.routed.append(RoutedLayer(names.index, len(self._calls), self._batch, chosen, []))
         choices = self._choices(chosen, self._buffer("gates", chosen.size, np.float32), bank.experts)
         biases = {
             f"{kind}_biases": self._weights[bias_of(names.router)]
@@ -206,8 +219,10 @@ class Recorder:
 
     def add_experts(self, x: Floats, routing: Routing | None, bank: Bank, names: LayerNames) -> Floats:
         routing, experts = routing or self._to_all(1), range(bank.experts)
-        product = self._prepare(x, [names.gate_up(expert) for expert in experts], routing, normalise=True)
-        downs = self._matrices([names.down(expert) for expert in experts])
+        gate_ups, downs = (self._matrices(list(map(name, experts))) for name in (names.gate_up, names.down))
+        if bank.router:
+            self.routed[-1].matrices.extend([gate_ups, downs])
+        product = self._prepare(x, gate_ups, routing, normalise=True)
         hidden = self._inputs("hidden", routing, bank.width)
         activation = {
             name: float(math.inf if x is None else x) for name, x in asdict(bank.activation).items()
@@ -218,7 +233,7 @@ class Recorder:
     def logits(self, x: Floats) -> Floats:
         self._batch, vocab = self.pasts.head_rows, self._spec.vocab
         logits = aligned_zeros((HEAD_CHUNK, round_up(vocab, CLASSES) + 16), np.float32)[:, :vocab]
-        product = self._prepare(x, [DRAFT_HEAD], self._to_all(1), normalise=True)
+        product = self._prepare(x, self._matrices([DRAFT_HEAD]), self._to_all(1), normalise=True)
         self._call(Project, product=product, target=self._pack(logits))
         shared: dict[str, Content] = {
             "batch": self._batch,
@@ -239,13 +254,9 @@ class Recorder:
         if layer == len(self._spec.layers) - 1:
             self._batch = self.pasts.wanted_rows  # Nothing reads the other tokens again.
 
-    def _prepare(self, x: Floats, matrices: Sequence[str], routing: Routing, *, normalise: bool) -> Packed:
+    def _prepare(self, x: Floats, matrices: Packed, routing: Routing, *, normalise: bool) -> Packed:
         inputs = self._inputs("inputs", routing, x.shape[1])
-        product: dict[str, Content] = {
-            "plan": routing.plan,
-            "matrices": self._matrices(matrices),
-            "inputs": inputs,
-        }
+        product: dict[str, Content] = {"plan": routing.plan, "matrices": matrices, "inputs": inputs}
         self._call(Prepare, source=self._pack(x), eps=self._eps(normalise), **product)
         return self._heap.pack(Product, **product)
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import Draw
+from moeedge.backends.cuda.paging import POOL, Pager
 from moeedge.backends.cuda.plan import RECURRENT, Buffer, Launch, Plan
 from moeedge.backends.cuda.state import STATE
 from moeedge.device.memory import Memory, Tensor
@@ -25,6 +27,8 @@ class Launcher(Protocol):
     @property
     def memory(self) -> Memory: ...
 
+    def another_stream(self) -> Memory: ...
+
     def bind(self, kernel: str, arguments: Mapping[str, int]) -> Callable[[tuple[int, ...]], None]:
         """A function that queues the kernel on a grid, with these addresses and numbers."""
 
@@ -35,17 +39,22 @@ class Launcher(Protocol):
 class CudaBackend:
     """A token costs one small upload, one graph launch, and a download of the token that was drawn."""
 
-    def __init__(self, spec: Spec, plan: Plan, read_file: ReadFile, launcher: Launcher, context: int) -> None:
-        self.spec, self.context, self.chunk, self.description = (
-            spec,
-            context,
-            plan.chunk,
-            launcher.description,
-        )
+    def __init__(
+        self,
+        spec: Spec,
+        plan: Plan,
+        read_file: ReadFile,
+        launcher: Launcher,
+        context: int,
+        pager: Pager | None = None,
+    ) -> None:
+        self.spec, self.context, self.chunk = spec, context, plan.chunk
         self.plan, self.launcher, self._memory = plan, launcher, launcher.memory
+        self.description, self._pager, self.pool = launcher.description, pager, pager.pool if pager else None
         self.buffers = {name: self._allocate(buffer, read_file) for name, buffer in plan.buffers.items()}
-        self._prefill = self.link(plan.programs["prefill"])
-        self._graphs: dict[tuple[str, ...], Callable[[], None]] = {}
+        self.buffers |= {POOL: pager.slots} if pager else {}
+        self._prefill = list(map(self.link, self._cut("prefill")))
+        self._graphs: dict[tuple[str, ...], list[Callable[[], None]]] = {}
         self._wanted = range(0)
         self._seen: NDArray[np.bool_] | None = None
 
@@ -55,7 +64,7 @@ class CudaBackend:
         if len(tokens) == 1:
             self._replay("decode")
         else:
-            self._prefill(len(tokens))
+            self._run([partial(part, len(tokens)) for part in self._prefill], len(tokens))
 
     def logits(self) -> NDArray[np.float32]:
         logits = np.empty((len(self._wanted), self.spec.vocab), np.float32)
@@ -69,6 +78,7 @@ class CudaBackend:
         if len(tokens) > 1:
             self.read(tokens, position, 1)
         self._set_state(tokens, position, len(tokens) - 1, draw)
+        self._wanted = range(len(tokens) - 1, len(tokens))
         # The kernels mark what they draw, so this is sent only when another answer takes over.
         if draw.penalty != 1 and self._seen is not draw.seen:
             self._memory.upload(self.buffers["seen"], draw.seen)
@@ -117,6 +127,9 @@ class CudaBackend:
         return enqueue
 
     def _allocate(self, buffer: Buffer, read_file: ReadFile) -> Tensor:
+        if self._pager and buffer.file:
+            trunk = self._pager.read_trunk(buffer.file)
+            return self._memory.upload(self._memory.allocate(trunk.shape, trunk.dtype), trunk)
         count = buffer.count * (self.context if buffer.per_position else 1)
         tensor = self._memory.allocate((count,), np.dtype(buffer.dtype))
         if buffer.file:  # The host holds one at a time, which matters where it shares the GPU's memory.
@@ -144,6 +157,16 @@ class CudaBackend:
 
     def _replay(self, *programs: str) -> None:
         if programs not in self._graphs:
-            enqueue = self.link([launch for name in programs for launch in self.plan.programs[name]])
-            self._graphs[programs] = self.launcher.capture(lambda: enqueue(1))
-        self._graphs[programs]()
+            parts = map(self.link, self._cut(*programs))
+            self._graphs[programs] = [self.launcher.capture(partial(part, 1)) for part in parts]
+        self._run(self._graphs[programs], 1)
+
+    def _cut(self, *programs: str) -> list[list[Launch]]:
+        launches = [launch for name in programs for launch in self.plan.programs[name]]
+        return self._pager.cut(launches) if self._pager else [launches]
+
+    def _run(self, parts: Sequence[Callable[[], None]], count: int) -> None:
+        if self._pager:
+            self._pager.run(parts, count, self._memory, self.buffers)
+        else:
+            parts[0]()

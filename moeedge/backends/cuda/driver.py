@@ -8,19 +8,49 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from moeedge.backends.cuda.backend import CudaBackend
+from moeedge.backends.cuda.backend import CudaBackend, Launcher
+from moeedge.backends.cuda.layout import LAYOUT
+from moeedge.backends.cuda.paging import Pager
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Plan, cubin_file
+from moeedge.backends.experts.budget import Request, settle
+from moeedge.backends.experts.files import Split
+from moeedge.backends.experts.pool import READERS
+from moeedge.backends.experts.room import room_in
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
-from moeedge.errors import MoeEdgeError
+from moeedge.device.limits import free_memory
+from moeedge.errors import MoeEdgeError, say
 from moeedge.store.folder import Folder
 
+_HOST_SHARE = 0.8  # Of free memory, the most that copies of the experts may take.
 
-def on_cuda(bundle: Folder, context: int, *, eager: bool) -> CudaBackend:
+
+def on_cuda(bundle: Folder, request: Request, *, eager: bool) -> CudaBackend:
     plan = msgspec.json.decode(bundle.read(PLAN), type=Plan)
-    return CudaBackend(
-        bundle.manifest.spec, plan, bundle.read_into, DriverLauncher(bundle, eager=eager), context
+    return open_plan(bundle, plan, DriverLauncher(bundle, eager=eager), request)
+
+
+def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, request: Request) -> CudaBackend:
+    split, room = Split(LAYOUT, bundle.manifest), room_in(launcher.memory)
+    fixed, per_position = (
+        sum(
+            each.count * np.dtype(each.dtype).itemsize
+            for each in plan.buffers.values()
+            if each.per_position == grows and not each.file
+        )
+        for grows in (False, True)
     )
+    # On a Jetson, what passes through the host counts too.
+    staging = 0 if room.discrete else READERS * max(size for cuts in split.sizes for size in [0, *cuts])
+    needs = split.needs(room.taken + fixed + staging)._replace(per_position=per_position)
+    shares, pager = settle(needs, request, room.free), None
+    if shares.pool is not None:
+        in_host_memory = room.discrete and needs.all_experts < _HOST_SHARE * free_memory()
+        say(f"The other experts will come from {'host memory' if in_host_memory else 'the disk'}.")
+        pager = Pager(
+            bundle, plan, split, shares.pool, launcher.another_stream(), in_host_memory=in_host_memory
+        )
+    return CudaBackend(bundle.manifest.spec, plan, bundle.read_into, launcher, shares.context, pager)
 
 
 class DriverLauncher:
@@ -35,6 +65,9 @@ class DriverLauncher:
             )
             for key, cubin in self._cubins.items()
         }
+
+    def another_stream(self) -> Cuda:
+        return Cuda("cuda")
 
     def bind(self, kernel: str, arguments: Mapping[str, int]) -> Callable[[tuple[int, ...]], None]:
         cubin = self._cubins[kernel]

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from moeedge.backends.engines.cache import Cache
 from moeedge.backends.engines.index import GROUPER, HEAD_CHUNK, TOKENS, Index, expert_name, trunk_name
+from moeedge.backends.engines.paging import expert_pool
 from moeedge.backends.engines.tables import Tables
+from moeedge.backends.experts.budget import Shares
 from moeedge.device.memory import Memory, Tensor
 from moeedge.store.folder import Folder
 from moeedge.store.weights import GROUP, RESCORED_ROWS, round_up
@@ -29,6 +31,11 @@ class Runner(Protocol):
     def prepare(self, graph: str, tensors: Mapping[str, Tensor], *, reused: bool) -> Launch:
         """Binds every input and output. Unless it is `reused`, the result is called once, at once."""
 
+    def load(self, graph: str) -> None:
+        """Otherwise that happens on its first use."""
+
+    def unload(self, graph: str) -> None: ...
+
 
 class Dispatcher:
     """Activations stay in the runner's memory. The host reads only each layer's choices.
@@ -37,8 +44,8 @@ class Dispatcher:
     choices. So no address depends on the routing, and each launch is prepared once and replayed.
     """
 
-    def __init__(self, bundle: Folder, index: Index, runner: Runner, context: int) -> None:
-        self.spec, self.context, self.description = bundle.manifest.spec, context, runner.description
+    def __init__(self, bundle: Folder, index: Index, runner: Runner, shares: Shares) -> None:
+        self.spec, self.context, self.description = bundle.manifest.spec, shares.context, runner.description
         self._index, self._runner, self._memory, self._tables = index, runner, runner.memory, Tables(bundle)
         spec, most = self.spec, {axis: sizes[-1] for axis, sizes in index.axes.items()}
         self.chunk = most[TOKENS]
@@ -58,6 +65,11 @@ class Dispatcher:
         self._cache = Cache(self._memory, spec, index)
         self._trunk_launches: dict[int, Launch] = {}
         self._expert_launches: dict[tuple[int, int], Launch] = {}
+        self.pool = (
+            None
+            if shares.pool is None
+            else expert_pool(bundle, index, runner, self._expert_launches, shares.pool)
+        )
         self._routes: list[NDArray[np.int32]] = []
         self._count, self._wanted, self._overflowed = 0, 0, False
 
@@ -160,6 +172,8 @@ class Dispatcher:
 
     def _run_experts(self, layer: int, choices: NDArray[np.int32] | None) -> None:
         rows = self._normalised.rows(self._count)
+        if self.pool and choices is not None:
+            self.pool.fetch(layer, choices)
         if self._count == 1:
             for expert in [0] if choices is None else choices[0].tolist():
                 if (layer, expert) not in self._expert_launches:

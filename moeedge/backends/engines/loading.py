@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
-from moeedge.backends.engines.dispatcher import Dispatcher
-from moeedge.backends.engines.index import read_index
+from moeedge.backends.engines.dispatcher import Dispatcher, Runner
+from moeedge.backends.engines.index import Index, read_index
 from moeedge.backends.engines.ort_runner import OrtRunner
+from moeedge.backends.engines.paging import engine_needs
 from moeedge.backends.engines.trt_build import engine_reader
 from moeedge.backends.engines.trt_library import TensorRt
 from moeedge.backends.engines.trt_runner import TrtRunner
+from moeedge.backends.experts.budget import Request, settle
+from moeedge.backends.experts.room import room_in
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
 from moeedge.store.folder import Folder
 
 
-def on_onnxruntime(bundle: Folder, context: int, threads: int | None) -> Dispatcher:
+def on_onnxruntime(bundle: Folder, request: Request, threads: int | None) -> Dispatcher:
     index = read_index(bundle)
-    return Dispatcher(bundle, index, OrtRunner(bundle, index, threads), context)
+    return _dispatch(bundle, index, OrtRunner(bundle, index, threads), request)
 
 
-def on_tensorrt(bundle: Folder, context: int, *, eager: bool) -> Dispatcher:
+def on_tensorrt(bundle: Folder, request: Request, *, eager: bool) -> Dispatcher:
     gpu = detect.require_gpu("tensorrt", "use --backend onnxruntime")
     target, index = bundle.manifest.target, read_index(bundle)
     library = (target if gpu.sm in target.sm else detect.detect_target()).engines
     assert library
     trt, cuda = TensorRt(library, (gpu.sm,), gpu.name), Cuda(library)
     runner = TrtRunner(trt, cuda, engine_reader(trt, bundle, index), gpu.name, eager=eager)
-    return Dispatcher(bundle, index, runner, context)
+    return _dispatch(bundle, index, runner, request)
+
+
+def _dispatch(bundle: Folder, index: Index, runner: Runner, request: Request) -> Dispatcher:
+    room = room_in(runner.memory)
+    return Dispatcher(
+        bundle, index, runner, settle(engine_needs(bundle, index, room.taken), request, room.free)
+    )

@@ -11,8 +11,8 @@ from moeedge.backends import describe_threads
 from moeedge.backends.engines.dispatcher import Launch
 from moeedge.backends.engines.index import Index, checked_path
 from moeedge.device import detect
-from moeedge.device.cores import default_threads
 from moeedge.device.cuda import Cuda
+from moeedge.device.limits import default_threads
 from moeedge.device.memory import HostMemory, Memory, Tensor
 from moeedge.errors import MoeEdgeError, import_extra, install_line, say
 from moeedge.store.folder import Folder
@@ -54,14 +54,20 @@ class OrtRunner:
         self.description = f"onnxruntime {ort.__version__} ({where}, {index.precision})"
 
     def prepare(self, graph: str, tensors: Mapping[str, Tensor], *, reused: bool) -> Launch:
-        if graph not in self._sessions:
-            self._sessions[graph] = self.open(graph, self.options())
+        self.load(graph)
         session, inputs = self._sessions[graph], self._index.graphs[graph].inputs
         binding = session.io_binding()
         for name, tensor in tensors.items():
             bind = binding.bind_input if name in inputs else binding.bind_output
             bind(name, self._device, 0, tensor.dtype.type, tensor.shape, tensor.address)
         return partial(session.run_with_iobinding, binding, self._run_options)
+
+    def load(self, graph: str) -> None:
+        if graph not in self._sessions:
+            self._sessions[graph] = self.open(graph, self.options())
+
+    def unload(self, graph: str) -> None:
+        self._sessions.pop(graph, None)
 
     def options(self) -> Any:
         options = self._ort.SessionOptions()
@@ -77,6 +83,7 @@ class OrtRunner:
             session = self._ort.InferenceSession(path, options, [self._provider], enable_fallback=False)
         except Exception as error:  # Its errors share no narrower class.
             raise MoeEdgeError(f"ONNX Runtime cannot load {path}: {error}. Run `moeedge doctor`.") from None
+        checked_path(self._bundle, self._index.graphs[graph])  # In case it changed meanwhile.
         if session.get_providers()[0] != self._provider[0]:
             raise MoeEdgeError(
                 "ONNX Runtime could not start CUDA. Install the CUDA and cuDNN that it names above."

@@ -65,11 +65,21 @@ class TrtRunner:
 
         return launch
 
-    def _new_context(self, graph: str, *, one_shape: bool) -> Any:
-        api = self._trt.api
+    def load(self, graph: str) -> None:
         if graph not in self._engines:
             engine = self._runtime.deserialize_cuda_engine(self._read_engine(graph))
             self._engines[graph] = self._check(engine, f"load {graph}")
+
+    def unload(self, graph: str) -> None:
+        """Contexts go before their engine."""
+        self._shared_contexts.pop(graph, None)
+        for one_shape in (False, True):
+            self._configs.pop((graph, one_shape), None)
+        self._engines.pop(graph, None)
+
+    def _new_context(self, graph: str, *, one_shape: bool) -> Any:
+        api = self._trt.api
+        self.load(graph)
         engine, managed = self._engines[graph], api.ExecutionContextAllocationStrategy.USER_MANAGED
         if self._trt.is_rtx and (graph, one_shape) not in self._configs:
             # TensorRT-RTX compiles its kernels now. Experts are alike, so they share them.

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from moeedge.backends import describe_threads
+from moeedge.backends.experts.pool import ExpertPool
 from moeedge.backends.reference.operations import Cache, Reader, Reference
 from moeedge.model.decoder import run_body
 from moeedge.model.spec import Spec
@@ -25,6 +26,7 @@ class ReferenceBackend:
     """Keeps every weight that it has used in float32."""
 
     chunk = 512
+    pool: ExpertPool | None = None
 
     def __init__(
         self, spec: Spec, read: Reader, *, quantised: bool, context: int, threads: int | None

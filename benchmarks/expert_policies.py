@@ -1,0 +1,93 @@
+"""Misses of each way to choose an expert to evict, replayed on a real model's routing."""
+
+from __future__ import annotations
+
+import heapq
+from argparse import ArgumentParser
+from collections import OrderedDict
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+import moeedge
+from moeedge.backends.experts.heat import ABSENT, HALF_LIFE, Heat
+from moeedge.model.files import read_text
+from moeedge.model.text import encode_start
+from moeedge.store.folder import Folder
+
+Trace = NDArray[np.int32]  # [tokens, layers, chosen]
+
+
+def by_heat(trace: Trace, shares: NDArray[np.float64], slots: int, half_life: float) -> int:
+    heat, misses = Heat(np.ones(shares.shape, int).tolist(), shares.ravel().tolist(), slots, half_life), 0
+    for token in trace:
+        for layer, chosen in enumerate(token):
+            misses += int((heat.places[heat.starts[layer] + chosen] == ABSENT).sum())
+            heat.use(layer, chosen[None])
+    return misses
+
+
+def least_recent(uses: list[int], hottest: list[int]) -> int:
+    held, misses = OrderedDict.fromkeys(reversed(hottest)), 0
+    for expert in uses:
+        if expert not in held:
+            misses += 1
+            held.popitem(last=False)
+        held[expert] = None
+        held.move_to_end(expert)
+    return misses
+
+
+def optimum(uses: list[int], hottest: list[int]) -> int:
+    """Belady's rule, which knows the future: evict the one whose next use is furthest."""
+    upcoming, next_uses = dict[int, int](), [0] * len(uses)
+    for at in reversed(range(len(uses))):
+        next_uses[at], upcoming[uses[at]] = upcoming.get(uses[at], len(uses)), at
+    held, misses = set(hottest), 0
+    furthest = sorted((-upcoming.get(expert, len(uses)), expert) for expert in hottest)
+    for expert, next_use in zip(uses, next_uses, strict=True):
+        if expert not in held:
+            misses += 1
+            held.remove(heapq.heappop(furthest)[1])
+            held.add(expert)
+        heapq.heappush(furthest, (-next_use, expert))
+    return misses
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", type=Path, help="of a model whose layers are all alike")
+    parser.add_argument("--text", type=Path, nargs="+", required=True)
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--resident", type=float, nargs="+", default=[0.5, 0.25])
+    parser.add_argument(
+        "--half-lives", type=float, nargs="+", default=[HALF_LIFE / 4, HALF_LIFE, HALF_LIFE * 4]
+    )
+    arguments = parser.parse_args()
+
+    model, shares = (
+        moeedge.load(arguments.bundle),
+        np.array(Folder(arguments.bundle).manifest.expert_shares()),
+    )
+    titles = [f"Heat, half-life {each:g}" for each in arguments.half_lives]
+    print("Text", "Resident", "LRU", "Calibration's counts alone", *titles, "Optimum", sep=" | ")
+    for path in arguments.text:
+        tokens = encode_start(model.tokenizer, read_text(path), arguments.tokens)
+        trace = np.stack(model.context.score(tokens)[1], axis=1)
+        uses = (trace + shares.shape[1] * np.arange(len(shares))[:, None]).ravel().tolist()
+        for resident in arguments.resident:
+            hottest = np.argsort(-shares, axis=None)[: int(resident * shares.size)].tolist()
+            heats = [by_heat(trace, shares, len(hottest), each) for each in (1e12, *arguments.half_lives)]
+            misses = [least_recent(uses, hottest), *heats, optimum(uses, hottest)]
+            print(
+                path.stem,
+                f"{resident:.0%}",
+                *(f"{each / len(uses):.1%}" for each in misses),
+                sep=" | ",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""`moeedge serve` beside the Python API and llama.cpp's batched decode; and a soak."""
+
+from __future__ import annotations
+
+import json
+import random
+import subprocess
+import sys
+from argparse import ArgumentParser, Namespace
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import openai
+import psutil
+
+import moeedge
+from moeedge.device.limits import default_threads
+from moeedge.model.files import read_text
+from moeedge.model.text import encode_start
+
+_PROMPT, _TOKENS, _STREAMS = 32, 256, 8
+
+
+class Caller:
+    def __init__(self, arguments: Namespace, url: str, name: str) -> None:
+        self._model, self._name, self._arguments = moeedge.load(arguments.bundle), name, arguments
+        self._client, self._random = (
+            openai.OpenAI(base_url=url, api_key="none", max_retries=0),
+            random.Random(0),
+        )
+        self._texts = [
+            encode_start(self._model.tokenizer, read_text(path), 16_000) for path in arguments.text
+        ]
+
+    def passage(self, length: int) -> str:
+        tokens = self._random.choice(self._texts)
+        start = self._random.randrange(len(tokens) - length)
+        return str(self._model.tokenizer.decode(tokens[start : start + length]))
+
+    def stream(self, prompt: str, tokens: int, **fields: Any) -> Any:
+        create: Any = self._client.completions.create
+        return create(
+            model=self._name,
+            prompt=prompt,
+            max_tokens=tokens,
+            stream=True,
+            extra_body={"ignore_eos": True},
+            **fields,
+        )
+
+    def decode_rate(self, prompts: list[str]) -> float:
+        """From the first token of any to the last of all, as the client sees them."""
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            times = pool.map(
+                lambda prompt: [perf_counter() for _ in self.stream(prompt, 1 + _TOKENS, seed=0)], prompts
+            )
+            arrivals = [at for each in times for at in each]
+        return len(prompts) * _TOKENS / (max(arrivals) - min(arrivals))
+
+    def first_token(self, messages: list[Any]) -> tuple[float, str]:
+        started = perf_counter()
+        chunks = self._client.chat.completions.create(
+            model=self._name, messages=messages, max_tokens=40, stream=True
+        )
+        timed = [(perf_counter() - started, chunk.choices[0].delta.content or "") for chunk in chunks]
+        return timed[0][0], "".join(text for _, text in timed)
+
+    def round(self) -> dict[str, float]:
+        prompt = self.passage(_PROMPT)
+        times = [
+            perf_counter()
+            for _ in self._model.generate(prompt, 1 + _TOKENS, temperature=1, seed=0, ignore_eos=True)
+        ]
+        figures = {
+            "Python, tokens/s": _TOKENS / (times[-1] - times[0]),
+            "One stream": self.decode_rate([prompt]),
+        }
+        figures["Eight streams"] = self.decode_rate([self.passage(_PROMPT) for _ in range(_STREAMS)])
+        for gguf in self._arguments.gguf:
+            shape = [
+                "-npp",
+                _PROMPT,
+                "-ntg",
+                _TOKENS,
+                "-npl",
+                _STREAMS,
+                "-c",
+                4096,
+                "-fa",
+                "on",
+                "-t",
+                default_threads(),
+            ]
+            words = [self._arguments.llama_batched_bench, "-m", gguf, *shape, "--output-format", "jsonl"]
+            said = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=True).stdout
+            figures[f"llama.cpp, eight, {gguf.stem}"] = json.loads(said[said.index("{") :])["speed_tg"]
+        history = [{"role": "user", "content": self.passage(2000)}]
+        first, answer = self.first_token(history)
+        history += [
+            {"role": "assistant", "content": answer},
+            {"role": "user", "content": "Say that more briefly."},
+        ]
+        return figures | {
+            "First turn, ms": 1e3 * first,
+            "Second turn, ms": 1e3 * self.first_token(history)[0],
+        }
+
+    def mixed_request(self, number: int) -> None:
+        prompt = self.passage(200 if number % 20 == 0 else 1 + number % 16)
+        if number % 4 == 0:
+            with self.stream(prompt + ".", 2000) as dropped:
+                next(dropped)
+        elif number % 10 == 1:
+            schema: Any = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "boolean"}}}
+            messages: Any = [{"role": "user", "content": prompt}]
+            answer = self._client.chat.completions.create(
+                model=self._name, messages=messages, response_format=schema
+            )
+            assert json.loads(answer.choices[0].message.content or "") in (True, False)
+        else:
+            chunks = list(self.stream(prompt + ".", 1 + number % 12, logprobs=2 if number % 3 else None))
+            assert chunks[-1].choices[0].finish_reason == "length"
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("bundle")
+    parser.add_argument("--text", type=Path, nargs="+", required=True)
+    parser.add_argument("--llama-batched-bench", type=Path)
+    parser.add_argument("--gguf", type=Path, nargs="+", default=[])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--soak", type=int, default=1000, metavar="REQUESTS")
+    arguments = parser.parse_args()
+
+    words = [sys.executable, "-m", "moeedge", "serve", arguments.bundle, "--port", "0", "--json"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as server:
+        try:
+            assert server.stdout
+            serving = json.loads(server.stdout.readline())
+            caller = Caller(arguments, serving["url"], serving["model"])
+            rounds = [caller.round() for _ in range(arguments.rounds)]
+            for key in rounds[0] if rounds else []:
+                values = [each[key] for each in rounds]
+                print(f"{key}: {median(values):.1f} ({min(values):.1f} to {max(values):.1f})", flush=True)
+            with ThreadPoolExecutor(12) as pool:
+                for start in range(0, arguments.soak, 200):
+                    list(pool.map(caller.mixed_request, range(start, start + 200)))
+                    resident = psutil.Process(server.pid).memory_info().rss
+                    print(f"After {start + 200} requests: {resident / 1e6:.0f} MB", flush=True)
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""The program cut at each router, so that experts can be read into a pool between the parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeedge.backends.cpu.kernels.base import Matrix
+from moeedge.backends.cpu.recorder import RoutedLayer
+from moeedge.backends.cpu.records import aligned_zeros
+from moeedge.backends.cpu.threads import Call, Threads
+from moeedge.backends.experts.budget import starting_heat
+from moeedge.backends.experts.files import Split
+from moeedge.backends.experts.pool import ExpertPool
+from moeedge.backends.packing import PAGE_BYTES
+from moeedge.store.pieces import Pieces
+
+_ADDRESSES = slice(Matrix.fields.index("factors"), None, len(Matrix.fields))
+
+
+class PagedProgram:
+    def __init__(
+        self,
+        team: Threads,
+        calls: Sequence[Call],
+        layers: Sequence[RoutedLayer],
+        split: Split,
+        pieces: dict[int | None, Pieces],
+        pool_bytes: int,
+    ) -> None:
+        heat = starting_heat(split.manifest, split.sizes, pool_bytes)
+        memory = aligned_zeros(heat.pool, np.uint8, PAGE_BYTES)
+
+        def fill(layer: int, expert: int, place: int) -> None:
+            pieces[layer].read(1 + expert, memory[place:])
+
+        self.pool, self._start = ExpertPool(heat, fill), memory.ctypes.data
+        self._stops, first = [], 0
+        for layer, later in zip(layers, [*layers[1:], None], strict=True):
+            # The next router's guess comes first, as the layer's own then overwrites the gates.
+            guess = [calls[later.route]] if later else []
+            run = team.link([*calls[first : layer.route], *guess, calls[layer.route]])
+            self._stops.append((run, layer, later, self._start + split.down_offsets(layer.number)))
+            first = layer.route + 1
+        self._finish = team.link(calls[first:])
+
+    def __call__(self) -> None:
+        for run, layer, later, down_starts in self._stops:
+            run()
+            self.pool.fetch(layer.number, _choices(layer), later and (later.number, _choices(later)))
+            places, (gate_ups, downs) = self.pool.places(layer.number), layer.matrices
+            np.add(places, self._start, out=gate_ups[_ADDRESSES])
+            np.add(places, down_starts, out=downs[_ADDRESSES])
+        self._finish()
+
+
+def _choices(layer: RoutedLayer) -> NDArray[np.int64]:
+    first, count = layer.batch[:2].tolist()
+    return layer.chosen[first : first + count]

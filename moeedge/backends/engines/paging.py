@@ -1,0 +1,58 @@
+"""Loading and unloading experts' engines within a budget. Their memory can only be estimated."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from moeedge.backends.engines.index import TABLES, TOKENS, GraphEntry, Index, expert_name, trunk_name
+from moeedge.backends.experts.budget import Needs, starting_heat
+from moeedge.backends.experts.pool import ExpertPool
+from moeedge.model.spec import Spec
+from moeedge.store.folder import Folder
+
+if TYPE_CHECKING:
+    from moeedge.backends.engines.dispatcher import Launch, Runner
+
+# A loaded graph takes this many times its weights, and a little for itself.
+_GROWTH, _OWN_BYTES = 2.5, 256 << 10
+
+
+def engine_needs(bundle: Folder, index: Index, taken: int) -> Needs:
+    spec, chunk = bundle.manifest.spec, index.axes[TOKENS][-1]
+    sizes = _expert_sizes(spec, index)
+    trunks = sum(map(_loaded_size, index.graphs.values())) - sum(map(sum, sizes))
+    # The head is unpacked as it loads, and the tables are copied.
+    passing = 4 * index.graphs[trunk_name(len(spec.layers))].weight_bytes + 2 * bundle.entry(TABLES).size
+    buffers = 4 * (4 * index.axes["results"][-1] * spec.hidden + chunk * spec.vocab + 2 * spec.state_values)
+    cache = spec.cached_per_position * (2 if index.precision == "fp16" else 4) * 5 // 4
+    scores = 16 * chunk * max((mixer.heads for mixer in spec.attentions), default=0)
+    return Needs(taken + trunks + passing + buffers, cache + scores, sizes, lazy_cache=True)
+
+
+def expert_pool(
+    bundle: Folder, index: Index, runner: Runner, launches: dict[tuple[int, int], Launch], pool_bytes: int
+) -> ExpertPool:
+    loaded: dict[int, tuple[int, int]] = {}
+
+    def swap(layer: int, expert: int, place: int) -> None:
+        if place in loaded:
+            launches.pop(loaded[place], None)
+            runner.unload(expert_name(*loaded.pop(place)))
+        loaded[place] = layer, expert
+        runner.load(expert_name(layer, expert))
+
+    heat = starting_heat(bundle.manifest, _expert_sizes(bundle.manifest.spec, index), pool_bytes)
+    return ExpertPool(heat, swap, in_background=False)
+
+
+def _expert_sizes(spec: Spec, index: Index) -> list[list[int]]:
+    return [
+        [_loaded_size(index.graphs[expert_name(number, each)]) for each in range(layer.bank.experts)]
+        if layer.bank.router
+        else []
+        for number, layer in enumerate(spec.layers)
+    ]
+
+
+def _loaded_size(graph: GraphEntry) -> int:
+    return int(_GROWTH * graph.weight_bytes) + _OWN_BYTES

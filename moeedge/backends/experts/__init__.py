@@ -1,0 +1,1 @@
+"""Running with only some experts in memory. Every back end shares this."""

@@ -1,0 +1,57 @@
+"""A bundle's layer files, each as its trunk and then its experts."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeedge.backends.experts.budget import Needs
+from moeedge.backends.experts.pool import READERS
+from moeedge.backends.packing import Layout, file_size
+from moeedge.model.spec import LayerNames
+from moeedge.store.folder import Folder
+from moeedge.store.manifest import Manifest
+from moeedge.store.pieces import Pieces
+
+
+class Split:
+    def __init__(self, layout: Layout, manifest: Manifest) -> None:
+        self.layout, self.manifest, self.regions = layout, manifest, layout.files(manifest)
+        self.cuts: dict[int | None, list[int]] = {}
+        for layer, in_file in self.regions.items():
+            starts = [in_file[name].offset for name, _ in self._experts(layer)]
+            self.cuts[layer] = [0, *starts, file_size(in_file)]
+        self.sizes = [
+            [stop - start for start, stop in pairwise(cuts[1:])]
+            for layer, cuts in self.cuts.items()
+            if layer is not None
+        ]
+
+    def needs(self, working_bytes: int, *, lazy_cache: bool = False) -> Needs:
+        trunks = sum(cuts[1] for cuts in self.cuts.values())
+        return Needs(
+            trunks + working_bytes, 2 * self.manifest.spec.cached_per_position, self.sizes, lazy_cache
+        )
+
+    def down_offsets(self, layer: int) -> NDArray[np.int64]:
+        """Where each expert's second matrix starts, within the expert."""
+        in_file = self.regions[layer]
+        return np.array([in_file[down].offset - in_file[up].offset for up, down in self._experts(layer)])
+
+    def open(self, bundle: Folder) -> dict[int | None, Pieces]:
+        """Piece 0 of each is the trunk."""
+
+        def open_one(layer: int | None) -> Pieces:
+            return Pieces(bundle, self.layout.file_name(layer), self.cuts[layer])
+
+        with ThreadPoolExecutor(READERS) as readers:
+            return dict(zip(self.cuts, readers.map(open_one, self.cuts), strict=True))
+
+    def _experts(self, layer: int | None) -> list[tuple[str, str]]:
+        if layer is None or not (bank := self.manifest.spec.layers[layer].bank).router:
+            return []
+        names = LayerNames(layer)
+        return [(names.gate_up(expert), names.down(expert)) for expert in range(bank.experts)]

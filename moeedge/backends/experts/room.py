@@ -1,0 +1,33 @@
+"""What a budget counts on each kind of device: what is taken already, and what is free."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from moeedge.device import detect, limits
+from moeedge.device.cuda import Cuda
+from moeedge.device.memory import Memory
+
+# What Python and sampling add as they run.
+_SLACK_BYTES = 24 << 20
+# The driver does not say what its context takes, so this is an allowance.
+GPU_CONTEXT_BYTES = 300 << 20
+
+
+class Room(NamedTuple):
+    taken: int
+    free: int
+    discrete: bool = False
+
+
+def host_room() -> Room:
+    return Room(limits.resident_bytes() + _SLACK_BYTES, limits.free_memory())
+
+
+def room_in(memory: Memory) -> Room:
+    if not isinstance(memory, Cuda):
+        return host_room()
+    if detect.jetpack():  # The GPU's memory is the host's.
+        host = host_room()
+        return Room(host.taken + GPU_CONTEXT_BYTES, host.free + GPU_CONTEXT_BYTES)
+    return Room(GPU_CONTEXT_BYTES, memory.free_bytes() + GPU_CONTEXT_BYTES, discrete=True)

@@ -1,0 +1,56 @@
+"""What the two endpoints' replies have in common."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from moeedge.runtime.generation import Generation, Token
+from moeedge.runtime.sampling import Logprobs
+
+Json = dict[str, Any]
+
+
+class Reply:
+    """A streamed reply is many parts, each with what is new. A plain one is a single part."""
+
+    PREFIX: str
+    OBJECT: str
+    CHUNK: str
+
+    def __init__(self, generation: Generation, model: str, *, stream: bool) -> None:
+        self.generation, self.stream, self._scored = generation, stream, 0
+        self._envelope = {
+            "id": f"{self.PREFIX}-{secrets.token_hex(12)}",
+            "object": self.CHUNK if stream else self.OBJECT,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def part(self, tokens: Sequence[Token], *, last: bool) -> Json:
+        logprobs = self.generation.logprobs[self._scored : self._scored + len(tokens)]
+        self._scored += len(tokens)
+        choice = {"index": 0, "logprobs": None} | self.choice(tokens, last)
+        if self.generation.sampler.settings.logprobs is not None:
+            choice["logprobs"] = self.logprobs(list(zip(tokens, logprobs, strict=True)))
+        return self._envelope | {
+            "choices": [choice | {"finish_reason": self.finish_reason() if last else None}]
+        }
+
+    def usage(self) -> Json:
+        generation = self.generation
+        prompt, total = generation.prompt_length, len(generation.tokens) + (generation.stop_reason == "end")
+        counts = {"prompt_tokens": prompt, "completion_tokens": total - prompt, "total_tokens": total}
+        details = {"prompt_tokens_details": {"cached_tokens": generation.timing.cached_tokens}}
+        return self._envelope | {"choices": [], "usage": counts | details}
+
+    def finish_reason(self) -> str:
+        return "stop" if self.generation.stop_reason in ("end", "stop") else "length"
+
+    def choice(self, tokens: Sequence[Token], last: bool) -> Json:
+        raise NotImplementedError
+
+    def logprobs(self, scored: Sequence[tuple[Token, Logprobs]]) -> Json:
+        raise NotImplementedError

@@ -1,0 +1,79 @@
+"""Reading parts of a stored file, again and again, with each read checked."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import mmap
+import os
+from collections.abc import Sequence
+from itertools import pairwise
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from moeedge.store.cache import cache_folder, digest, read_cached, write_cached
+from moeedge.store.folder import Folder
+
+_SCAN_BYTES = 2 << 20
+
+
+def page_aligned(size: int) -> NDArray[np.uint8]:
+    return np.frombuffer(mmap.mmap(-1, size), np.uint8)
+
+
+class Pieces:
+    """Reads pass by the system's cache, which would hold a second copy. So cuts and buffers lie on pages.
+
+    A manifest has checksums only of whole files. Those of the pieces take one pass, and are then cached.
+    """
+
+    def __init__(self, folder: Folder, name: str, cuts: Sequence[int]) -> None:
+        self._folder, self._name, self._cuts = folder, name, cuts
+        self._path, self._flags = os.fspath(folder.path / name), getattr(os, "O_DIRECT", 0)
+        entry = folder.entry(name, cuts[-1])
+        cached = cache_folder() / "checksums" / digest([entry, cuts])
+        if known := read_cached(cached):
+            self._checksums = msgspec.json.decode(known, type=list[int])
+            return
+        self._checksums, whole, buffer = [], xxhash.xxh3_64(), page_aligned(_SCAN_BYTES)
+        for start, stop in pairwise(cuts):
+            own = xxhash.xxh3_64()
+            for offset in range(start, stop, _SCAN_BYTES):
+                self._read(offset, part := buffer[: stop - offset].data)
+                own.update(part)
+                whole.update(part)
+            self._checksums.append(own.intdigest())
+        if whole.hexdigest() != entry.xxh3:
+            raise folder.damaged(name, "does not match its checksum")
+        with contextlib.suppress(OSError):  # Then every start takes the pass.
+            write_cached(cached, msgspec.json.encode(self._checksums))
+
+    def read(self, piece: int, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Into the start of the buffer. Returns that part."""
+        start, stop = self._cuts[piece : piece + 2]
+        self._read(start, (part := buffer[: stop - start]).data)
+        if xxhash.xxh3_64_intdigest(part.data) != self._checksums[piece]:
+            raise self._folder.damaged(self._name, "does not match its checksum")
+        return part
+
+    def _read(self, offset: int, rest: memoryview) -> None:
+        try:
+            with open(self._path, "rb", 0, opener=self._open) as file:
+                file.seek(offset)
+                while rest and (count := file.readinto(rest)):
+                    rest = rest[count:]
+        except OSError as error:
+            raise self._folder.damaged(self._name, f"cannot be read ({error.strerror})") from None
+        if rest:
+            raise self._folder.damaged(self._name, "has been cut short")
+
+    def _open(self, path: str, flags: int) -> int:
+        try:
+            return os.open(path, flags | self._flags)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Which says that this file system has no direct reads.
+                raise
+            return os.open(path, flags)

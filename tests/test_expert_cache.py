@@ -1,0 +1,200 @@
+"""Running within a memory budget gives the resident run's logits, or an error."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tiny
+from conftest import ORIN
+from interpreter import Interpreter, interpreted
+
+import moeedge
+from moeedge import MoeEdgeError
+from moeedge.backends.cpu import backend as cpu
+from moeedge.backends.cpu import recorder
+from moeedge.backends.cpu.needs import buffer_bytes
+from moeedge.backends.cuda import driver
+from moeedge.backends.cuda.build import record_plan
+from moeedge.backends.cuda.layout import LAYOUT
+from moeedge.backends.engines import loading as engines
+from moeedge.backends.experts import budget
+from moeedge.backends.experts.heat import ABSENT, Heat, smallest_pool
+from moeedge.backends.experts.room import Room
+from moeedge.bundling import build
+from moeedge.device.target import find_target
+from moeedge.measure.random_model import RandomModel
+from moeedge.model.spec import Attention, Bank, Layer, Router, Spec
+from moeedge.runtime.model import Model
+from moeedge.store.folder import Folder
+from moeedge.store.output import Output
+
+
+@pytest.fixture
+def squeeze(monkeypatch):
+    """Gives whatever is loaded next the least pool, and this share of the other experts."""
+
+    def to(share):
+        def settle(needs, request, free):
+            least = smallest_pool(needs.experts)
+            return budget.Shares(request.context, least + int(share * (needs.all_experts - least)), 1)
+
+        for module in (cpu, driver, engines):
+            monkeypatch.setattr(module, "settle", settle)
+
+    return to
+
+
+def all_logits(model, ids, steps):
+    decoded = [model.context.next_logits(ids[:end]) for end in range(len(ids) - steps, len(ids))]
+    return np.vstack([*decoded, model.logits(ids[::-1])])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_slots_never_overlap_and_hold_what_is_in_use(seed):
+    random = np.random.default_rng(seed)
+    sizes = [random.choice([10, 15, 20], count).tolist() for count in (6, 0, 9, 4)]
+    pool = smallest_pool(sizes) + int(random.integers(100)) * (seed % 2)
+    heat = Heat(sizes, random.random(19), pool)
+    for layer in random.choice([0, 2, 3], 200):
+        needed = heat.use(layer, random.integers(len(sizes[layer]), size=(random.integers(5), 3)))
+        heat.expect(2 if layer != 2 else 0, random.permutation(6).tolist(), most=3)
+        spans = sorted(
+            (at, at + size) for at, size in zip(heat.places, heat.sizes, strict=True) if at != ABSENT
+        )
+        assert ABSENT not in heat.places[needed]
+        assert (np.diff([0, *np.ravel(spans), pool]) >= 0).all()
+
+
+def test_a_hot_expert_outlasts_a_scan_and_cools_in_the_end():
+    heat = Heat([[1] * 4] * 3, [0.9, *[0.01] * 11], pool=5)
+    for layer in (1, 2):
+        heat.use(layer, np.arange(4)[None])
+    assert heat.places[0] != ABSENT
+    for _ in range(300):
+        for layer in range(3):
+            heat.use(layer, np.array([[2, 3]]))
+    assert heat.places[0] == ABSENT
+
+
+@pytest.mark.parametrize("share", [0, 0.4, 0.9])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "lfm2_moe", "qwen3_next", "gpt_oss"])
+def test_the_cpu_s_logits_are_the_resident_run_s(made, squeeze, family, share):
+    ids, resident = tiny.tokens(560), moeedge.load(made("bundle", family))
+    squeeze(share)
+    paged = moeedge.load(made("bundle", family))
+    np.testing.assert_array_equal(all_logits(paged, ids, 30), all_logits(resident, ids, 30))
+    assert resident.context.backend.pool is None and paged.context.backend.pool.traffic.misses > 0
+
+
+def test_a_prompt_reads_an_expert_at_most_once_for_each_chunk(made, squeeze, monkeypatch):
+    squeeze(0.3)
+    pool = (model := moeedge.load(made("bundle", "qwen3_next"))).context.backend.pool
+    reads, fill = [], pool._fill
+    monkeypatch.setattr(pool, "_fill", lambda *where: (reads.append(where[:2]), fill(*where)))
+    model.logits(tiny.tokens(500))
+    assert len(reads) == len(set(reads)) > 0
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
+def test_engines_are_unloaded_and_give_the_same_logits(made, squeeze, plug_in, backend):
+    if backend == "tensorrt":
+        plug_in(ORIN)
+    ids, resident = tiny.tokens(30), moeedge.load(made("quantised"), backend)
+    squeeze(0)
+    paged = moeedge.load(made("quantised"), backend)
+    np.testing.assert_array_equal(all_logits(paged, ids, 10), all_logits(resident, ids, 10))
+    runner = paged.context.backend._runner
+    assert sum("expert" in name for name in getattr(runner, "_sessions", None) or runner._engines) < 12
+
+
+def test_the_gpu_s_slots_in_the_interpreter(made, squeeze, tmp_path, monkeypatch):
+    source, output = Folder(made("quantised")), Output(tmp_path)
+    LAYOUT.write(source, output)
+    squeeze(0)
+    monkeypatch.setattr(driver, "room_in", lambda memory: Room(0, 0, discrete=True))
+    plan = record_plan(source.manifest)
+    backend = driver.open_plan(output.so_far(source.manifest), plan, Interpreter(plan), budget.Request(64))
+    models = Model(backend, source.read_tokenizer(), source.manifest.text), interpreted(source.path)
+    ids = tiny.tokens(6)
+    np.testing.assert_array_equal(*([m.context.next_logits(ids[:end]) for end in (4, 5, 6)] for m in models))
+    assert backend.pool.traffic.misses > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_the_gpu_s_slots(made, squeeze, share):
+    ids, resident = tiny.tokens(600), moeedge.load(made("quantised"), "cuda")
+    squeeze(share)
+    paged = moeedge.load(made("quantised"), "cuda")
+    np.testing.assert_array_equal(all_logits(paged, ids, 50), all_logits(resident, ids, 50))
+
+
+@pytest.mark.parametrize("damage", ["flip", "truncate", "delete"])
+def test_a_file_that_changes_gives_an_error_until_it_is_restored(copied, squeeze, damage):
+    bundle, ids = copied("bundle"), tiny.tokens(40)
+    expected, path = moeedge.load(bundle).logits(ids), bundle / "cpu/layer-001.bin"
+    squeeze(0)
+    model, whole = moeedge.load(bundle), path.read_bytes()
+    path.unlink()
+    if damage != "delete":
+        path.write_bytes(bytes(np.frombuffer(whole, np.uint8) ^ 1) if damage == "flip" else whole[:4096])
+    with pytest.raises(MoeEdgeError, match="layer-001"):
+        [model.logits(ids) for _ in range(2)]
+    with pytest.raises(MoeEdgeError, match="layer-001"):
+        moeedge.load(bundle)
+    path.write_bytes(whole)
+    np.testing.assert_array_equal(model.logits(ids), expected)
+
+
+@pytest.mark.parametrize("family", tiny.COVERING)
+def test_the_buffers_are_no_larger_than_a_budget_allows_for(made, monkeypatch, family):
+    made("bundle", family)
+    taken, allocate = [], recorder.aligned_zeros
+    monkeypatch.setattr(recorder, "aligned_zeros", lambda *shape: taken.append(allocate(*shape)) or taken[-1])
+    model = moeedge.load(made("bundle", family))
+    assert sum(each.nbytes for each in taken if each.dtype != np.int64) <= buffer_bytes(model.spec)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    layer = Layer(Attention(4, 2, 64, 0.1, 1e4), Bank(24, 1024, Router(2, True)))
+    spec, out = Spec(95, 512, 2048, 1e-6, True, (layer,) * 8), tmp_path_factory.mktemp("large") / "bundle"
+    return build(RandomModel(spec), out, find_target("cpu"), ["cpu"]).path
+
+
+def test_the_least_budget_is_named_works_and_is_kept(large):
+    script = (
+        "import sys; from moeedge.cli.main import main;"
+        "from moeedge.measure.sensors import peak_resident_bytes;"
+        "main(sys.argv[1:]); print(peak_resident_bytes())"
+    )
+
+    def run(*more):
+        words = ["run", large, "--raw", "-p", "abc" * 70, "--max-tokens", "40", "--json", *more]
+        return subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
+
+    least = re.search(r"needs --memory (\d+)MiB", run("--memory", "20MiB").stderr)[1]
+    (paged, peak), (resident, resident_peak) = (
+        map(json.loads, each.stdout.splitlines()) for each in (run("--memory", f"{least}MiB"), run())
+    )
+    assert paged["token_ids"] == resident["token_ids"] and paged["hit_rate"] < 1 < paged["fetched_per_token"]
+    assert peak <= int(least) << 20 < resident_peak
+
+
+def test_a_model_that_does_not_fit_gets_a_budget_and_says_so(large, monkeypatch, capsys):
+    monkeypatch.setattr(cpu, "host_room", lambda: Room(0, 100 << 20))
+    assert moeedge.load(large).context.backend.pool
+    assert re.search(r"does not fit.*--memory 85MiB.\n.*% of the experts", capsys.readouterr().err)
+
+
+def test_plan_projects_the_speed_under_a_budget(command, large):
+    def paged(memory):
+        return json.loads(command("plan", large, "--target", "cpu", "--memory", memory, "--json").out)[
+            "targets"
+        ][0]["paged"]
+
+    assert paged("230MB")["projected_tokens_per_second"] < paged("300MB")["projected_tokens_per_second"]
+    assert paged("20MB") is None is paged("2GB")

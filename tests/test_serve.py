@@ -1,0 +1,365 @@
+"""The server on loopback, through the official client."""
+
+import contextlib
+import http.client
+import json
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import openai
+import pydantic
+import pytest
+import tiny
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+import moeedge
+from moeedge.model.text import TextSettings
+from moeedge.runtime.model import Model
+from moeedge.serve.app import MAX_BODY_BYTES, Service
+from moeedge.serve.server import Server, address_of, listen
+
+HELLO = [{"role": "user", "content": "Where does it end?"}]
+ENDLESS = {"max_tokens": 600, "extra_body": {"ignore_eos": True}}
+
+
+class Client(openai.OpenAI):
+    def ask(self, messages=HELLO, **fields):
+        return self.chat.completions.create(
+            model="tiny", messages=messages, **{"temperature": 0, "max_tokens": 20} | fields
+        )
+
+    def gather(self, **fields):
+        """The same, put together from a stream by the client's own helper."""
+        with self.chat.completions.stream(
+            model="tiny", messages=HELLO, temperature=0, max_tokens=300, **fields
+        ) as stream:
+            return stream.get_final_completion()
+
+    def raw(self, path, body=None, **headers):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.base_url.port)) as connection:
+            connection.request("GET" if body is None else "POST", path, body, headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.raw("/metrics")[1])
+        return sum(x.value for family in families for x in family.samples if x.name == f"moeedge_{name}")
+
+    def wait_for(self, name, value):
+        deadline = time.monotonic() + 20
+        while self.metric(name) != value:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+@pytest.fixture
+def serve():
+    running = []
+
+    def start(model, queue=64, key=None):
+        listener, server = listen("127.0.0.1", 0, key), Server(Service(model, "tiny", queue, key))
+        running.append((server, threading.Thread(target=server.serve_on, args=[listener])))
+        running[-1][1].start()
+        return Client(base_url=f"{address_of(listener)}/v1", api_key=key or "none", max_retries=0)
+
+    yield start
+    for server, thread in running:
+        server.handle_exit(signal.SIGINT, None)
+        thread.join()
+
+
+@pytest.fixture
+def client(serve, made):
+    return serve(moeedge.load(made("bundle"), threads=1, sequences=4))
+
+
+def test_chat_and_completions_say_what_python_says(client, model):
+    expected = list(model.chat(HELLO, 20))
+    parts = [{"role": "user", "content": [{"type": "text", "text": HELLO[0]["content"]}]}]
+    answer, chunks = client.ask(parts), list(client.ask(stream=True, stream_options={"include_usage": True}))
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1])
+    assert answer.choices[0].message.content == streamed == "".join(token.text for token in expected)
+    assert answer.choices[0].finish_reason == chunks[-2].choices[0].finish_reason == "length"
+    assert answer.usage.completion_tokens == chunks[-1].usage.completion_tokens == 20
+    assert chunks[-1].usage.prompt_tokens_details.cached_tokens == answer.usage.prompt_tokens - 1
+
+    text = "".join(token.text for token in model.generate("The river", 16))
+    for prompt in ("The river", ["The river"], model.encode("The river")):
+        assert client.completions.create(model="tiny", prompt=prompt, temperature=0).choices[0].text == text
+    chunks = client.completions.create(model="TINY", prompt="The river", temperature=0, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == text
+    assert [each.id for each in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
+    assert client.raw("/health") == (200, '{"status":"ok"}')
+
+
+def test_the_sample_runs(client):
+    sample = Path(__file__).parents[1] / "samples" / "openai_client.py"
+    subprocess.run([sys.executable, sample, str(client.base_url)], check=True)
+    assert client.metric("generated_tokens_total") > 0
+
+
+def test_stops_seeds_and_biases(client, model):
+    whole = client.ask().choices[0].message.content
+    stopped = client.ask(stop=[whole[6:9]]).choices[0]
+    assert (stopped.message.content, stopped.finish_reason) == (whole[: whole.index(whole[6:9])], "stop")
+    first, again, other = (client.ask(temperature=1, seed=x).choices[0].message.content for x in (-1, -1, 2))
+    assert first == again != other
+    bias = {str(model.tokenizer.token_to_id(letter)): 100 for letter in "xy"}
+    assert re.fullmatch("[xy]{20}", client.ask(logit_bias=bias).choices[0].message.content)
+    assert 7 <= client.ask(logit_bias=bias, frequency_penalty=2).choices[0].message.content.count("x") <= 13
+
+
+def test_log_probabilities_are_the_model_s(client, model):
+    ids = [token.id for token in model.generate([5, 6], 4)]
+    expected = torch.tensor(model.logits([5, 6, *ids])[1:-1]).log_softmax(1).max(1).values
+    given = client.completions.create(model="tiny", prompt=[5, 6], max_tokens=4, temperature=0, logprobs=2)
+    np.testing.assert_allclose(given.choices[0].logprobs.token_logprobs, expected, atol=1e-5)
+    entries = client.ask(logprobs=True, top_logprobs=3).choices[0].logprobs.content
+    chunks = client.ask(logprobs=True, top_logprobs=3, stream=True)
+    assert [x.model_dump() for c in chunks for x in c.choices[0].logprobs.content] == [
+        x.model_dump() for x in entries
+    ]
+    assert len(entries) == 20 and all(
+        x.logprob == x.top_logprobs[0].logprob > x.top_logprobs[2].logprob for x in entries
+    )
+
+
+class Place(pydantic.BaseModel):
+    wet: bool
+    depth: int = pydantic.Field(ge=0, le=99)
+
+
+class Survey(pydantic.BaseModel):
+    places: list[Place] = pydantic.Field(min_length=1, max_length=2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_even_random_weights_follow_a_schema(client, seed):
+    answer = client.chat.completions.parse(model="tiny", messages=HELLO, response_format=Survey, seed=seed)
+    assert answer.choices[0].message.parsed.places
+
+
+class Parrot:
+    """A back end that would like to say its script after each prompt."""
+
+    context, chunk, description, pool = 4000, 4000, "parrot", None
+
+    def __init__(self, spec, script):
+        self.spec, self._script, self.prompt, self._said = spec, script, [], []
+
+    def read(self, tokens, position, wanted):
+        if not wanted:
+            self.prompt, self._said = self.prompt[:position] + list(tokens), []
+        self._said += [position] * wanted
+
+    def logits(self):
+        return np.eye(self.spec.vocab, dtype=np.float32)[
+            [self._script[min(len(self._said), len(self._script)) - 1]]
+        ]
+
+
+def parrot(template, script, *, special=(), plain=()):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens(list(plain))
+    backend = Parrot(
+        tiny.spec_with_vocab(tokenizer.get_vocab_size()), tokenizer.encode(script + "<|done|>").ids
+    )
+    return Model(backend, tokenizer, TextSettings(template, {}, (tokenizer.token_to_id("<|done|>"),)), 1)
+
+
+LISTING = "{% if tools %}{{ tools | tojson }}{% endif %}"
+GRANITE = LISTING + "{# <|tool_call|> #}" + tiny.TEMPLATE
+QWEN = (
+    LISTING
+    + tiny.TEMPLATE.replace(
+        "<|done|>",
+        "{% for call in message.tool_calls %}"
+        "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|done|>",
+    )
+    + "{# <think></think> #}"
+)
+QWEN_XML = QWEN + "{# <function=name> #}<think>\n"
+QWEN_TOKENS = {"plain": ["<tool_call>", "</tool_call>", "<think>", "</think>"]}
+CALL = '{"name": "measure", "arguments": {"wet": true, "depth": 7}}'
+XML = (
+    "<function=measure>\n<parameter=wet>\nTrue\n</parameter>\n<parameter=depth>\n7\n</parameter>\n</function>"
+)
+TOOL = {"type": "function", "function": {"name": "measure", "parameters": Place.model_json_schema()}}
+CALLERS = {
+    "granite": (GRANITE, f"<|tool_call|>[{CALL}, {CALL}]", {"special": ["<|tool_call|>"]}),
+    "qwen3": (QWEN, "<think>\nHm.</think>\n\n" + f"<tool_call>\n{CALL}\n</tool_call>\n" * 2, QWEN_TOKENS),
+    "qwen3.5": (QWEN_XML, "Hm.</think>\n\n" + f"<tool_call>\n{XML}\n</tool_call>\n" * 2, QWEN_TOKENS),
+}
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_tool_calls_come_out_and_go_back_in(serve, name):
+    template, script, tokens = CALLERS[name]
+    client = serve(model := parrot(template, script, **tokens))
+    choice = client.ask(tools=[TOOL], max_tokens=400).choices[0]
+    made = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
+    assert made == [("measure", {"wet": True, "depth": 7})] * 2
+    assert choice.finish_reason == "tool_calls" and not choice.message.content
+    assert getattr(choice.message, "reasoning_content", None) == (None if name == "granite" else "Hm.")
+
+    model.context.clear()
+    deltas = [chunk.choices[0].delta for chunk in client.ask(tools=[TOOL], max_tokens=400, stream=True)]
+    assert [call.index for delta in deltas for call in delta.tool_calls or []] == [0, 1]
+    result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "Deep <|done|>"}
+    model.context.clear()
+    client.ask([*HELLO, choice.message, result], tools=[TOOL], max_tokens=1)
+    prompt = model.context.backend.prompt
+    assert model.tokenizer.decode(prompt).count(CALL) == 2 and prompt.count(model.text.stop_tokens[0]) == 3
+
+
+@pytest.mark.parametrize("name", CALLERS)
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "Survey"}}], ids=str
+)
+def test_a_call_can_be_required_of_a_model_that_would_rather_chat(serve, name, choice):
+    template, _, tokens = CALLERS[name]
+    client = serve(parrot(template, "No.", **tokens))
+    answer = client.gather(
+        tools=[openai.pydantic_function_tool(Survey)], tool_choice=choice, parallel_tool_calls=False
+    )
+    [call] = answer.choices[0].message.tool_calls
+    assert call.function.parsed_arguments.places
+
+
+@pytest.mark.parametrize(
+    ("hint", "script", "special"),
+    [
+        ("</think>", "<think>\nHm.</think>\n\nUse <think>.", []),
+        ("</think> </response>", "<think>Hm.</think><response>Use <think>.</response>", []),
+        ("Here is my response:", "Here is my thought process:\nHm.Here is my response: Use <think>.", []),
+        (
+            "<|channel|>",
+            "<|channel|>analysis<|message|>Hm.<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>Use <think>.",
+            ["<|channel|>", "<|message|>", "<|start|>"],
+        ),
+    ],
+)
+def test_reasoning_is_set_apart_however_the_tokens_fall(serve, monkeypatch, hint, script, special):
+    monkeypatch.setattr("moeedge.serve.worker._GATHER_SECONDS", 0)
+    client = serve(parrot(f"{{# {hint} #}}{tiny.TEMPLATE}", script, special=special))
+    message = client.gather().choices[0].message
+    assert (message.reasoning_content, message.content) == ("Hm.", "Use <think>.")
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "named"),
+    [
+        ({"n": 2}, 400, "'n'"),
+        ({"audio": {"voice": "alloy"}}, 400, "'audio'"),
+        ({"temperature": "hot"}, 400, "temperature"),
+        ({"top_p": 7}, 400, "top_p"),
+        ({"logit_bias": {"99999": 1}}, 400, "logit_bias"),
+        ({"tools": [TOOL]}, 400, "'tools'"),
+        ({"model": "gpt-4"}, 404, "tiny"),
+        ({"messages": []}, 400, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
+        ({"messages": [{"role": "user", "content": "a " * 10**6}]}, 400, "context_length_exceeded"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, 400, "schema"),
+        (b'{"messages": [', 400, "invalid_json"),
+        (b"\xff", 400, "invalid_json"),
+        (b'{"a":' * 10**5, 400, "invalid_json"),
+    ],
+    ids=lambda each: str(each)[:30],
+)
+def test_a_bad_request_is_told_why(client, fields, status, named):
+    body = fields if isinstance(fields, bytes) else json.dumps({"messages": HELLO} | fields)
+    given, text = client.raw("/v1/chat/completions", body)
+    assert (
+        given == status
+        and named in text
+        and set(json.loads(text)["error"]) == {"message", "type", "param", "code"}
+    )
+
+
+def test_a_body_may_have_a_bom_and_may_not_be_huge(client):
+    assert (
+        client.raw("/v1/completions", '{"prompt": "a", "n": 1, "stop": null}'.encode("utf-8-sig"))[0] == 200
+    )
+    assert client.raw("/v1/completions", b"", **{"Content-Length": str(MAX_BODY_BYTES + 1)})[0] == 413
+    assert client.raw("/v1/completions", iter([b" " * (MAX_BODY_BYTES + 1)]))[0] == 413
+    assert client.raw("/chat/completions", b"{}")[0] == 404
+
+
+def test_pages_and_strangers_are_kept_out(serve, client, made, command):
+    assert client.raw("/v1/completions", '{"prompt": "a"}', Origin="https://example.org")[0] == 403
+    assert client.raw("/v1/models", Host="example.org:8000")[0] == 403
+    assert (
+        client.raw("/v1/models", Host="[::1]:8000")[0] == client.raw("/v1/models", Host="LOCALHOST")[0] == 200
+    )
+    locked = serve(moeedge.load(made("bundle"), sequences=1), key="sesame")
+    assert locked.ask().choices and [locked.raw(path)[0] for path in ("/health", "/metrics")] == [200, 401]
+    with pytest.raises(openai.AuthenticationError):
+        locked.with_options(api_key="guess").models.list()
+    assert "needs an API key" in command("serve", made("bundle"), "--host", "0.0.0.0", status=1).err
+
+
+def test_a_full_queue_refuses_and_a_dropped_client_frees_its_slot(serve, made, monkeypatch):
+    model, may_step = moeedge.load(made("bundle"), threads=1, sequences=1), threading.Semaphore(2)
+    step = model.batcher.step
+    monkeypatch.setattr(model.batcher, "step", lambda: (may_step.acquire(timeout=20), step()))
+    client = serve(model, queue=1)
+    first = client.ask(stream=True, **ENDLESS)
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(client.ask, max_tokens=3)
+        client.wait_for("queue_depth", 1)
+        with pytest.raises(openai.RateLimitError, match="queue is full"):
+            client.ask()
+        first.close()
+        client.wait_for("queue_depth", 0)
+        may_step.release(1000)
+        assert second.result().usage.completion_tokens == 3
+    assert client.metric("generated_tokens_total") == 5
+
+
+def test_many_requests_with_disconnects_get_their_own_text(client, model):
+    def ask(number):
+        messages = [{"role": "user", "content": f"{number} " * (1 + number % 40)}]
+        if number % 4 == 3:
+            return client.ask(messages, stream=True, **ENDLESS).close() or True
+        text = client.ask(messages).choices[0].message.content
+        return text == "".join(token.text for token in model.chat(messages, 20))
+
+    with ThreadPoolExecutor(9) as pool:
+        assert all(pool.map(ask, range(80)))
+    client.wait_for("running_requests", 0)
+    assert client.metric("expert_tokens_total") == client.metric("generated_tokens_total") * 2 * 3
+    assert client.metric("time_to_first_token_seconds_count") == 80
+
+
+def test_the_command_logs_no_prompt_and_stops_cleanly(made):
+    words = [
+        sys.executable,
+        "-m",
+        "moeedge",
+        "serve",
+        made("fp32"),
+        "--port",
+        "0",
+        "--name",
+        "tiny",
+        "--json",
+    ]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(words, **options) as server:
+        client = Client(base_url=json.loads(server.stdout.readline())["url"], api_key="none")
+        stream = client.ask(stream=True, **ENDLESS)
+        server.send_signal(signal.SIGINT)
+        with contextlib.suppress(openai.APIError):
+            list(stream)
+        said = "".join(server.communicate(timeout=30))
+    assert server.returncode == 0 and "take turns" in said and "Traceback" not in said and "Where" not in said
