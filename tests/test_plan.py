@@ -32,12 +32,15 @@ def large(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    "family", [name for name in tiny.FAMILIES if name in (*tiny.COVERING[:4], "gpt_oss", "llama")]
-)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_parameters_match_transformers(command, made, family):
     planned = json.loads(command("plan", made("checkpoint", family), "--json").out)
-    assert planned["parameters"] == tiny.make_model(family).num_parameters()
+    model = tiny.make_model(family)
+    expected = model.num_parameters() + sum(x.numel() for name, x in model.named_buffers() if "bias" in name)
+    if "shared" in str(tiny.FAMILIES[family]) and family != "lfm2_moe":  # It is padded to whole experts.
+        assert expected < planned["parameters"] < 1.1 * expected
+    else:
+        assert planned["parameters"] == expected
 
 
 def test_sizes_are_within_three_percent(command, calibration, tmp_path):

@@ -55,9 +55,6 @@ def test_prompts_and_steps_match_transformers_past_the_window(opened, family, ba
 
 @pytest.mark.parametrize("family", tiny.SPARSE)
 def test_every_command_takes_the_family(command, made, calibration, family):
-    plan = json.loads(command("plan", made("checkpoint", family), "--json").out)
-    # A shared expert is padded to whole experts.
-    assert 1 <= plan["parameters"] / tiny.make_model(family).num_parameters() < 1.1
     command("quantize", made("checkpoint", family), "--calibration", calibration, "-o", "quantised")
     command("export", "quantised")
     command("report", "quantised", "--text", calibration, "--windows", 1)
