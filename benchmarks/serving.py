@@ -6,6 +6,7 @@ import json
 import random
 import subprocess
 import sys
+import warnings
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +22,7 @@ from moeedge.device.limits import default_threads
 from moeedge.model.files import read_text
 from moeedge.model.text import encode_start
 
-_PROMPT, _TOKENS, _STREAMS = 32, 256, 8
+_PROMPT, _TOKENS, _STREAMS, _PAIRS = 32, 128, 8, 7
 
 
 class Caller:
@@ -68,16 +69,17 @@ class Caller:
         timed = [(perf_counter() - started, chunk.choices[0].delta.content or "") for chunk in chunks]
         return timed[0][0], "".join(text for _, text in timed)
 
-    def round(self) -> dict[str, float]:
+    def one_stream(self) -> tuple[float, float]:
+        """Python's rate, and then the server's on the same tokens. The host's speed drifts within seconds."""
         prompt = self.passage(_PROMPT)
-        times = [
-            perf_counter()
-            for _ in self._model.generate(prompt, 1 + _TOKENS, temperature=1, seed=0, ignore_eos=True)
-        ]
-        figures = {
-            "Python, tokens/s": _TOKENS / (times[-1] - times[0]),
-            "One stream": self.decode_rate([prompt]),
-        }
+        answer = self._model.generate(prompt, 1 + _TOKENS, temperature=1, seed=0, ignore_eos=True)
+        times = [perf_counter() for _ in answer]
+        return _TOKENS / (times[-1] - times[0]), self.decode_rate([prompt])
+
+    def round(self) -> dict[str, float]:
+        python, http = zip(*(self.one_stream() for _ in range(_PAIRS)), strict=True)
+        figures = {"Python, tokens/s": median(python), "One stream": median(http)}
+        figures["One stream, % of Python"] = 100 * median(b / a for a, b in zip(python, http, strict=True))
         figures["Eight streams"] = self.decode_rate([self.passage(_PROMPT) for _ in range(_STREAMS)])
         for gguf in self._arguments.gguf:
             shape = [
@@ -134,6 +136,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--soak", type=int, default=1000, metavar="REQUESTS")
     arguments = parser.parse_args()
+    warnings.simplefilter("ignore", DeprecationWarning)  # Of the client's, for /v1/completions.
 
     words = [sys.executable, "-m", "moeedge", "serve", arguments.bundle, "--port", "0", "--json"]
     with subprocess.Popen(words, stdout=subprocess.PIPE) as server:

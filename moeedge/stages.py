@@ -49,7 +49,11 @@ def find_config(model: str, revision: str | None = None) -> tuple[Path, Origin]:
             f"{model} is already quantised: it is a {stored.manifest.kind}. Give the original model."
         )
     if not (Path(model) / "config.json").is_file():
-        fault = "is not a folder with a config.json" if Path(model).exists() else "does not exist"
+        fault = (
+            f"is not a folder with a config.json or a {MANIFEST}"
+            if Path(model).exists()
+            else "does not exist"
+        )
         raise MoeEdgeError(
             f"{model} {fault}. Give a model's folder, or a Hugging Face name such as owner/model."
         )

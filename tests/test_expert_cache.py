@@ -89,11 +89,21 @@ def test_the_cpu_s_logits_are_the_resident_run_s(made, squeeze, family, share):
     assert resident.context.backend.pool is None and paged.context.backend.pool.traffic.misses > 0
 
 
+def test_threads_read_where_there_is_no_queue(made, squeeze, monkeypatch, capsys):
+    ids, resident = tiny.tokens(40), moeedge.load(made("bundle"))
+    squeeze(0)
+    monkeypatch.setattr("moeedge.device.disk._CALLS", {})
+    np.testing.assert_array_equal(
+        all_logits(moeedge.load(made("bundle")), ids, 9), all_logits(resident, ids, 9)
+    )
+    assert "read on threads" in capsys.readouterr().err
+
+
 def test_a_prompt_reads_an_expert_at_most_once_for_each_chunk(made, squeeze, monkeypatch):
     squeeze(0.3)
     pool = (model := moeedge.load(made("bundle", "qwen3_next"))).context.backend.pool
     reads, fill = [], pool._fill
-    monkeypatch.setattr(pool, "_fill", lambda *where: (reads.append(where[:2]), fill(*where)))
+    monkeypatch.setattr(pool, "_fill", lambda *where: reads.append(where[:2]) or fill(*where))
     model.logits(tiny.tokens(500))
     assert len(reads) == len(set(reads)) > 0
 

@@ -12,7 +12,7 @@ from moeedge.runtime.settings import check_range
 if TYPE_CHECKING:
     from moeedge.measure.plan import Fit, Paged
 
-_CAVEAT = "Speeds are projections: the device's whole bandwidth over the bytes that a token reads."
+_CAVEAT = "Speeds are projections: the whole bandwidth over the bytes that a token reads, or that it fetches."
 
 
 def add_arguments(parser: ArgumentParser) -> None:

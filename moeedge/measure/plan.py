@@ -88,7 +88,7 @@ class Planner:
             needs.fixed + needs.all_experts + needs.cache(context),
             least_memory(needs, self._request),
         )
-        available = self._request.memory or _available(target)
+        available = _available(target) if self._request.memory is None else self._request.memory
         fits, bandwidth = None if available is None else needed <= available, target.bandwidth_gb_per_s
         ceiling = bandwidth and bandwidth * 1e9 / (read + self.spec.past_bytes(0))
         refill = refill_gb_per_s or (_PCIE_GB_PER_S if target.engines == "tensorrt-rtx" else _DISK_GB_PER_S)

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import msgspec
@@ -14,6 +14,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from moeedge.device.disk import ReadQueue
+from moeedge.errors import MoeEdgeError
 from moeedge.store.cache import cache_folder, digest, read_cached, write_cached
 from moeedge.store.folder import Folder
 
@@ -54,7 +56,31 @@ class Pieces:
     def read(self, piece: int, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Into the start of the buffer. Returns that part."""
         start, stop = self._cuts[piece : piece + 2]
-        self._read(start, (part := buffer[: stop - start]).data)
+        self._read(start, buffer[: stop - start].data)
+        return self._checked(piece, buffer[: stop - start])
+
+    def start(self, piece: int, buffer: NDArray[np.uint8], queue: ReadQueue) -> Callable[[], object]:
+        """The same, in the background. Gives a function that waits for it."""
+        start, stop = self._cuts[piece : piece + 2]
+        try:
+            file = self._open(self._path, os.O_RDONLY)
+            try:
+                wait = queue.start(file, start, part := buffer[: stop - start])
+            finally:
+                os.close(file)
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+        def finish() -> object:
+            try:
+                whole = wait() == len(part)
+            except OSError as error:
+                raise self._unreadable(error) from None
+            return self._checked(piece, part) if whole else self.read(piece, part)
+
+        return finish
+
+    def _checked(self, piece: int, part: NDArray[np.uint8]) -> NDArray[np.uint8]:
         if xxhash.xxh3_64_intdigest(part.data) != self._checksums[piece]:
             raise self._folder.damaged(self._name, "does not match its checksum")
         return part
@@ -66,9 +92,12 @@ class Pieces:
                 while rest and (count := file.readinto(rest)):
                     rest = rest[count:]
         except OSError as error:
-            raise self._folder.damaged(self._name, f"cannot be read ({error.strerror})") from None
+            raise self._unreadable(error) from None
         if rest:
             raise self._folder.damaged(self._name, "has been cut short")
+
+    def _unreadable(self, error: OSError) -> MoeEdgeError:
+        return self._folder.damaged(self._name, f"cannot be read ({error.strerror})")
 
     def _open(self, path: str, flags: int) -> int:
         try:

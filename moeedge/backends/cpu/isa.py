@@ -41,6 +41,7 @@ class Isa:
     features: tuple[str, ...] = ()
     lanes = 4  # Of 32 bits, in one register.
     tile_sizes: tuple[int, ...] = (1, 2, 4)  # Tokens whose sums stay in registers at once.
+    bytes_ahead = 256  # How far each stream of INT4 codes is prefetched.
     wide_sums = False
     signed_planes = False  # Whether `dot` takes its planes as signed bytes.
 
@@ -120,6 +121,7 @@ class Avx512Vnni(Avx2):
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
     lanes = 16
     tile_sizes = (1, 2, 4, 8, 12)
+    bytes_ahead = 768
     wide_sums = True
 
     def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:

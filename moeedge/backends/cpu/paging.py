@@ -13,8 +13,10 @@ from moeedge.backends.cpu.records import aligned_zeros
 from moeedge.backends.cpu.threads import Call, Threads
 from moeedge.backends.experts.budget import starting_heat
 from moeedge.backends.experts.files import Split
-from moeedge.backends.experts.pool import ExpertPool
+from moeedge.backends.experts.pool import ExpertPool, Fill, on_threads
 from moeedge.backends.packing import PAGE_BYTES
+from moeedge.device.disk import ReadQueue
+from moeedge.errors import say
 from moeedge.store.pieces import Pieces
 
 _ADDRESSES = slice(Matrix.fields.index("factors"), None, len(Matrix.fields))
@@ -33,10 +35,8 @@ class PagedProgram:
         heat = starting_heat(split.manifest, split.sizes, pool_bytes)
         memory = aligned_zeros(heat.pool, np.uint8, PAGE_BYTES)
 
-        def fill(layer: int, expert: int, place: int) -> None:
-            pieces[layer].read(1 + expert, memory[place:])
-
-        self.pool, self._start = ExpertPool(heat, fill), memory.ctypes.data
+        self.pool, self._start = ExpertPool(heat, _filler(pieces, memory)), memory.ctypes.data
+        self.pool.preload()
         self._stops, first = [], 0
         for layer, later in zip(layers, [*layers[1:], None], strict=True):
             # The next router's guess comes first, as the layer's own then overwrites the gates.
@@ -54,6 +54,15 @@ class PagedProgram:
             np.add(places, self._start, out=gate_ups[_ADDRESSES])
             np.add(places, down_starts, out=downs[_ADDRESSES])
         self._finish()
+
+
+def _filler(pieces: dict[int | None, Pieces], memory: NDArray[np.uint8]) -> Fill:
+    try:
+        queue = ReadQueue()
+    except OSError as error:
+        say(f"Experts will be read on threads, which is slower: {error.strerror}.")
+        return on_threads(lambda layer, expert, place: pieces[layer].read(1 + expert, memory[place:]))
+    return lambda layer, expert, place: pieces[layer].start(1 + expert, memory[place:], queue)
 
 
 def _choices(layer: RoutedLayer) -> NDArray[np.int64]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from moeedge.backends.cuda.plan import Launch, Place, Plan
 from moeedge.backends.experts.budget import starting_heat
 from moeedge.backends.experts.files import Split
-from moeedge.backends.experts.pool import ExpertPool
+from moeedge.backends.experts.pool import ExpertPool, on_threads
 from moeedge.device.memory import Memory, Tensor
 from moeedge.model.spec import LayerNames
 from moeedge.store.folder import Folder
@@ -64,7 +64,8 @@ class Pager:
             copier.upload(slots.rows(len(data), place), data)
             copier.wait()
 
-        self.pool = ExpertPool(heat, fill)
+        self.pool = ExpertPool(heat, on_threads(fill))
+        self.pool.preload()
         routed = [LayerNames(layer) for layer, sizes in enumerate(split.sizes) if sizes]
         self._stops = [
             Stop(

@@ -42,7 +42,7 @@ def expert_pool(
         runner.load(expert_name(layer, expert))
 
     heat = starting_heat(bundle.manifest, _expert_sizes(bundle.manifest.spec, index), pool_bytes)
-    return ExpertPool(heat, swap, in_background=False)
+    return ExpertPool(heat, swap)
 
 
 def _expert_sizes(spec: Spec, index: Index) -> list[list[int]]:

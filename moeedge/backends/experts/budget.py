@@ -55,7 +55,7 @@ def share_out(needs: Needs, request: Request, memory: int) -> Shares:
         room, useful = spare - needs.all_experts, needs.cache(min(context, _USEFUL_CONTEXT))
         if room < useful:
             pooled = spare - smallest_pool(needs.experts)
-            room = max(int(pooled * _CACHE_SHARE), min(pooled // 2, useful)) if needs.all_experts else spare
+            room = max(int(pooled * _CACHE_SHARE), min(pooled // 3, useful)) if needs.all_experts else spare
         context = min(context, CACHE_STEP * max(1, room // needs.cache(1)))
     pool = spare - needs.cache(context)
     return Shares(context, pool if pool < needs.all_experts else None, memory)

@@ -1,19 +1,22 @@
-"""Filling the slots that the policy hands out, on other threads, while the model computes."""
+"""Filling the slots that the policy hands out, while the model computes."""
 
 from __future__ import annotations
 
 import bisect
-import weakref
+import contextlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends.experts.heat import ABSENT, Heat
+from moeedge.errors import MoeEdgeError
 
-Fill = Callable[[int, int, int], None]  # Puts a layer's expert at an offset in the pool.
+Wait = Callable[[], object]
+# Starts to put a layer's expert at an offset in the pool, and gives a function that waits for that.
+Fill = Callable[[int, int, int], Wait | None]
 Choices = NDArray[np.integer]
 
 READERS = 4
@@ -36,24 +39,24 @@ class Traffic(NamedTuple):
         return 1 - self.misses / (self.uses or 1)
 
 
-class _Slot(NamedTuple):
-    expert: int
-    filling: Future[None]
+def on_threads(fill: Callable[[int, int, int], object]) -> Fill:
+    readers = ThreadPoolExecutor(READERS, "moeedge-reader")
+    return lambda layer, expert, place: readers.submit(fill, layer, expert, place).result
 
 
 class ExpertPool:
-    def __init__(self, heat: Heat, fill: Fill, *, in_background: bool = True) -> None:
-        """In the background, it starts with the hottest experts. Otherwise each is read on its first use."""
-        self._heat, self._fill, self._readers = heat, fill, None
-        self._slots: dict[int, _Slot] = {}
-        self._unused: set[int] = set()
+    def __init__(self, heat: Heat, fill: Fill) -> None:
+        self._heat, self._fill = heat, fill
+        # By offset. A slot is listed as holding an expert only once that is whole and checked.
+        self._holding: dict[int, int] = {}
+        self._filling: dict[int, tuple[int, Wait | None]] = {}
         self._uses = self._misses = self._bytes_read = 0
-        if in_background:
-            self._readers = ThreadPoolExecutor(READERS, "moeedge-reader")
-            weakref.finalize(self, self._readers.shutdown, wait=False, cancel_futures=True)
-            for filling in [self._start(each) for each in np.flatnonzero(heat.places != ABSENT).tolist()]:
-                filling.result()
-            self._unused.clear()
+
+    def preload(self) -> None:
+        """Otherwise each of the hottest experts is read on its first use."""
+        hottest = np.flatnonzero(self._heat.places != ABSENT).tolist()
+        for place in list(map(self._start, hottest)):
+            self._finish(place)
 
     @property
     def traffic(self) -> Traffic:
@@ -66,35 +69,38 @@ class ExpertPool:
     def fetch(self, layer: int, choices: Choices, guess: tuple[int, Choices] | None = None) -> None:
         """Returns once the chosen experts are in their slots. The guess is at a later layer's choices."""
         needed = self._heat.use(layer, choices)
-        fillings = [self._start(expert) for expert in needed]
+        places = zip(needed, self._heat.places[needed].tolist(), strict=True)
+        missing = [self._start(expert) for expert, place in places if self._holding.get(place) != expert]
         if guess:
             for expert in self._heat.expect(guess[0], *_surest(guess[1])):
                 self._start(expert)
-        self._uses += len(needed)
-        self._misses += len(self._unused.intersection(needed))
-        self._unused.difference_update(needed)
-        for filling in fillings:
-            filling.result()
+        self._uses, self._misses = self._uses + len(needed), self._misses + len(missing)
+        for place in missing:
+            self._finish(place)
 
-    def _start(self, expert: int) -> Future[None]:
+    def _start(self, expert: int) -> int:
         place = int(self._heat.places[expert])
-        if slot := self._slots.get(place):
-            if slot.expert == expert and not (slot.filling.done() and slot.filling.exception()):
-                return slot.filling
-            wait([slot.filling])
-            del self._slots[place]  # Or an interruption would leave it claiming what it no longer holds.
+        if place in self._filling:
+            if self._filling[place][0] == expert:
+                return place
+            with contextlib.suppress(MoeEdgeError):  # Nothing needs that one now.
+                self._finish(place)
+        self._holding.pop(place, None)
         layer = bisect.bisect_right(self._heat.starts, expert) - 1
-        work = layer, expert - self._heat.starts[layer], place
-        if self._readers:
-            filling = self._readers.submit(self._fill, *work)
-        else:
-            self._fill(*work)
-            filling = Future()
-            filling.set_result(None)
-        self._slots[place] = _Slot(expert, filling)
-        self._unused.add(expert)
+        self._filling[place] = expert, self._fill(layer, expert - self._heat.starts[layer], place)
         self._bytes_read += self._heat.sizes[expert]
-        return filling
+        return place
+
+    def _finish(self, place: int) -> None:
+        expert, wait = self._filling[place]
+        try:
+            if wait:
+                wait()
+        except MoeEdgeError:  # The next use tries again.
+            del self._filling[place]
+            raise
+        self._holding[place] = expert
+        del self._filling[place]
 
 
 def _surest(guesses: Choices) -> tuple[Sequence[int], int]:

@@ -96,7 +96,7 @@ class _Block:
         sums = [[[word.splat(isa.lanes)] * 2 for word in words] for _ in rows]
         for step in range(STEPS):
             codes = self._codes[step % STREAMS] + step // STREAMS * step_bytes
-            (codes + stream_bytes(self._bits)).prefetch(step_bytes)
+            (codes + isa.bytes_ahead * self._bits // 4).prefetch(step_bytes)
             for row, by_slot in zip(rows, sums, strict=True):
                 planes = self._planes(codes.view(I32) + row)
                 for slot in self._slots:
