@@ -55,8 +55,9 @@ def test_a_token_is_one_graph_launch(orin, for_orin, made, monkeypatch):
     generation = model.generate(prompt, 4, ignore_eos=True)
     tokens = [next(generation), next(generation)]
     orin.calls.clear()
+    ahead = generation.timing.decode_tokens  # A token that ends inside a character waits for the next.
     tokens += generation
-    assert {name: count / 2 for name, count in orin.calls.items()} == {
+    assert {name: count / (3 - ahead) for name, count in orin.calls.items()} == {
         "uploaded bytes": 44,
         "replay": 1,
         "download": 1,
@@ -122,3 +123,20 @@ def test_orin_s_decode_loops_are_lean():
     for kernel in kernels:
         assert 2 < kernel["loop_instructions_per_weight"] <= 2.5
         assert kernel["weight_load_bytes"] == [16] and kernel["spilled_bytes"] == 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
+def test_the_other_operations_compile(made, tmp_path, family):
+    compiling(
+        "-m",
+        "moeedge",
+        "build",
+        made("quantised", family),
+        "--target",
+        "orin",
+        "--backend",
+        "cuda",
+        "-o",
+        tmp_path,
+    )
+    assert list(tmp_path.glob("cuda/sm87/recur-*" if family == "qwen3_next" else "cuda/sm87/attend-*"))

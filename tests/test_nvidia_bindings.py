@@ -48,7 +48,7 @@ def test_the_tensorrt_stand_in_has_the_real_names_and_signatures(library):
                 assert parameters(ours) in found, f"{class_name}.{name}"
 
 
-@pytest.mark.parametrize(("family", "bits"), [("granitemoe", 4), ("qwen3_moe", 4), ("llama", 8)])
+@pytest.mark.parametrize(("family", "bits"), [*((family, 4) for family in tiny.COVERING), ("llama", 8)])
 def test_tensorrt_rtx_builds_every_engine(made, tmp_path, family, bits):
     pytest.importorskip("tensorrt_rtx")
     bundle = tiny.build(made("quantised", family, bits), tmp_path / "bundle", "tensorrt", "rtx")
@@ -58,6 +58,6 @@ def test_tensorrt_rtx_builds_every_engine(made, tmp_path, family, bits):
 
 def test_tensorrt_s_own_message_is_passed_on(made, tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
-    monkeypatch.setattr(recorder.Recorder, "_widen", lambda self, x: self._trunk.op("Det", x))
+    monkeypatch.setattr(recorder.Recorder, "_unpadded", lambda self, x, _: self._trunk.op("Det", x))
     with pytest.raises(MoeEdgeError, match=r"(?s)trunk-000.*Det"):
         tiny.build(made("quantised"), tmp_path / "bundle", "tensorrt", "rtx")

@@ -97,7 +97,7 @@ def test_a_matrix_of_any_width_survives_storage(bits, inputs):
     assert np.linalg.norm(back.dequantise() - weight.numpy()) < 0.15 * weight.norm()
 
 
-@pytest.mark.parametrize("family", tiny.COVERING)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_without_rounding_the_transforms_change_nothing(made, family):
     checkpoint, ids = Checkpoint(made("checkpoint", family)), tiny.tokens(200)
 

@@ -66,7 +66,7 @@ def test_the_page_and_the_data_describe_the_model(command, made, tmp_path):
 
 def test_names_stay_text_and_paths_stay_private(command, copied, tmp_path):
     folder = copied("bundle")
-    tiny.edit_json(folder / "moeedge.json", origin={"model": "/home/secret/<script>x"})
+    tiny.edit_json(folder / "moeedge.json", checksum=None, origin={"model": "/home/secret/<script>x"})
     command("report", folder, "-o", "page.html")
     page = (tmp_path / "page.html").read_text("utf-8")
     assert "&lt;script&gt;x" in page and "<script" not in page and "secret" not in page

@@ -162,7 +162,7 @@ def test_the_gpu_s_batched_path_on_a_cpu(made, calibration, tmp_path):
     team.on_gpu = True
     settings = Settings(calibration=(calibration,), max_size=tiny.half_int8(made("checkpoint", FAMILY)))
     checkpoint = Checkpoint(source)
-    weights = {name: checkpoint.read(name) for name in checkpoint._sources}
+    weights = {name: checkpoint.read(name) for name in checkpoint.spec.weights()}
     with pytest.MonkeyPatch.context() as patch, torch.device("meta"):
         patch.setattr(Checkpoint, "read", lambda _, name: weights[name])
         quantize(source, Origin("tiny"), tmp_path / "out", settings, team)

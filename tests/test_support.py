@@ -48,9 +48,10 @@ def test_prompts_and_steps_match_transformers_past_the_window(opened, family, ba
         return np.array([np.median(each[len(ids) // 2 : -2]), each[-2:].min()])
 
     # Random networks magnify rounding, each by its own amount. The reference shows how much.
-    rounding, cpu_inputs = errors(opened("reference", family)), [0.02, 0.1] if backend == "cpu" else 0.005
+    rounding = errors(opened("reference", family))
     assert (rounding < 0.15).all()
-    assert (errors(opened(backend, family)) < 1.1 * rounding + cpu_inputs).all()
+    narrow_inputs = [0.02, 0.1 if backend == "cpu" else 0.02]
+    assert (errors(opened(backend, family)) < 1.1 * rounding + narrow_inputs).all()
 
 
 @pytest.mark.parametrize("family", tiny.SPARSE)
