@@ -55,10 +55,8 @@ def decode(bundle: Path, text: Path, way: str, memory: int) -> dict[str, Any]:
         patch("moeedge.backends.cpu.backend.Weights", MappedWeights).start()
         patch("moeedge.backends.cpu.backend.host_room", lambda: Room(0, 1 << 50)).start()
     model = moeedge.load(bundle, context=_CONTEXT, memory=memory if way == "pool" else None)
-    tokens, pool = (
-        encode_start(model.tokenizer, read_text(text), _PROMPT + _TOKENS),
-        model.context.backend.pool,
-    )
+    tokens = encode_start(model.tokenizer, read_text(text), _PROMPT + _TOKENS)
+    pool = model.context.backend.pool
     model.context.next_logits(tokens[:_PROMPT])
     before, started = pool and pool.traffic, perf_counter()
     for end in range(_PROMPT, len(tokens)):

@@ -66,10 +66,8 @@ def main() -> None:
     )
     arguments = parser.parse_args()
 
-    model, shares = (
-        moeedge.load(arguments.bundle),
-        np.array(Folder(arguments.bundle).manifest.expert_shares()),
-    )
+    model = moeedge.load(arguments.bundle)
+    shares = np.array(Folder(arguments.bundle).manifest.expert_shares())
     titles = [f"Heat, half-life {each:g}" for each in arguments.half_lives]
     print("Text", "Resident", "LRU", "Calibration's counts alone", *titles, "Optimum", sep=" | ")
     for path in arguments.text:

@@ -28,10 +28,8 @@ _PROMPT, _TOKENS, _STREAMS, _PAIRS = 32, 128, 8, 7
 class Caller:
     def __init__(self, arguments: Namespace, url: str, name: str) -> None:
         self._model, self._name, self._arguments = moeedge.load(arguments.bundle), name, arguments
-        self._client, self._random = (
-            openai.OpenAI(base_url=url, api_key="none", max_retries=0),
-            random.Random(0),
-        )
+        self._client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+        self._random = random.Random(0)
         self._texts = [
             encode_start(self._model.tokenizer, read_text(path), 16_000) for path in arguments.text
         ]

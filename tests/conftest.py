@@ -15,10 +15,8 @@ from moeedge.device import detect
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
 
 
-ORIN, LAPTOP = (
-    detect.Gpu("Orin", 87, 8 << 30, (12, 6)),
-    detect.Gpu("GeForce RTX 4060 Laptop GPU", 89, 8 << 30, (13, 0)),
-)
+ORIN = detect.Gpu("Orin", 87, 8 << 30, (12, 6))
+LAPTOP = detect.Gpu("GeForce RTX 4060 Laptop GPU", 89, 8 << 30, (13, 0))
 
 
 def pytest_configure(config):

@@ -25,10 +25,8 @@ from moeedge.store.output import Output
 
 def test_sensitivity_predicts_the_kl_of_noise_in_a_matrix(made, tmp_path, monkeypatch):
     monkeypatch.setattr("moeedge.quant.survey._OPENING", 0)
-    checkpoint, sequences = (
-        Checkpoint(made("checkpoint", "llama")),
-        [tiny.tokens(64, seed) for seed in range(16)],
-    )
+    checkpoint = Checkpoint(made("checkpoint", "llama"))
+    sequences = [tiny.tokens(64, seed) for seed in range(16)]
     spec = checkpoint.spec
     with gather_team("cpu") as team:
         layers = survey(spec, checkpoint.read, sequences, team, Journal(Output(tmp_path), team))

@@ -69,10 +69,8 @@ def test_generated_baselines_have_the_sizes_that_they_claim(shape):
 
 
 def test_bits_per_byte_agrees_with_a_score_made_by_hand(made):
-    text, model = (
-        "The river rises in the hills and reaches the sea. Ça coûte 5 €.",
-        moeedge.load(made("bundle")),
-    )
+    text = "The river rises in the hills and reaches the sea. Ça coûte 5 €."
+    model = moeedge.load(made("bundle"))
     head, tail = text[:32], text[32:]
     start, ids = model.tokenizer.encode(head).ids, model.tokenizer.encode(text).ids
     assert ids[: len(start)] == start

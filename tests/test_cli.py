@@ -48,10 +48,8 @@ def test_eval_agrees_with_a_score_made_by_hand(command, made, tmp_path, family):
         command("eval", made("quantised", family), "--text", "text.txt", "--windows", 2, "--json").out
     )
 
-    windows, model = (
-        torch.tensor(tiny.make_tokenizer().encode(text).ids[:1024]).view(2, 512),
-        moeedge.load(made("bundle", family)),
-    )
+    windows = torch.tensor(tiny.make_tokenizer().encode(text).ids[:1024]).view(2, 512)
+    model = moeedge.load(made("bundle", family))
     truth = tiny.make_model(family)(windows).logits[:, 256:511].flatten(0, 1)
     guess = torch.cat([torch.tensor(model.logits(window.tolist()))[256:511] for window in windows])
     following = windows[:, 257:].flatten()

@@ -17,7 +17,7 @@ from moeedge.backends.cuda.state import Bound
 from moeedge.backends.cuda.tape import Tape
 from moeedge.backends.cuda.workspace import CHUNK, Workspace
 from moeedge.measure.random_model import SHAPES, manifest_for
-from moeedge.runtime.sampling import Sampler, candidates
+from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.settings import Settings
 
 where = pytest.mark.parametrize(
@@ -32,10 +32,8 @@ def open_model(quantised, on_gpu):
 @where
 @pytest.mark.parametrize("family", tiny.COVERING)
 def test_two_prompts_in_a_row_follow_the_reference(made, family, on_gpu):
-    model, reference = (
-        open_model(made("quantised", family), on_gpu),
-        moeedge.load(made("quantised", family), "reference"),
-    )
+    model = open_model(made("quantised", family), on_gpu)
+    reference = moeedge.load(made("quantised", family), "reference")
     model.context.backend.chunk = 512 if on_gpu else 5  # Each prompt takes more than one.
     for ids in (tiny.tokens(600 if on_gpu else 8), tiny.tokens(6, seed=1)):
         expected, true_routes = reference.context.score(ids)
@@ -76,10 +74,8 @@ class Sampling:
         programs = {"prefill": [], "decode": [], "head": []} | sampling_programs(Tape(space, decoding=True))
         plan = Plan(CHUNK, 0, space.buffers, space.kernels, programs, [])
         launcher = CudaHarness(on_gpu).launcher(manifest, plan, folder)
-        self._backend, self._memory = (
-            CudaBackend(manifest.spec, plan, lambda *_: None, launcher, CONTEXT),
-            launcher.memory,
-        )
+        self._backend = CudaBackend(manifest.spec, plan, lambda *_: None, launcher, CONTEXT)
+        self._memory = launcher.memory
         self._bounds = self._backend.buffers[programs["top-k"][0].arguments["bounds"].buffer]
         self._start = np.array([0, -(1 << 31), -(1 << 31), logits.max().view(np.int32), 0])
         self._memory.upload(self._backend.buffers["logits"], logits)
@@ -99,13 +95,13 @@ class Sampling:
 
 @where
 @pytest.mark.parametrize("shift", [0, -30])
-def test_filters_keep_the_tokens_that_the_host_keeps(tmp_path, on_gpu, shift):
+def test_filters_keep_the_tokens_that_transformers_keeps(tmp_path, on_gpu, shift):
     logits = np.random.default_rng(1).normal(shift, 3, 2500).astype(np.float32)
     sampling = Sampling(logits, on_gpu, tmp_path)
     for top_k, top_p in [(1, 1), (40, 1), (0, 0.0), (0, 0.9), (300, 0.7), (2499, 0.99)]:
         settings = Settings(temperature=1.4, top_k=top_k, top_p=top_p, seed=0)
         token = sampling.draw(Sampler(settings, [0], len(logits)).next_draw())
-        kept, _ = candidates(logits.copy(), settings)
+        kept = np.flatnonzero(tiny.chances(logits, settings))
         np.testing.assert_array_equal(np.flatnonzero(logits >= sampling.bound()), kept)
         assert token in kept
 

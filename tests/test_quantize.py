@@ -117,10 +117,8 @@ def test_without_rounding_the_transforms_change_nothing(made, family):
 
 @pytest.mark.parametrize("family", tiny.COVERING)
 def test_the_quantised_model_follows_the_original(made, family, calibration, tmp_path):
-    ids, default = (
-        tiny.tokens(100),
-        tiny.quantize(made("checkpoint", family), tmp_path, calibration=calibration),
-    )
+    ids = tiny.tokens(100)
+    default = tiny.quantize(made("checkpoint", family), tmp_path, calibration=calibration)
     original, *rest = (
         moeedge.load(path, backend="reference").logits(ids)
         for path in [
@@ -134,10 +132,8 @@ def test_the_quantised_model_follows_the_original(made, family, calibration, tmp
 
 
 def test_routers_and_norms_stay_float(made):
-    read, original = (
-        Folder(made("quantised", "qwen3_moe")).weight_reader(),
-        Checkpoint(made("checkpoint", "qwen3_moe")),
-    )
+    read = Folder(made("quantised", "qwen3_moe")).weight_reader()
+    original = Checkpoint(made("checkpoint", "qwen3_moe"))
     names = LayerNames(0)
     for name in (names.router, names.bank_norm, names.query_norm):
         np.testing.assert_array_equal(read(name), original.read(name))

@@ -205,6 +205,17 @@ def tokens(count, seed=0):
     ).tolist()
 
 
+def chances(logits, settings):
+    """Of each token, after transformers' own filters."""
+    filters = [
+        transformers.TemperatureLogitsWarper(settings.temperature),
+        transformers.TopKLogitsWarper(settings.top_k or len(logits)),
+        transformers.TopPLogitsWarper(settings.top_p),
+        transformers.MinPLogitsWarper(settings.min_p),
+    ]
+    return transformers.LogitsProcessorList(filters)(None, torch.tensor(logits)[None])[0].softmax(0).numpy()
+
+
 def divergence(truth, guess):
     """Each token's KL."""
     truth, guess = (torch.as_tensor(logits).double().log_softmax(1) for logits in (truth, guess))

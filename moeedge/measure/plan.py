@@ -84,10 +84,8 @@ class Planner:
     def fit(self, target: Target, refill_gb_per_s: float | None = None) -> Fit:
         layout, context = CUDA_LAYOUT if target.sm else CPU_LAYOUT, self._request.context
         weights, read, needs = self._on(layout)
-        needed, least = (
-            needs.fixed + needs.all_experts + needs.cache(context),
-            least_memory(needs, self._request),
-        )
+        needed = needs.fixed + needs.all_experts + needs.cache(context)
+        least = least_memory(needs, self._request)
         available = _available(target) if self._request.memory is None else self._request.memory
         fits, bandwidth = None if available is None else needed <= available, target.bandwidth_gb_per_s
         ceiling = bandwidth and bandwidth * 1e9 / (read + self.spec.past_bytes(0))

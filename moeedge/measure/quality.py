@@ -111,10 +111,8 @@ def run_original(original: Original, windows: list[list[int]]) -> Iterator[Truth
             for index in range(len(spec.layers)):
                 residual = run_layer(ops, spec, index, residual)
                 progress.update()
-            head, size = (
-                Reference(spec, cache(original.read), [], two_step_head=original.quantised),
-                len(batch[0]),
-            )
+            head = Reference(spec, cache(original.read), [], two_step_head=original.quantised)
+            size = len(batch[0])
             for start in range(0, len(residual), size):
                 scored = slice(start + first, start + size - 1)
                 yield Truth(head.logits(residual[scored]), [experts[scored] for experts in ops.routes])

@@ -15,11 +15,9 @@ from moeedge.model.spec import Frozen
 T = TypeVar("T")
 
 TOKENIZER = "tokenizer.json"
-_TOKENIZER_CONFIG, _GENERATION_CONFIG, _TEMPLATE = (
-    "tokenizer_config.json",
-    "generation_config.json",
-    "chat_template.jinja",
-)
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_GENERATION_CONFIG = "generation_config.json"
+_TEMPLATE = "chat_template.jinja"
 TEXT_FILES = (TOKENIZER, _TOKENIZER_CONFIG, _GENERATION_CONFIG, _TEMPLATE)
 
 

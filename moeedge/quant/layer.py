@@ -118,10 +118,8 @@ class LayerQuantiser:
         # Too few tokens of its own are topped up with the layer's, whose outputs are then dropped.
         missing = max(0, min(TOPPED_UP_BELOW, len(inputs)) - len(tokens))
         borrowed = torch.arange(missing, device=inputs.device) * (len(inputs) // max(missing, 1))
-        all_tokens, all_gates = (
-            torch.cat([tokens, borrowed]),
-            pad(gates, (0, 0, 0, missing), value=1 / self._bank.active),
-        )
+        all_tokens = torch.cat([tokens, borrowed])
+        all_gates = pad(gates, (0, 0, 0, missing), value=1 / self._bank.active)
         output = inputs.new_empty(len(all_tokens), inputs.shape[1])
 
         def run(start: int) -> dict[str, Moments]:

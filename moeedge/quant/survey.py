@@ -66,11 +66,9 @@ def survey(
         return {"gradient": torch.cat([result["gradient"] for result in results])}
 
     def backward(index: int, state: Tensors) -> Tensors:
-        inputs, weights, names = (
-            journal.load(f"input {index}")["x"],
-            read_layer(index),
-            _matrices(spec, index),
-        )
+        inputs = journal.load(f"input {index}")["x"]
+        weights = read_layer(index)
+        names = _matrices(spec, index)
         spreads = dict(zip(names, team.spread(noise_spread, [weights[name] for name in names]), strict=True))
 
         def run(batch: Batch) -> Tensors:

@@ -65,13 +65,7 @@ class Sampler:
         return self._draw(logits)
 
     def _draw(self, logits: NDArray[np.float32]) -> int:
-        if self._random is None:
-            token = int(logits.argmax())
-        else:
-            tokens, weights = candidates(logits, self.settings)
-            index = _pick(weights, self._random)
-            token = index if tokens is None else int(tokens[index])
-        return token
+        return int(logits.argmax()) if self._random is None else _sample(logits, self.settings, self._random)
 
     def next_draw(self) -> Draw:
         """The same choice, for a back end to make."""
@@ -100,10 +94,7 @@ class Sampler:
             self._constraint.note(token)
 
 
-def candidates(
-    logits: NDArray[np.float32], settings: Settings
-) -> tuple[NDArray[np.intp] | None, NDArray[np.float32]]:
-    """The tokens that pass the filters (None for all), and their odds against the likeliest. In place."""
+def _sample(logits: NDArray[np.float32], settings: Settings, random: np.random.Generator) -> int:
     tokens = None
     if 0 < settings.top_k < len(logits):
         tokens = np.flatnonzero(logits >= np.partition(logits, -settings.top_k)[-settings.top_k])
@@ -111,20 +102,18 @@ def candidates(
     logits -= logits.max()
     logits *= 1 / max(settings.temperature, 1e-9)
     weights = np.exp(logits.clip(-80, 0, out=logits), out=logits)  # Any lower would be subnormal, and slow.
-    floor = max(settings.min_p, _nucleus_floor(weights, settings.top_p))
-    if not floor:
-        return tokens, weights
-    kept = np.flatnonzero(weights >= floor)
-    return kept if tokens is None else tokens[kept], weights[kept]
-
-
-def _nucleus_floor(weights: NDArray[np.float32], top_p: float) -> float:
-    if top_p == 1:
-        return 0.0
-    total = float(weights.sum())
-    # Tokens under this weight add up to less than 1 - top_p, so they need no sorting.
-    likely = np.sort(weights[weights >= min(1.0, (1 - top_p) * total / len(weights))])[::-1]
-    return float(likely[min(int(likely.cumsum(dtype=float).searchsorted(top_p * total)), len(likely) - 1)])
+    nucleus = settings.top_p * weights.sum() if settings.top_p < 1 else None
+    if settings.min_p:
+        weights *= weights >= settings.min_p
+    # Top-p needs no sort. A draw stands if likelier tokens do not fill the nucleus, or else is made again
+    # among those, which leaves each token inside it with its fair chance.
+    index = _pick(weights, random)
+    while nucleus is not None and weights[index] < 1:
+        weights *= weights > weights[index]
+        if weights.sum() < nucleus:
+            break
+        index = _pick(weights, random)
+    return index if tokens is None else int(tokens[index])
 
 
 def _pick(weights: NDArray[np.float32], random: np.random.Generator) -> int:
@@ -132,7 +121,7 @@ def _pick(weights: NDArray[np.float32], random: np.random.Generator) -> int:
 
     def pick(odds: NDArray[np.float32]) -> int:
         running = odds.cumsum(dtype=float)
-        return int(running.searchsorted(random.random() * running[-1]))
+        return int(running.searchsorted(random.random() * running[-1], "right"))
 
     start = _BLOCK * pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
     return start + pick(weights[start : start + _BLOCK])

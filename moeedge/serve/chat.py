@@ -25,10 +25,8 @@ class ChatReply(Reply):
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         dialect = Dialect(model.text.chat_template or "")
-        prompt, limits = (
-            make_prompt(model, dialect, request),
-            (request.max_completion_tokens, request.max_tokens),
-        )
+        prompt = make_prompt(model, dialect, request)
+        limits = (request.max_completion_tokens, request.max_tokens)
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         settings = request.settings(
             max_tokens=next((each for each in limits if each is not None), model.context_length),

@@ -149,10 +149,8 @@ class Recorder:
         return x
 
     def recur(self, joint: Floats, rates: Floats, mixer: DeltaNet, names: LayerNames) -> Floats:
-        mixed, padded = (
-            self.rows("mixed", mixer.heads * mixer.value_dim),
-            round_up(mixer.value_dim, strip_width(self._isa)),
-        )
+        mixed = self.rows("mixed", mixer.heads * mixer.value_dim)
+        padded = round_up(mixer.value_dim, strip_width(self._isa))
         self._call(
             Recur,
             batch=self._batch,

@@ -101,11 +101,9 @@ class Cache:
         return [layer[name] for layer in self._layers for name in STATES if name in layer]
 
     def _positional_arrays(self, position: int, count: int) -> dict[str, NDArray[Any]]:
-        mixer, cached, tokens = (
-            self._attentions[0],
-            np.arange(self.capacity),
-            np.arange(position, position + count),
-        )
+        mixer = self._attentions[0]
+        cached = np.arange(self.capacity)
+        tokens = np.arange(position, position + count)
         cos, sin = np.split(rope_table(mixer, position, position + count)[:, None], 2, axis=2)
         queries = tokens.repeat(mixer.sharing)[:, None]
         arrays = (

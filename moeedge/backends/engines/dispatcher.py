@@ -49,10 +49,8 @@ class Dispatcher:
         self._index, self._runner, self._memory, self._tables = index, runner, runner.memory, Tables(bundle)
         spec, most = self.spec, {axis: sizes[-1] for axis, sizes in index.axes.items()}
         self.chunk = most[TOKENS]
-        hidden, choices = (
-            round_up(spec.hidden, GROUP),
-            (self.chunk, max(layer.bank.active for layer in spec.layers)),
-        )
+        hidden = round_up(spec.hidden, GROUP)
+        choices = (self.chunk, max(layer.bank.active for layer in spec.layers))
         allocate = self._memory.allocate
         # A trunk may not write what it reads, so these alternate from layer to layer.
         self._residuals = [allocate((self.chunk, hidden), _FLOAT) for _ in range(2)]
@@ -156,11 +154,9 @@ class Dispatcher:
         }
 
     def _layer_tensors(self, number: int) -> dict[str, Tensor]:
-        count, bank, graph = (
-            self._count,
-            self.spec.layers[number].bank,
-            self._index.graphs[trunk_name(number)],
-        )
+        count = self._count
+        bank = self.spec.layers[number].bank
+        graph = self._index.graphs[trunk_name(number)]
         offered = self._cache.tensors(number)
         tensors = {name: offered[name] for name in offered if name in graph.inputs or name in graph.outputs}
         tensors["next_residual"] = self._residuals[(number + 1) % 2].rows(count)

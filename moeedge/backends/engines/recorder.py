@@ -139,10 +139,8 @@ class Recorder:
     def grouper(self) -> Graph:
         """Puts a prompt's rows in the order of their experts, without their leaving the device."""
         graph = Graph(GROUPER)
-        rows, order = (
-            graph.input("x", "float32", TOKENS, self._hidden),
-            graph.input("order", "int32", "results"),
-        )
+        rows = graph.input("x", "float32", TOKENS, self._hidden)
+        order = graph.input("order", "int32", "results")
         graph.output("y", graph.op("Gather", rows, order, axis=0), "float32", "results", self._hidden)
         return graph
 
@@ -153,10 +151,8 @@ class Recorder:
             "Split", 2, self._project(graph, x, names.gate_up(expert)), axis=1, num_outputs=2
         )
         if activation.limit:
-            gate, up = (
-                op("Min", gate, float(activation.limit)),
-                op("Clip", up, -float(activation.limit), float(activation.limit)),
-            )
+            gate = op("Min", gate, float(activation.limit))
+            up = op("Clip", up, -float(activation.limit), float(activation.limit))
         sharpened = gate if activation.sharpness == 1 else op("Mul", gate, float(activation.sharpness))
         up = op("Add", up, float(activation.shift)) if activation.shift else up
         hidden = op("Mul", op("Mul", gate, op("Sigmoid", sharpened)), up)

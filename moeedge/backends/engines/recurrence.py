@@ -58,15 +58,11 @@ def recur(graph: Graph, joint: str, rates: str, mixer: DeltaNet, decay: NDArray[
         return op("Slice", square.astype(np.float32), [0, 0], op("Concat", count, count, axis=0), [0, 1])
 
     later, earlier = np.indices((DELTA_CHUNK, DELTA_CHUNK))
-    lower, memory = (
-        corner(later >= earlier),
-        graph.input(STATES[1], "float32", heads, mixer.key_dim, mixer.value_dim),
-    )
+    lower = corner(later >= earlier)
+    memory = graph.input(STATES[1], "float32", heads, mixer.key_dim, mixer.value_dim)
     age = op("MatMul", lower, fading)
-    kept, between = (
-        op("Exp", op("Neg", age)),
-        op("Mul", op("Exp", op("Mul", op("Sub", flip(age), age), lower)), lower),
-    )
+    kept = op("Exp", op("Neg", age))
+    between = op("Mul", op("Exp", op("Mul", op("Sub", flip(age), age), lower)), lower)
     overlaps = op("Mul", op("Mul", op("MatMul", key, flip(key)), between), writing)
     # The triangular system is inverted in blocks of 2, then 4, and so on, each from its two halves.
     inverse = op(

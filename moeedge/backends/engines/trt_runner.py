@@ -96,9 +96,9 @@ class TrtRunner:
 
     def _reserve(self, size: int) -> None:
         if size > self._scratch.nbytes:
-            old, self._scratch = (
-                self._scratch,
-                self.memory.allocate((round_up(size * 5 // 4, _SCRATCH_STEP),), np.dtype(np.uint8)),
+            old = self._scratch
+            self._scratch = self.memory.allocate(
+                (round_up(size * 5 // 4, _SCRATCH_STEP),), np.dtype(np.uint8)
             )
             self.memory.free(old)
 

@@ -233,10 +233,8 @@ def _biased_matrices(spec: Spec) -> set[str]:
 def sort_by_expert(x: Tensor, routing: Routing | None, bank: Bank) -> tuple[tuple[Tensor, ...], ...]:
     """Each expert's tokens, and their gates as a column."""
     experts, gates = routing or Routing(x.new_zeros(len(x), 1, dtype=torch.long), x.new_ones(len(x), 1))
-    order, counts = (
-        experts.flatten().argsort(stable=True),
-        experts.flatten().bincount(minlength=bank.experts).tolist(),
-    )
+    order = experts.flatten().argsort(stable=True)
+    counts = experts.flatten().bincount(minlength=bank.experts).tolist()
     return (order // bank.active).split(counts), gates.flatten()[order, None].split(counts)
 
 

@@ -61,11 +61,9 @@ class Gate(Kernel):
         return self.batch.count
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        row, by, curve = (
-            self.rows.row(self.batch.first + task),
-            self.by.row(self.batch.first + task),
-            self.curve,
-        )
+        row = self.rows.row(self.batch.first + task)
+        by = self.by.row(self.batch.first + task)
+        curve = self.curve
         for at, lanes in spans(self.rows.width, 2 * isa.lanes):
             row[at] = row.load(at, lanes) * _curved(by.load(at, lanes), curve)
 

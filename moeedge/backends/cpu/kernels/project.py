@@ -98,10 +98,8 @@ class GateUp(Kernel):
         for tile, slot, products in product.strip(isa, segment, group * _STRIP, constant(_STRIP), scratch):
             for at in loop(GROUP, step=lanes):
                 gate, up = products.load(at, lanes), products.load(at + GROUP, lanes)
-                gate, up = (
-                    capped(gate, self.limit),
-                    self.shift - capped(0.0 - capped(up, self.limit), self.limit),
-                )
+                gate = capped(gate, self.limit)
+                up = self.shift - capped(0.0 - capped(up, self.limit), self.limit)
                 products[at] = gate * up * factors.load(at, lanes) / (1.0 + exp(0.0 - gate * self.sharpness))
             hidden = InputGroup(isa, self.hidden, tile * groups + group)
             store_group(isa, products.load(0, GROUP), hidden, slot)

@@ -79,12 +79,10 @@ class Shortlist(Kernel):
         return self.batch.count
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        logits, vocab, maxima, lanes = (
-            self.logits.row(task),
-            self.logits.width,
-            scratch.view(I32),
-            4 * isa.lanes,
-        )
+        logits = self.logits.row(task)
+        vocab = self.logits.width
+        maxima = scratch.view(I32)
+        lanes = 4 * isa.lanes
         padded = ceil_div(vocab, CLASSES) * CLASSES
         for index in loop(padded, start=vocab):
             logits[index] = -math.inf
@@ -97,10 +95,8 @@ class Shortlist(Kernel):
 
         threshold = Variable(constant(-(1 << 31), I32))
         for bit in loop(32):  # A binary search, from the top bit down.
-            trial, reached = (
-                threshold.value + (constant(1 << 31) >> bit).to(I32),
-                Variable(constant(0, I32, lanes)),
-            )
+            trial = threshold.value + (constant(1 << 31) >> bit).to(I32)
+            reached = Variable(constant(0, I32, lanes))
             for at in loop(CLASSES, step=lanes):
                 reached.value -= (maxima.load(at, lanes) >= trial).to(I32)
             threshold.value = select(reached.value.fold() >= RESCORED_ROWS, trial, threshold.value)

@@ -9,11 +9,9 @@ from moeedge.backends.cuda.kernels.shared import inverse_rms
 @triton.jit
 def find_matrix(weights: tl.tensor, entry: tl.tensor, INPUTS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """From its entry in a bank's table. layout.py describes the parts."""
-    start, planes, rows = (
-        tl.multiple_of(tl.load(entry), 64),
-        tl.load(entry + 1),
-        tl.multiple_of(tl.load(entry + 2), 128),
-    )
+    start = tl.multiple_of(tl.load(entry), 64)
+    planes = tl.load(entry + 1)
+    rows = tl.multiple_of(tl.load(entry + 2), 128)
     factors = (weights + start).to(tl.pointer_type(tl.float32))
     codes = weights + start + INPUTS
     scales = (codes + planes * rows * (INPUTS // 8)).to(tl.pointer_type(tl.float16))
@@ -48,10 +46,8 @@ def transform(
     if UP_AT:
         up = tl.load(source + UP_AT + at, at < WIDTH, 0.0)
         if LIMIT > 0:  # In a form that keeps a NaN.
-            x, up = (
-                tl.where(x > LIMIT, LIMIT, x),
-                tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)),
-            )
+            x = tl.where(x > LIMIT, LIMIT, x)
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
         x *= tl.sigmoid(SHARPNESS * x) * (up + SHIFT if SHIFT != 0 else up)
     x *= tl.load(factors + at, at < WIDTH, 0.0)
     for stage in tl.static_range(6):  # The Hadamard transform: each pair (a, b) becomes (a + b, a - b).

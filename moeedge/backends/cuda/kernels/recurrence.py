@@ -26,11 +26,9 @@ def recur(
     EPS: tl.constexpr,
 ) -> None:
     """A program takes a STRIP of one head's value channels, and holds their memory in registers."""
-    head, channel, at = (
-        tl.program_id(0),
-        tl.program_id(1) * STRIP + tl.arange(0, STRIP),
-        tl.arange(0, KEY_SPAN),
-    )
+    head = tl.program_id(0)
+    channel = tl.program_id(1) * STRIP + tl.arange(0, STRIP)
+    at = tl.arange(0, KEY_SPAN)
     places = memories + (head * VALUE_DIM + channel[:, None]) * KEY_DIM + at[None, :]
     inside = (channel < VALUE_DIM)[:, None] & (at < KEY_DIM)[None, :]
     memory, factor, bias = tl.load(places, inside, 0.0), tl.load(decay + head), tl.load(decay + HEADS + head)

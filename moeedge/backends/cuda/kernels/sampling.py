@@ -96,10 +96,8 @@ def draw(
     program, programs = tl.program_id(0), tl.num_programs(0)
     token = program * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(logits + token, token < VOCAB, 0.0)
-    odds, bound = (
-        _log_odds(state, bounds, values),
-        tl.maximum(tl.load(bounds + TOP_K_BOUND), tl.load(bounds + TOP_P_BOUND)),
-    )
+    odds = _log_odds(state, bounds, values)
+    bound = tl.maximum(tl.load(bounds + TOP_K_BOUND), tl.load(bounds + TOP_P_BOUND))
     allowed = (token < VOCAB) & (rank(values) >= bound) & (tl.exp(odds) >= load_float(state, MIN_P))
     noise = -tl.log(-tl.log(tl.clamp(tl.rand(tl.load(state + SEED), token), 1e-10, 1 - 2.0**-20)))
     scores = tl.where(allowed, odds + tl.where(load_float(state, TEMPERATURE) > 0, noise, 0.0), float("-inf"))
