@@ -2,7 +2,7 @@
 
 import pytest
 
-from moeedge.backends.cpu.isa import FASTEST_FIRST, Avx512Vnni, Isa, NeonDot, runs_here
+from moeedge.backends.cpu.isa import Avx2, Avx512Vnni, AvxVnni, Isa, NeonDot, runs_here
 
 
 class EmulatedVnni(Isa):
@@ -10,7 +10,7 @@ class EmulatedVnni(Isa):
 
     name = "emulated-vnni"
     lanes, tile_sizes, wide_sums = Avx512Vnni.lanes, Avx512Vnni.tile_sizes, Avx512Vnni.wide_sums
-    features = ("avx2",) if runs_here(FASTEST_FIRST[1]) else ()
+    features = ("avx2",) if runs_here(Avx2()) else ()
 
     def dot(self, sums, planes, inputs):
         def products(plane):
@@ -21,8 +21,8 @@ class EmulatedVnni(Isa):
         return [total + products(plane) for total, plane in zip(sums, planes, strict=True)]
 
 
-# On an Arm processor, only its own.
-ISAS = [NeonDot()] if runs_here(NeonDot()) else [*FASTEST_FIRST[:2], Isa(), EmulatedVnni()]
+_WIDEST = Avx512Vnni() if runs_here(Avx512Vnni()) else EmulatedVnni()
+ISAS = [NeonDot()] if runs_here(NeonDot()) else [_WIDEST, AvxVnni(), Avx2(), Isa()]
 
 
 def runnable(isa):

@@ -108,6 +108,7 @@ class Generation(Iterator[Token]):
             self._traffic[1:] = [pool.traffic]
         self.sampler.note(token)
         if token in self._ends:
+            del self.logprobs[len(self.tokens) - self.prompt_length :]
             return self._finish("end")
         self.tokens.append(token)
         self._ready += self._held

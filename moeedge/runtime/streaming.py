@@ -10,7 +10,8 @@ from tokenizers.decoders import DecodeStream
 
 def safe_length(text: str, markers: Collection[str]) -> int:
     """Of the text before any end of it that could grow into a marker."""
-    starts = (at for at in range(len(text)) if any(marker.startswith(text[at:]) for marker in markers))
+    first = max(0, len(text) - max(map(len, markers), default=0))
+    starts = (at for at in range(first, len(text)) if any(marker.startswith(text[at:]) for marker in markers))
     return next(starts, len(text))
 
 

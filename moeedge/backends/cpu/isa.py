@@ -116,21 +116,28 @@ class Avx2(_NativeHalves):
         intrinsic("llvm.x86.sse2.pause", VOID)
 
 
-class Avx512Vnni(Avx2):
-    name = "avx512-vnni"
-    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
-    lanes = 16
-    tile_sizes = (1, 2, 4, 8, 12)
-    bytes_ahead = 768
+class AvxVnni(Avx2):
+    """Intel's laptops since 2021, which have no AVX-512."""
+
+    name = "avx-vnni"
+    features: tuple[str, ...] = (*Avx2.features, "avxvnni")
     wide_sums = True
 
     def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
-        name, result = "llvm.x86.avx512.vpdpbusd.512", vector(I32, 16)
+        name, result = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", vector(I32, self.lanes)
         operands = zip(sums, planes, strict=True)
         return [Value(intrinsic(name, result, total.ir, plane.ir, inputs.ir)) for total, plane in operands]
 
     def total(self, sums: Value) -> Value:
         return sums
+
+
+class Avx512Vnni(AvxVnni):
+    name = "avx512-vnni"
+    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    lanes = 16
+    tile_sizes = (1, 2, 4, 8, 12)
+    bytes_ahead = 768
 
 
 class NeonDot(_NativeHalves):
@@ -153,7 +160,7 @@ class NeonDot(_NativeHalves):
         intrinsic("llvm.aarch64.isb", VOID, constant(15, I32).ir)
 
 
-FASTEST_FIRST: tuple[Isa, ...] = (Avx512Vnni(), Avx2(), NeonDot(), Isa())
+FASTEST_FIRST: tuple[Isa, ...] = (Avx512Vnni(), AvxVnni(), Avx2(), NeonDot(), Isa())
 
 
 @cache
