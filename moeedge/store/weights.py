@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -55,7 +56,8 @@ class Matrix:
         """The plain matrix that this one stands for."""
         outputs = len(self.codes)
         rotated = self.codes.reshape(outputs, -1, GROUP) * self.scales.astype(np.float32)[:, :, None]
-        plain = (rotated.reshape(-1, GROUP) @ HADAMARD).reshape(outputs, -1)
+        # Products this small stay on one thread. BLAS's own would fight torch's for the cores.
+        plain = (rotated.reshape(-1, math.gcd(outputs, 32), GROUP) @ HADAMARD).reshape(outputs, -1)
         return np.asarray(plain[:, : len(self.input_scale)] / self.input_scale)
 
 
