@@ -31,13 +31,13 @@ class Sampler:
         self._random = np.random.default_rng(settings.seed) if settings.temperature else None
         self._seen, self._said = np.zeros(vocab, bool), set[int]()
         self._seen[prompt] = True
-        self._offsets: NDArray[np.float32] | None = None
-        if settings.logit_bias or settings.presence_penalty or settings.frequency_penalty:
-            self._offsets = np.zeros(vocab, np.float32)
-            for token, bias in (settings.logit_bias or {}).items():
-                check_range("A token in logit_bias", token, Integral, 0, vocab - 1)
-                self._offsets[token] = bias
-        self.needs_logits = bool(constraint) or self._offsets is not None or settings.logprobs is not None
+        self._offsets = dict(settings.logit_bias or {})
+        for token in self._offsets:
+            check_range("A token in logit_bias", token, Integral, 0, vocab - 1)
+        self._penalises = bool(settings.presence_penalty or settings.frequency_penalty)
+        self.needs_logits = (
+            bool(constraint or self._offsets or self._penalises) or settings.logprobs is not None
+        )
 
     def choose(self, logits: NDArray[np.float32]) -> int:
         """Overwrites the logits."""
@@ -58,8 +58,8 @@ class Sampler:
         if (penalty := self.settings.repetition_penalty) != 1:
             seen = np.flatnonzero(self._seen)
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        if self._offsets is not None:
-            logits += self._offsets
+        if self._offsets:
+            logits[list(self._offsets)] += np.fromiter(self._offsets.values(), np.float32)
         if self._constraint and (allowed := self._constraint.allowed()) is not None:
             return int(allowed[self._draw(logits[allowed])])
         return self._draw(logits)
@@ -85,11 +85,12 @@ class Sampler:
 
     def note(self, token: int) -> None:
         self._seen[token] = True
-        if self._offsets is not None:
-            self._offsets[token] -= self.settings.frequency_penalty + self.settings.presence_penalty * (
+        if self._penalises:
+            cost = self.settings.frequency_penalty + self.settings.presence_penalty * (
                 token not in self._said
             )
-        self._said.add(token)
+            self._offsets[token] = self._offsets.get(token, 0) - cost
+            self._said.add(token)
         if self._constraint:
             self._constraint.note(token)
 
