@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -105,6 +106,11 @@ def test_the_shell_completes_commands_and_choices():
     for words, expected in [("moeedge se", "serve"), ("moeedge run --backend cu", "cuda")]:
         ask = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _shtab_moeedge; echo $COMPREPLY"
         assert subprocess.check_output(["bash"], input=f"{script}\n{ask}", text=True).strip() == expected
+
+
+def test_output_is_utf_8_whatever_the_locale(made, tmp_path):
+    words = [sys.executable, "-m", "moeedge", "report", made("bundle"), "-o", tmp_path / "河.html"]
+    assert "河".encode() in subprocess.check_output(words, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
 
 
 def test_running_needs_neither_torch_nor_transformers(made):

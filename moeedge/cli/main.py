@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -30,7 +31,7 @@ class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version
 
-        print(f"moeedge {version('moeedge')}")
+        print(f"moeedge {version('moeedge')}", flush=True)
         parser.exit()
 
 
@@ -38,7 +39,7 @@ class _Completion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, _: object, shell: object, *__: object) -> None:
         import shtab
 
-        print(shtab.complete(_with_paths(parser, shtab.FILE), str(shell)))
+        print(shtab.complete(_with_paths(parser, shtab.FILE), str(shell)), flush=True)
         parser.exit()
 
 
@@ -69,9 +70,11 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows would otherwise refuse most languages.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half-written files are cleared away.
     try:
+        arguments = make_parser().parse_args(argv)
         arguments.command(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:

@@ -73,7 +73,7 @@ def settle(needs: Needs, request: Request, free: int) -> Shares:
             f"This model does not fit in the {_show(free)} that is free, so it gets --memory {_show(memory)}."
         )
     if memory < least:
-        enough = _show(round_up(least + 2 * _MEBIBYTE, _MEBIBYTE))  # No two starts take quite the same.
+        enough = _show(round_up(least + 8 * _MEBIBYTE, _MEBIBYTE))  # No two starts take quite the same.
         remedy = "" if request.may_shorten else ", or a shorter context"
         raise MoeEdgeError(
             f"{_show(memory)} is too little memory for this model. It needs --memory {enough}{remedy}."
