@@ -18,8 +18,7 @@ _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 
 class Rule(NamedTuple):
     body: str  # Rules in llguidance's Lark, of which the first is `body`.
-    after: int | None = None  # Text is free until this token,
-    then_free: bool = False  # and with this, again once the body is complete.
+    after: int | None = None  # With this, text is free but for a body after each such token.
 
 
 def json_rule(name: str, schema: Mapping[str, Any], *, lenient: bool = False) -> str:
@@ -64,7 +63,7 @@ class Constraint:
             return
         self._matcher.consume_token(token)
         self._check()
-        if self._rule.then_free and self._matcher.is_stopped():
+        if self._rule.after is not None and self._matcher.is_stopped():
             self._matcher.reset()
             self._active = False
 

@@ -51,9 +51,7 @@ def make_prompt(model: Model, dialect: Dialect, request: ChatRequest) -> Prompt:
     rule, strict = None, any(each.strict for each in functions)
     if functions and (strict or not dialect.calls_in_xml):
         if (opener := model.tokenizer.token_to_id(dialect.opener or "")) is not None:
-            rule = Rule(
-                dialect.call_rules(functions, several=request.parallel_tool_calls), opener, then_free=True
-            )
+            rule = Rule(dialect.call_rules(functions, several=request.parallel_tool_calls), opener)
         elif strict:
             raise unsupported("strict", "This model has no token that starts a call.")
     state: State = "reasoning" if thinking else "opening" if dialect.reasons or functions else "content"

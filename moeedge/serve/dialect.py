@@ -46,7 +46,7 @@ class Dialect:
     def markers(self, *, tools: bool) -> Markers:
         tables = list(self._reasoning)
         if tools and self.opener:
-            # Small Granite models often spell out the other opener.
+            # In case a Granite model spells out the other opener.
             opens: dict[str, State] = {self.opener: "tool", CALL: "tool"}
             tables.append({"opening": opens, "content": opens, "tool": {END_CALL: "opening"}})
         merged: Markers = {"opening": {}, "reasoning": {}, "content": {}, "tool": {}}
