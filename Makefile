@@ -1,10 +1,12 @@
 PYTHON ?= python3
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+GPU_PYTHON ?= 3.12
+GPU_MACHINE ?= x86_64
 BIN := .venv/bin
 # TensorRT-RTX builds engines with no GPU, but only on x86-64.
 RTX := $(if $(filter x86_64,$(shell uname -m)),$(shell echo ,tensorrt-rtx))
 
-.PHONY: demo test test-real test-gpu
+.PHONY: demo test test-real gpu-wheels test-gpu
 
 demo: granite-cpu/moeedge.json | .venv/.convert
 	$(BIN)/moeedge run granite-cpu -p "Why is the sky blue?"
@@ -25,11 +27,19 @@ test: .venv/.dev
 test-real: .venv/.dev
 	$(BIN)/pytest -q -m real
 
-# Its own environment sees the system's packages, which is where JetPack keeps TensorRT.
+# What a host with a CUDA build of torch, transformers and pytest still lacks. Carry wheels/ to one that is offline.
+gpu-wheels:
+	$(PYTHON) -m pip download -q --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
+		--platform manylinux2014_$(GPU_MACHINE) --platform manylinux_2_28_$(GPU_MACHINE) \
+		-d wheels msgspec platformdirs setuptools shtab
+
+# Its environment sees the packages of $(PYTHON), even if that is a virtual one, so it installs only what is missing.
 test-gpu:
-	$(PYTHON) -m venv --system-site-packages .venv-gpu
-	.venv-gpu/bin/pip install -q torch==2.13.0 -e '.[convert,serve,dev$(RTX)]'
-	.venv-gpu/bin/python benchmarks/gpu.py
+	$(PYTHON) -m venv .venv-gpu || $(PYTHON) -m venv --without-pip .venv-gpu
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), sep="\n")' \
+		> "$$(.venv-gpu/bin/python -c 'import site; print(site.getsitepackages()[0])')/host.pth"
+	.venv-gpu/bin/python -m pip install -q $(if $(wildcard wheels/*.whl),--no-index --find-links wheels) -e '.[test-gpu]'
+	.venv-gpu/bin/python tools/test_gpu.py
 
 .venv/.convert: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,16 +1,14 @@
-"""Every GPU test and benchmark, with no network and no model files: weights are random, in real shapes."""
+"""Times the cuda back end with no network and no model files: weights are random, in real shapes."""
 
 from __future__ import annotations
 
 import argparse
 import gc
 import json
-import shutil
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -18,7 +16,6 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from moeedge.backends import Draw
@@ -26,9 +23,14 @@ from moeedge.backends.cuda.backend import CudaBackend, Launcher
 from moeedge.backends.cuda.build import add_kernels, record_plan
 from moeedge.backends.cuda.driver import DriverLauncher
 from moeedge.backends.cuda.layout import LAYOUT
-from moeedge.backends.cuda.plan import Launch, Plan
+from moeedge.backends.cuda.plan import Launch, Place, Plan
+from moeedge.backends.experts.room import room_in
+from moeedge.backends.packing import file_size
 from moeedge.device import detect
+from moeedge.device.cuda import Cuda
 from moeedge.errors import MoeEdgeError
+from moeedge.measure.bandwidth import gpu_bandwidth
+from moeedge.measure.plan import count_parameters
 from moeedge.measure.random_model import SHAPES, manifest_for, random_weight
 from moeedge.model.spec import LayerNames, Spec
 from moeedge.store.manifest import Manifest
@@ -37,26 +39,8 @@ from moeedge.store.weights import DRAFT_HEAD
 
 HERE = Path(__file__).parent
 PROMPT, ANSWER, ROUNDS = 2048, 128, 5
-BUDGET_SECONDS = 470
-
-
-def run_tests() -> bool:
-    """Side by side, as most of their time goes to compiling."""
-    pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu"]
-    commands = [
-        [*pytest, str(path)]
-        for path in sorted(HERE.parent.glob("tests/test_*.py"))
-        if "pytest.mark.gpu" in path.read_text()
-    ]
-    if sanitizer := shutil.which("compute-sanitizer"):
-        for tool in ("memcheck", "racecheck"):
-            commands.append(
-                [sanitizer, f"--tool={tool}", "--error-exitcode=1", *pytest, "-k", "test_generation_draws"]
-            )
-    else:
-        print("compute-sanitizer is not on the PATH, so it did not run.")
-    running = [subprocess.Popen(command, cwd=HERE.parent) for command in commands]
-    return not any([process.wait() for process in running])  # noqa: C419  Every one must be waited for.
+# Besides the weights: the cache, buffers and the host's copy of a layer.
+WORKING_BYTES = 3 << 29
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -67,11 +51,6 @@ def seconds(work: Callable[[], object]) -> float:
         work()
         times.append(perf_counter() - started)
     return median(times[1:])
-
-
-def read_bandwidth() -> float:
-    data = torch.rand(1 << 28, device="cuda")
-    return 20 * data.nbytes / seconds(lambda: float(sum(data.sum() for _ in range(20))))
 
 
 def random_backend(
@@ -113,37 +92,48 @@ def time_moeedge(backend: CudaBackend, prompt: int, answer: int) -> dict[str, fl
             backend.read(tokens[start : start + backend.chunk], start, 0)
         backend.read_and_draw(tokens[last:], last, Draw())
 
-    def decode() -> None:
+    def decode(depth: int) -> None:
         token: int | None = 0
-        for position in range(answer):
+        for position in range(depth, depth + answer):
             assert token is not None, "the logits are not finite"
             token = backend.read_and_draw([token], position, Draw(seed=position, temperature=1.0))
 
-    return {"prefill": prompt / seconds(prefill), "decode": answer / seconds(decode)}
+    return {
+        "prefill": prompt / seconds(prefill),
+        "deep decode": answer / seconds(lambda: decode(prompt)),
+        "decode": answer / seconds(lambda: decode(0)),
+    }
 
 
-def time_kernels(backend: CudaBackend, repeats: int) -> dict[str, float]:
-    """Seconds for each token, of each kernel replayed on its own."""
-    by_kernel: dict[str, list[Launch]] = defaultdict(list)
-    for launch in (launch for name in ("decode", "head", "draw") for launch in backend.plan.programs[name]):
-        bank = launch.arguments.get("bank")
-        name = backend.plan.kernels[launch.kernel].function
-        by_kernel[
-            name if bank is None or isinstance(bank, int) else bank.buffer.split(".")[-1].split()[0]
-        ].append(launch)
+def time_kernels(
+    backend: CudaBackend, programs: Sequence[str], tokens: int, position: int, repeats: int
+) -> dict[str, float]:
+    """The seconds that a step saves when each kernel is left out.
 
-    def time_launches(launches: list[Launch]) -> float:
-        backend.read_and_draw([0], backend.context // 32, Draw())  # Leaves real routes and inputs behind.
-        enqueue = backend.link(launches * repeats)
-        replay = backend.launcher.capture(lambda: enqueue(1))
+    A kernel replayed alone would find its weights in the L2 cache. Among the others, it reads from DRAM.
+    """
+    launches = [launch for name in programs for launch in backend.plan.programs[name]]
+    prompt = np.random.default_rng(0).integers(backend.spec.vocab, size=tokens).tolist()
+
+    def label(launch: Launch) -> str:
+        function, bank = backend.plan.kernels[launch.kernel].function, launch.arguments.get("bank")
+        return f"{function} {bank.buffer.split()[0].split('.')[-1]}" if isinstance(bank, Place) else function
+
+    def without(left_out: str | None) -> float:
+        backend.read_and_draw(prompt, position, Draw())  # Leaves real routes and inputs behind.
+        backend.read(prompt, position, 1)
+        enqueue = backend.link([launch for launch in launches if label(launch) != left_out])
+        replay = backend.launcher.capture(lambda: enqueue(tokens))
 
         def replay_and_wait() -> None:
-            replay()
-            backend.launcher.memory.download(backend.buffers["chosen"])
+            for _ in range(repeats):
+                replay()
+            backend.launcher.memory.wait()
 
         return seconds(replay_and_wait) / repeats
 
-    return {name: time_launches(launches) for name, launches in by_kernel.items()}
+    whole = without(None)
+    return {"all": whole} | {name: whole - without(name) for name in dict.fromkeys(map(label, launches))}
 
 
 def time_transformers(shape: str, limit: float) -> dict[str, Any]:
@@ -157,53 +147,64 @@ def time_transformers(shape: str, limit: float) -> dict[str, Any]:
     return {result["setting"]: result for result in map(json.loads, lines.splitlines())}
 
 
-def report(shape: str, bandwidth: float, limit: float) -> None:
-    backend = random_backend(SHAPES[shape], compiled_launcher, 2 * PROMPT)
-    ours, kernels = time_moeedge(backend, PROMPT, ANSWER), time_kernels(backend, repeats=20)
-    share = ours["decode"] * backend.bytes_per_token(ANSWER // 2) / bandwidth
-    head_bytes = LAYOUT.regions(manifest_for(backend.spec, []), None)[DRAFT_HEAD].size
+def report(shape: str, bandwidth: float, free_bytes: int) -> dict[str, float]:
+    spec, manifest = SHAPES[shape], manifest_for(SHAPES[shape], [])
+    if (needed := sum(map(file_size, LAYOUT.files(manifest).values())) + WORKING_BYTES) > free_bytes:
+        print(f"\n{shape} is left out: it needs {needed / 1e9:.1f} GB, and {free_bytes / 1e9:.1f} are free.")
+        return {}
+    backend = random_backend(spec, compiled_launcher, 2 * PROMPT)
+    speeds = time_moeedge(backend, PROMPT, ANSWER)
+    share = speeds["decode"] * backend.bytes_per_token(ANSWER // 2) / bandwidth
     print(f"\n{shape} on {backend.description}")
-    print(f"  decode: {ours['decode']:,.0f} tokens/s, {share:.0%} of the bandwidth")
-    print(f"  prefill of {PROMPT:,}: {ours['prefill']:,.0f} tokens/s")
-    head_share = head_bytes / kernels[DRAFT_HEAD] / bandwidth
-    print(f"  the head's product ({head_bytes / 1e6:.0f} MB): {head_share:.0%} of the bandwidth")
-    print(
-        "  microseconds a token:",
-        ", ".join(f"{name} {each * 1e6:.0f}" for name, each in kernels.items()),
-        flush=True,
-    )
-    del backend
-    gc.collect()
+    print(f"  decode: {speeds['decode']:,.0f} tokens/s, {share:.0%} of the bandwidth")
+    print(f"  decode at depth {PROMPT:,}: {speeds['deep decode']:,.0f} tokens/s")
+    print(f"  prefill of {PROMPT:,}: {speeds['prefill']:,.0f} tokens/s")
+    profiles = {
+        f"a token at depth {ANSWER}": time_kernels(backend, ["decode", "head", "draw"], 1, ANSWER, 10),
+        f"{backend.chunk} prompt tokens": time_kernels(backend, ["prefill"], backend.chunk, 0, 1),
+    }
+    for step, kernels in profiles.items():
+        times = ", ".join(f"{name} {each * 1e6:.0f}" for name, each in kernels.items())
+        print(f"  microseconds for {step}: {times}", flush=True)
+    return speeds
+
+
+def report_peer(shape: str, ours: dict[str, float], free_bytes: int, limit: float) -> None:
+    if 2 * count_parameters(SHAPES[shape])[0] + WORKING_BYTES > free_bytes:
+        print(f"{shape}: transformers is left out, as its BF16 weights do not fit.")
+        return
     for setting, peer in time_transformers(shape, limit).items():
         figures = (
-            f"{name} {peer[name]:,.0f} tokens/s (ours is {ours[name] / peer[name]:.1f}x)" for name in ours
+            f"{name} {peer[name]:,.0f} tokens/s (ours is {ours[name] / peer[name]:.1f}x)"
+            for name in ("decode", "prefill")
         )
-        print(f"  transformers in BF16, {setting}:", "; ".join(figures))
+        print(f"{shape}, transformers in BF16, {setting}:", "; ".join(figures), flush=True)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, action="append", help="default: all")
-    parser.add_argument("--no-tests", action="store_true")
-    arguments, started = parser.parse_args(), perf_counter()
+    parser.add_argument("--shape", choices=SHAPES, action="append", help="default: all that fit")
+    parser.add_argument("--seconds", type=float, default=3600, help="stop transformers by this time")
+    parser.add_argument("--no-peer", action="store_true", help="leave transformers out")
+    arguments = parser.parse_args()
+    deadline = perf_counter() + arguments.seconds
     detect.require_gpu("cuda", "run benchmarks/sass.py")
-    passed = arguments.no_tests or run_tests()
-    bandwidth, shapes = read_bandwidth(), arguments.shape or list(SHAPES)
-    torch.cuda.empty_cache()
-    print(f"Read bandwidth: {bandwidth / 1e9:,.0f} GB/s")
-    for done, shape in enumerate(shapes):
-        try:
-            report(
-                shape, bandwidth, (BUDGET_SECONDS - (perf_counter() - started)) / (len(shapes) - done) - 45
-            )
-        except MoeEdgeError as error:  # Most likely, the shape does not fit on this GPU.
-            print(f"\n{shape}: {error}")
-    print(f"\nTests {'were skipped' if arguments.no_tests else 'passed' if passed else 'FAILED'}.")
-    return int(not passed)
+    bandwidth, room = gpu_bandwidth(), room_in(Cuda("cuda"))
+    print(f"Bandwidth of a copy: {bandwidth / 1e9:,.0f} GB/s")
+    timed = {}
+    for shape in arguments.shape or SHAPES:
+        if speeds := report(shape, bandwidth, room.free - room.taken):
+            timed[shape] = speeds
+        gc.collect()  # The GPU may not hold two at once.
+    if arguments.no_peer:
+        return
+    # Ours all come first, so that a slow peer costs none of them.
+    for done, (shape, speeds) in enumerate(timed.items()):
+        report_peer(shape, speeds, room.free - room.taken, (deadline - perf_counter()) / (len(timed) - done))
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main())
+        main()
     except MoeEdgeError as error:
         sys.exit(str(error))

@@ -60,5 +60,7 @@ def measure(model: Any, prompt: int, answer: int) -> Iterator[dict[str, Any]]:
 
 
 if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit("transformers is left out, as this build of torch cannot use the GPU.")
     for result in measure(make_model(SHAPES[sys.argv[1]], "cuda"), *map(int, sys.argv[2:])):
         print(json.dumps(result), flush=True)

@@ -131,3 +131,13 @@ def test_replay_equals_eager_and_repeats(made):
 
     np.testing.assert_array_equal(logits(), logits(eager=True))
     np.testing.assert_array_equal(logits(), logits())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_next", "gpt_oss"])
+def test_every_kernel_runs(made, family):
+    """`make test-gpu` runs this under compute-sanitizer too."""
+    model = moeedge.load(made("quantised", family), "cuda", context=80)
+    settings = {"temperature": 1.0, "top_k": 50, "top_p": 0.9, "seed": 0, "ignore_eos": True}
+    first, again = (list(model.generate(tiny.tokens(70), 4, **settings)) for _ in range(2))
+    assert first == again and len(first) == 4
