@@ -85,11 +85,9 @@ def main() -> None:
         for name, spec in specs.items():
             out = (arguments.keep or Path(folder)) / name
             bundle = open_stored(str(out)) or build(RandomModel(spec), out, find_target("cpu"), ["cpu"])
-            contenders.append(Contender(name, bundle, speed_only=True))
-        setup, workload = Setup("cpu", None, eager=False), Workload(512, 96, (0,))
-        timed = run_benchmark(
-            contenders, [], setup, workload, arguments.rounds, default_prose(), score_text=False
-        )
+            contenders.append(Contender(name, bundle, Setup("cpu", None, eager=False), speed_only=True))
+        workload = Workload(512, 96, (0,))
+        timed = run_benchmark(contenders, [], workload, arguments.rounds, default_prose(), score_text=False)
     rates = [each.figures["prefill"].median * prompt_products(specs[each.name]) for each in timed.entrants]
     print("Shape | Decode, GB/s | Of bandwidth | Prefill, billion products/s | Of Granite's")
     for entrant, rate in zip(timed.entrants, rates, strict=True):

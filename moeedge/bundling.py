@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -17,6 +17,7 @@ from moeedge.model.text import TOKENIZER
 from moeedge.store.folder import SELF_CHECK, Folder
 from moeedge.store.output import Output, new_output
 from moeedge.store.record import RECORD
+from moeedge.store.trace import TRACE, Trace
 
 # Past this many experts, an engine for each takes too long to build and to load.
 MOST_ENGINES = 2048
@@ -26,7 +27,10 @@ def default_backends(source: Folder, target: Target) -> list[str]:
     if not target.engines:
         return ["cpu"]
     if source.manifest.kind == "bundle":
-        return ["cuda", "tensorrt"] if "cuda" in _reusable(source, target) else ["tensorrt"]
+        if "cuda" not in _reusable(source, target):
+            return ["tensorrt"]
+    elif target.engines == "tensorrt":
+        return ["cuda"]  # Only the device can build its engines, and it can make their graphs from this.
     experts = sum(layer.bank.experts for layer in source.manifest.spec.layers)
     if experts <= MOST_ENGINES:
         return ["cuda", "tensorrt"]
@@ -38,9 +42,14 @@ def default_backends(source: Folder, target: Target) -> list[str]:
 
 
 def build(
-    source: Folder, out: Path, target: Target, backends: Sequence[str], precision: Precision | None = None
+    source: Folder,
+    out: Path,
+    target: Target,
+    backends: Sequence[str],
+    precision: Precision | None = None,
+    make_trace: Callable[[], Trace] | None = None,
 ) -> Folder:
-    """From a quantised model. A bundle with FP16 graphs will also do, to make engines of them."""
+    """From a quantised model. A bundle with FP16 graphs or cuda's weights will also do, to make engines."""
     stored = source.manifest
     if stored.kind == "bundle" and not set(backends) <= _reusable(source, target):
         raise MoeEdgeError(f"{source.path} is a bundle. Give the quantised model that it was built from.")
@@ -54,13 +63,17 @@ def build(
     except MoeEdgeError as error:
         raise MoeEdgeError(f"{error}\nOr build without TensorRT: --backend cuda") from None
     with new_output(out, "bundle") as output:
-        for name in (TOKENIZER, SELF_CHECK, *stored.files.keys() & {RECORD}):
+        for name in (TOKENIZER, SELF_CHECK, *stored.files.keys() & {RECORD, TRACE}):
             output.write(name, source.read(name))
+        if make_trace:
+            output.write_tensors(TRACE, make_trace()._asdict())
         for backend in backends:
+            if backend == "onnxruntime" and "tensorrt" in backends:
+                continue  # They share their graphs.
             _add_weights(source, output, target, backend, precision or ("fp16" if target.engines else "fp32"))
         if trt:
             add_engines(trt, output.so_far(stored), output)
-        usable = (*backends, "onnxruntime") if "tensorrt" in backends else tuple(backends)
+        usable = tuple(dict.fromkeys([*backends, *["onnxruntime"] * ("tensorrt" in backends)]))
         output.finish(msgspec.structs.replace(stored, kind="bundle", backends=usable, target=target))
     if "tensorrt" in backends and not trt:
         say(
@@ -73,7 +86,7 @@ def build(
 def _reusable(bundle: Folder, target: Target) -> set[str]:
     """The back ends that can be made for this target from the bundle alone."""
     stored, found = bundle.manifest, set()
-    if INDEX in stored.files and read_index(bundle).precision == "fp16":
+    if "cuda" in stored.backends or (INDEX in stored.files and read_index(bundle).precision == "fp16"):
         found |= {"tensorrt", "onnxruntime"}
     if "cuda" in stored.backends and set(target.sm) <= set(stored.target.sm):
         found.add("cuda")
@@ -81,8 +94,9 @@ def _reusable(bundle: Folder, target: Target) -> set[str]:
 
 
 def _add_weights(source: Folder, output: Output, target: Target, backend: str, precision: Precision) -> None:
-    if source.manifest.kind == "bundle":
-        for name in source.manifest.files:
+    stored = source.manifest
+    if backend in stored.backends or (backend == "tensorrt" and INDEX in stored.files):
+        for name in stored.files:
             if name.startswith("cuda/" if backend == "cuda" else FOLDER):
                 output.write(name, source.read(name))
     elif backend == "cpu":
@@ -94,10 +108,12 @@ def _add_weights(source: Folder, output: Output, target: Target, backend: str, p
 
         build_cuda(source, target.sm, output)
     else:
-        import_extra("onnx", "convert", "Exporting to ONNX")
+        unpack = stored.kind == "bundle"  # That is on a device, which has no use for the converter.
+        import_extra("onnx", (target.engines or "convert") if unpack else "convert", "Exporting to ONNX")
+        from moeedge.backends.cuda.unpacking import UnpackedBundle
         from moeedge.backends.engines.export import export_graphs
 
-        export_graphs(source, output, precision)
+        export_graphs(UnpackedBundle(source.path) if unpack else source, output, precision)
 
 
 def _tensorrt_for(target: Target) -> TensorRt | None:

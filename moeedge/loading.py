@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import gc
 import os
+from itertools import pairwise
 from numbers import Integral
 
 from moeedge import stages
 from moeedge.backends import Backend
 from moeedge.backends.engines.index import MAX_CAPACITY
 from moeedge.backends.experts.budget import Request
-from moeedge.errors import MoeEdgeError, require_torch
+from moeedge.errors import MoeEdgeError, require_torch, say
 from moeedge.model.text import read_text_settings, read_tokenizer
-from moeedge.runtime.fastest import open_fastest
 from moeedge.runtime.model import Model
-from moeedge.runtime.self_check import check_bundle
-from moeedge.runtime.settings import BACKENDS, check_range, parse_size
+from moeedge.runtime.passes import check_unless_passed
+from moeedge.runtime.settings import BACKENDS, MAX_SEQUENCES, MAX_THREADS, check_range, parse_size
 from moeedge.store.folder import Folder
 
 DEFAULT_CONTEXT = 16384
-MAX_THREADS, MAX_SEQUENCES = 256, 48
 
 
 def load(
@@ -53,22 +53,31 @@ def load(
     bundle = stages.as_bundle(model, backend)
     tokenizer = bundle.read_tokenizer()  # First, so that a budget counts it.
 
-    def open_checked(backend: str) -> Model:
-        try:
-            opened = _open(bundle, backend, threads, context, budget, eager)
-        except MemoryError:
-            raise MoeEdgeError(
-                f"{model} does not fit in memory. Set --memory, or a smaller context."
-            ) from None
-        loaded = Model(opened, tokenizer, bundle.manifest.text, sequences)
-        check_bundle(bundle, loaded.context)
-        return loaded
+    def open_checked(name: str) -> Model:
+        opened = open_backend(bundle, name, threads, context, budget, eager)
+        check_unless_passed(bundle, opened)
+        return Model(opened, tokenizer, bundle.manifest.text, sequences)
 
-    # ONNX Runtime comes free with TensorRT's graphs, and is there to be asked for.
-    rivals = [each for each in bundle.manifest.backends if each != "onnxruntime"]
-    if backend or len(rivals) < 2:
-        return open_checked(backend or bundle.manifest.backends[0])
-    return open_fastest(bundle, rivals, open_checked)
+    *preferred, last = [backend] if backend else bundle.manifest.default_backends
+    for name, following in pairwise([*preferred, last]):
+        try:
+            return open_checked(name)
+        except MoeEdgeError as error:
+            say(f"The {name} back end cannot be used: {error}\nTrying {following} instead.")
+        gc.collect()  # The GPU may not hold two at once.
+    return open_checked(last)
+
+
+def open_backend(
+    bundle: Folder, backend: str, threads: int | None, context: int | None, memory: int | None, eager: bool
+) -> Backend:
+    """Without the self-check."""
+    try:
+        return _open(bundle, backend, threads, context, memory, eager)
+    except MemoryError:
+        raise MoeEdgeError(
+            f"{bundle.path} does not fit in memory. Set --memory, or a smaller context."
+        ) from None
 
 
 def _open(

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
-from moeedge.bundling import build
+from moeedge import bundling
+from moeedge.backends.engines.index import Precision
 from moeedge.device.detect import detect_target
 from moeedge.device.target import Target, find_target
 from moeedge.errors import MoeEdgeError, require_torch, say
@@ -16,8 +18,9 @@ from moeedge.model.architecture import read_config, read_spec
 from moeedge.model.text import TEXT_FILES
 from moeedge.quant.settings import Settings
 from moeedge.store.cache import cache_folder, digest, stamps
-from moeedge.store.folder import Folder
+from moeedge.store.folder import Folder, weights_file
 from moeedge.store.manifest import MANIFEST, Origin
+from moeedge.store.trace import TRACE, Trace
 
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 _DEFAULTS = Settings()
@@ -82,10 +85,28 @@ def as_quantised(model: str, settings: Settings = _DEFAULTS) -> Folder:
     return stored
 
 
+def build(
+    source: Folder, out: Path, target: Target, backends: Sequence[str], precision: Precision | None = None
+) -> Folder:
+    """A quantised model that has no trace gives its bundle one, if torch is here to record it."""
+
+    def make_trace() -> Trace:
+        from moeedge.quant.trace import record_trace
+
+        say(f"{source.path} has no trace for the self-check, so the bundle gets a new one.")
+        return record_trace(source, source.read_tokenizer())[0]
+
+    files = source.manifest.files
+    traceable = TRACE not in files and weights_file(None) in files and find_spec("torch")
+    return bundling.build(source, out, target, backends, precision, make_trace if traceable else None)
+
+
 def as_bundle(model: str, backend: str | None = None) -> Folder:
     stored = open_stored(model)
     if stored and stored.manifest.kind == "bundle":
         if backend and backend not in stored.manifest.backends:
+            if backend != "cpu" and "cuda" in stored.manifest.backends:
+                return cached_bundle(stored, model, stored.manifest.target, backend)
             raise MoeEdgeError(
                 f"{model} was built for {' and '.join(stored.manifest.backends)}, not {backend}. "
                 f"Build it again with --backend {backend}."

@@ -9,13 +9,14 @@ import tiny
 
 import moeedge
 from moeedge.backends.engines import trt_library
+from moeedge.backends.engines.ort_runner import OrtRunner
 from moeedge.cli.main import main
 from moeedge.device import detect
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
 
 
-ORIN = detect.Gpu("Orin", 87, 8 << 30, (12, 6))
+ORIN = detect.Gpu("Orin", 87, 8 << 30, (12, 6), multiprocessors=8, integrated=True)
 LAPTOP = detect.Gpu("GeForce RTX 4060 Laptop GPU", 89, 8 << 30, (13, 0))
 
 
@@ -80,6 +81,19 @@ def command(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def model(made):
     return moeedge.load(made("bundle"), threads=2)
+
+
+@pytest.fixture
+def float_inputs(monkeypatch):
+    """Stops ONNX Runtime from rounding the inputs of products to INT8, as it does by default on a CPU."""
+    usual = OrtRunner.options
+
+    def options(self):
+        made = usual(self)
+        made.add_session_config_entry("session.disable_quant_qdq", "1")
+        return made
+
+    monkeypatch.setattr(OrtRunner, "options", options)
 
 
 @pytest.fixture

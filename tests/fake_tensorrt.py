@@ -15,7 +15,7 @@ import onnxruntime
 from moeedge.device.memory import Tensor, host_view
 
 RTX_ONLY = {
-    "BuilderFlag",
+    "REQUIRE_USER_ALLOCATION",
     "ComputeCapability",
     "DynamicShapesKernelSpecializationStrategy",
     "IRuntimeConfig",
@@ -31,7 +31,7 @@ def make_tensorrt(driver, version, *, rtx):
     DynamicShapesKernelSpecializationStrategy = enum.Enum("Specialisation", "EAGER NONE")
     # Values differ by version.
     NetworkDefinitionCreationFlag = enum.IntEnum("Creation", {"STRONGLY_TYPED": 3})
-    BuilderFlag = enum.Enum("BuilderFlag", "REQUIRE_USER_ALLOCATION")
+    BuilderFlag = enum.Enum("BuilderFlag", "REQUIRE_USER_ALLOCATION TF32")
     ComputeCapability = enum.Enum("ComputeCapability", "SM86 SM89 SM120")
 
     class ILogger:
@@ -49,7 +49,7 @@ def make_tensorrt(driver, version, *, rtx):
         __slots__ = ("_flags", "_profile", "max_aux_streams", "num_compute_capabilities")
 
         def __init__(self):
-            self._flags = set()
+            self._flags = {BuilderFlag.TF32}
 
         def add_optimization_profile(self, profile):
             self._profile = profile
@@ -62,6 +62,9 @@ def make_tensorrt(driver, version, *, rtx):
 
         def set_flag(self, flag):
             self._flags.add(flag)
+
+        def clear_flag(self, flag):
+            self._flags.remove(flag)
 
         def set_compute_capability(self, compute_capability, index):
             assert rtx and index < self.num_compute_capabilities
@@ -89,6 +92,7 @@ def make_tensorrt(driver, version, *, rtx):
             return IBuilderConfig()
 
         def build_serialized_network(self, network, config):
+            assert BuilderFlag.TF32 not in config._flags, "float32 products would be rounded"
             if network.model.graph.name == api.failing_graph:
                 self._logger.log(ILogger.Severity.ERROR, "Error Code 10: no tactic fits")
                 return None
@@ -97,7 +101,7 @@ def make_tensorrt(driver, version, *, rtx):
             header = {
                 "version": version,
                 "ranges": config._profile._ranges,
-                "capturable": bool(config._flags) or not rtx,
+                "capturable": BuilderFlag.REQUIRE_USER_ALLOCATION in config._flags or not rtx,
             }
             return memoryview(json.dumps(header).encode() + b"\n" + network.model.SerializeToString())
 
@@ -127,6 +131,7 @@ def make_tensorrt(driver, version, *, rtx):
         def __init__(self, runtime, header, model):
             options = onnxruntime.SessionOptions()
             options.use_per_session_threads = False
+            options.add_session_config_entry("session.disable_quant_qdq", "1")  # TensorRT has no INT8 inputs.
             self._runtime, self._header = weakref.ref(runtime), header
             self._session = onnxruntime.InferenceSession(model, options)
             self._outputs = [port.name for port in self._session.get_outputs()]

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import torch
+import triton
 from triton.runtime import interpreter
 
 from moeedge.backends.cuda.backend import CudaBackend
@@ -62,6 +63,7 @@ class GuardedMemory(HostMemory):
 
 class Interpreter:
     description = "cuda (Triton's interpreter)"
+    platform = triton.__version__
 
     def __init__(self, plan):
         self.memory, self._kernels = GuardedMemory(), plan.kernels

@@ -53,6 +53,26 @@ def test_a_baseline_and_a_peer_are_timed_by_turns(command, made, tmp_path):
     assert labels.count("llama.cpp, <a&b>") == 3 and "532" in labels
 
 
+def test_a_bundle_s_back_ends_are_compared(command, made):
+    command(
+        "build",
+        made("quantised"),
+        "--target",
+        "cpu",
+        "--backend",
+        "cpu",
+        "--backend",
+        "onnxruntime",
+        "-o",
+        "two",
+    )
+    entrants = json.loads(command("bench", "two", "--compare-backends", *QUICK, "--json").out)["entrants"]
+    assert [(each["name"], each["backend"].split()[0]) for each in entrants] == [
+        ("cpu",) * 2,
+        ("onnxruntime",) * 2,
+    ]
+
+
 def test_generated_baselines_are_marked_and_not_scored(command, made, calibration):
     lines = command("bench", made("bundle"), "--text", calibration, *QUICK).out.splitlines()
     assert "dense, equal active (speed only)" in lines[2] and "dense, equal total (speed only)" in lines[2]

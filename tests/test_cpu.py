@@ -6,6 +6,7 @@ import threading
 
 import llvmlite.binding as llvm
 import numpy as np
+import parity
 import pytest
 import tiny
 from stand_ins import ISAS, runnable
@@ -33,14 +34,8 @@ def on_cpu(bundle, isa=None, threads=2):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_logits_and_routes_follow_the_reference(made, isa, family, bits):
     ids = tiny.tokens(600)  # More than one chunk, and more than two pages of the cache.
-    expected, true_routes = moeedge.load(made("quantised", family, bits), backend="reference").context.score(
-        ids
-    )
-    logits, routes = on_cpu(made("bundle", family, bits), isa).score(ids)
-    assert tiny.typical_error(logits, expected) < 0.06
-    assert tiny.typical_error(logits[-50:], expected[-50:]) < 0.06
-    for ours, theirs in zip(routes, true_routes, strict=True):
-        assert (np.sort(ours) == np.sort(theirs)).mean() > 0.95
+    ran = parity.run(on_cpu(made("bundle", family, bits), isa), ids, decoded=8)
+    parity.assert_follows(made("quantised", family, bits), ran)
 
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)
@@ -57,18 +52,18 @@ def test_wide_heads_and_many_experts(tmp_path):
     shape = {"head_dim": 128, "num_experts": 70, "num_experts_per_tok": 9, "num_attention_heads": 14}
     original = tiny.make_model("qwen3_moe", **shape, vocab_size=5000, hidden_size=200, norm_topk_prob=True)
     tiny.quantize(tiny.save(original, tmp_path / "original"), tmp_path / "quantised", "rtn")
-    ids = tiny.tokens(70)
-    expected = moeedge.load(tmp_path / "quantised", backend="reference").logits(ids)
-    logits = moeedge.load(tmp_path / "quantised").logits(ids)
-    assert tiny.typical_error(logits, expected) < 0.06
+    ran = parity.run(moeedge.load(tmp_path / "quantised").context, tiny.tokens(70), decoded=4)
+    parity.assert_follows(tmp_path / "quantised", ran)
 
 
 def test_the_residual_may_pass_the_range_of_fp16(tmp_path):
     original = tiny.make_model("granitemoe", embedding_multiplier=3e6, residual_multiplier=4e5)
     tiny.quantize(tiny.save(original, tmp_path / "original"), tmp_path / "quantised", "rtn", bits=8)
     ids = tiny.tokens(30)
-    expected = moeedge.load(tmp_path / "original", backend="reference").logits(ids)
-    assert tiny.divergence(expected, moeedge.load(tmp_path / "quantised").logits(ids)).median() < 0.01
+    parity.assert_follows(
+        tmp_path / "quantised", parity.run(moeedge.load(tmp_path / "quantised").context, ids)
+    )
+    assert parity.quantisation_error(tmp_path / "original", tmp_path / "quantised", ids).max() < 0.01
 
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)

@@ -2,23 +2,31 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import msgspec
+import parity
 import pytest
 import tiny
 from conftest import ORIN
 
 import moeedge
 from moeedge import MoeEdgeError, bundling
+from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Plan, cubin_file
+from moeedge.backends.cuda.unpacking import UnpackedBundle
+from moeedge.backends.reference.backend import ReferenceBackend, dequantising
 from moeedge.cli.main import main
 from moeedge.device import detect
 from moeedge.device.target import find_target
 from moeedge.measure.random_model import SHAPES, manifest_for
+from moeedge.runtime.context import Context
 from moeedge.store.folder import Folder
+from moeedge.store.output import Output
 
 
 def compiling(*words):
@@ -30,9 +38,8 @@ def compiling(*words):
 @pytest.fixture(scope="module")
 def for_orin(made, tmp_path_factory):
     out = tmp_path_factory.mktemp("cubins") / "bundle"
-    compiling(
-        Path(sys.executable).with_name("moeedge"), "build", made("quantised"), "--target", "orin", "-o", out
-    )
+    words = "build", made("quantised"), "--target", "orin", "-o", out
+    compiling(Path(sys.executable).with_name("moeedge"), *words)
     return out
 
 
@@ -50,7 +57,7 @@ def orin(plug_in, for_orin):
 
 def test_a_token_is_one_graph_launch(orin, for_orin, made, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    model, prompt = moeedge.load(for_orin, "cuda"), tiny.tokens(3)
+    model, prompt = moeedge.load(for_orin, context=8), tiny.tokens(3)
     assert model.backend == "cuda (Orin, SM 87, CUDA graphs)"
     generation = model.generate(prompt, 4, ignore_eos=True)
     tokens = [next(generation), next(generation)]
@@ -66,25 +73,62 @@ def test_a_token_is_one_graph_launch(orin, for_orin, made, monkeypatch):
     assert tokens == list(moeedge.load(made("quantised"), "reference").generate(prompt, 4, ignore_eos=True))
 
 
-def test_the_first_run_picks_the_fastest_correct_back_end(orin, for_orin, capsys, monkeypatch):
-    assert Folder(for_orin).manifest.backends[:2] == ("cuda", "tensorrt")
-    rates = {"cuda": 50.0, "tensorrt": 90.0}
-    monkeypatch.setattr("moeedge.runtime.fastest._decode_rate", lambda model: rates[model.backend.split()[0]])
-    monkeypatch.setattr("moeedge.loading.check_bundle", lambda bundle, context: None)
-    for first in (True, False):
-        assert moeedge.load(for_orin).backend.startswith("tensorrt")
-        assert ("cuda: 50.0 tokens/s" in capsys.readouterr().err) == first
+@pytest.fixture
+def finished(orin, for_orin, tmp_path):
+    """With engines, as `moeedge build` leaves it on the device."""
+    bundle = shutil.copytree(for_orin, tmp_path / "finished")
+    assert main(["build", str(bundle)]) == 0
+    return bundle
 
 
-def test_a_back_end_that_fails_its_check_is_named_and_passed_over(orin, for_orin, capsys):
+def test_an_orin_s_bundle_holds_the_weights_once_and_the_device_makes_the_rest(
+    orin, for_orin, finished, made
+):
+    small, whole = Folder(for_orin).manifest, Folder(finished).manifest
+    assert small.backends == ("cuda",) and not any(name.startswith("onnx/") for name in small.files)
+    assert whole.backends == ("cuda", "tensorrt", "onnxruntime") and set(whole.files) > set(small.files)
+    for bundle in (for_orin, finished):
+        ran = parity.run(moeedge.load(bundle, "tensorrt").context, tiny.tokens(40), decoded=4)
+        parity.assert_follows(made("quantised"), ran, within=0.03)
+
+
+@pytest.mark.parametrize("family", tiny.COVERING)
+def test_unpacked_weights_give_the_same_logits(made, tmp_path, family):
+    source, output, ids = Folder(made("quantised", family)), Output(tmp_path), tiny.tokens(30)
+    LAYOUT.write(source, output)
+    packed = output.so_far(source.manifest)
+    read = dequantising(UnpackedBundle(packed.path, packed.manifest).weight_reader())
+    backend = ReferenceBackend(source.manifest.spec, read, quantised=True, context=30, threads=None)
+    parity.assert_follows(source.path, parity.run(Context(backend), ids), within=0.005)  # Routers are FP16.
+
+
+def test_run_starts_on_cuda_and_a_failure_is_named_and_not_remembered(orin, finished, capsys):
     orin.driver.skipped = "route"
-    assert moeedge.load(for_orin).backend.startswith("tensorrt")
-    assert f"cuda: {for_orin} failed its self-check" in capsys.readouterr().err
+    assert moeedge.load(finished, context=4).backend.startswith("tensorrt")
+    assert re.search("cuda.*failed its self-check.*router's \\w+ of layer 0", capsys.readouterr().err)
+    orin.driver.skipped = None
+    orin.calls.clear()
+    assert moeedge.load(finished, context=4).backend.startswith("cuda") and not orin.calls["load"]
 
 
-def test_finishing_a_bundle_keeps_its_cubins(orin, for_orin, tmp_path):
-    assert main(["build", str(for_orin), "-o", str(tmp_path / "finished")]) == 0
-    assert set(Folder(tmp_path / "finished").manifest.files) > set(Folder(for_orin).manifest.files)
+def test_verify_checks_every_back_end_and_compares_replay_with_eager(orin, finished, command, monkeypatch):
+    monkeypatch.setattr("moeedge.measure.verify.measure_bandwidth", lambda *_: 1e11)
+    found = json.loads(command("verify", finished, "--context", 4, "--json").out)["backends"]
+    assert [(each["backend"], each["status"], each["replay_equals_eager"]) for each in found] == [
+        ("cuda", "passed", True),
+        ("tensorrt", "passed", True),
+        ("onnxruntime", "passed", None),
+    ]
+
+
+def test_a_graph_that_differs_from_its_kernels_fails_the_check(orin, for_orin, monkeypatch):
+    """Only the graph of a whole token is spoiled. The head has a shorter one of its own."""
+    instantiate = orin.driver.cuGraphInstantiate
+    monkeypatch.setattr(
+        orin.driver, "cuGraphInstantiate", lambda graph, flags: instantiate(graph[len(graph) > 10 :], flags)
+    )
+    with pytest.raises(MoeEdgeError, match="right alone, but a whole step"):
+        moeedge.load(for_orin, context=4)
 
 
 def test_a_bundle_is_not_reused_where_it_does_not_fit(orin, for_orin, made, tmp_path):
@@ -111,7 +155,7 @@ def test_a_device_that_cannot_run_the_bundle_is_told_why(orin, for_orin, monkeyp
 def test_tensorrt_is_left_out_for_thousands_of_experts(capsys, tmp_path):
     def chosen(shape):
         manifest = msgspec.structs.replace(manifest_for(SHAPES[shape], []), kind="quantised model")
-        return bundling.default_backends(Folder(tmp_path, manifest), find_target("orin"))
+        return bundling.default_backends(Folder(tmp_path, manifest), find_target("rtx"))
 
     assert chosen("granite") == ["cuda", "tensorrt"] and chosen("qwen3-30b-a3b") == ["cuda"]
     assert "6,144 experts" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """The cuda back end's plans: in Triton's interpreter, and with `make test-gpu` on a real GPU."""
 
 import numpy as np
+import parity
 import pytest
 import tiny
 from harnesses import CONTEXT, CudaHarness
@@ -16,6 +17,7 @@ from moeedge.backends.cuda.plan import Plan
 from moeedge.backends.cuda.state import Bound
 from moeedge.backends.cuda.tape import Tape
 from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.device.cuda import Cuda
 from moeedge.measure.random_model import SHAPES, manifest_for
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.settings import Settings
@@ -33,16 +35,11 @@ def open_model(quantised, on_gpu):
 @pytest.mark.parametrize("family", tiny.COVERING)
 def test_two_prompts_in_a_row_follow_the_reference(made, family, on_gpu):
     model = open_model(made("quantised", family), on_gpu)
-    reference = moeedge.load(made("quantised", family), "reference")
     model.context.backend.chunk = 512 if on_gpu else 5  # Each prompt takes more than one.
     for ids in (tiny.tokens(600 if on_gpu else 8), tiny.tokens(6, seed=1)):
-        expected, true_routes = reference.context.score(ids)
-        logits, routes = model.context.score(ids[:-2])
-        steps = [model.context.next_logits(ids[:end]) for end in (len(ids) - 1, len(ids))]
-        assert tiny.typical_error(logits, expected[:-2]) < 0.03
-        assert tiny.typical_error(np.stack(steps), expected[-2:]) < 0.03
-        for ours, theirs in zip(routes, true_routes, strict=True):
-            assert (ours == theirs[:-2]).mean() > 0.9 and len(np.unique(ours, axis=0)) > 1
+        parity.assert_follows(
+            made("quantised", family), parity.run(model.context, ids, decoded=2), within=0.03
+        )
 
 
 @where
@@ -141,3 +138,13 @@ def test_every_kernel_runs(made, family):
     settings = {"temperature": 1.0, "top_k": 50, "top_p": 0.9, "seed": 0, "ignore_eos": True}
     first, again = (list(model.generate(tiny.tokens(70), 4, **settings)) for _ in range(2))
     assert first == again and len(first) == 4
+
+
+@pytest.mark.gpu
+def test_a_large_allocation_is_mapped_in_pieces():
+    cuda, size = Cuda("cuda"), (1 << 30) + 12345
+    data = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
+    tensor = cuda.allocate((size,), np.dtype(np.uint8))
+    assert not cuda.download(tensor.rows(1000, size - 1000)).any()
+    assert np.array_equal(cuda.download(cuda.upload(tensor, data)), data)
+    cuda.free(tensor)

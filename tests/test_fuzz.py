@@ -6,6 +6,7 @@ import random
 import resource
 
 import numpy as np
+import parity
 import psutil
 import pytest
 import tiny
@@ -82,7 +83,7 @@ def test_a_flipped_bit_in_a_manifest_never_changes_the_logits(copied):
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_next", "gpt_oss"])
-def test_manifests(copied, tmp_path, family):
+def test_manifests(made, copied, tmp_path, family):
     bundle, chance = copied("bundle", family), random.Random(family)
     whole, statuses = json.loads((bundle / "moeedge.json").read_text()) | {"checksum": None}, set()
     for _ in range(150):
@@ -92,6 +93,10 @@ def test_manifests(copied, tmp_path, family):
         (bundle / "moeedge.json").write_text(json.dumps(spoiled))
         statuses.add(main(["run", str(bundle), "-p", "Hi", "--max-tokens", "2", "--threads", "1"]))
         statuses.add(main(["report", str(bundle), "-o", str(tmp_path / "report.html")]))
+        with contextlib.suppress(MoeEdgeError):  # Whatever opens must still be the same model.
+            model = moeedge.load(bundle, threads=1)
+            ran = parity.run(model.context, tiny.tokens(min(60, model.context_length)), decoded=1)
+            parity.assert_follows(made("quantised", family), ran, slack=3)  # The self-check's own margin.
     assert statuses == {0, 1}
 
 

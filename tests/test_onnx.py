@@ -1,17 +1,21 @@
 """The export, against ONNX's checker, and the dispatcher on ONNX Runtime."""
 
 import json
+import os
 import subprocess
 import sys
 import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
+import parity
 import pytest
 import tiny
 import torch
+from conftest import LAPTOP
 
 import moeedge
 from moeedge import MoeEdgeError
@@ -21,8 +25,12 @@ from moeedge.backends.engines.index import expert_name, read_index, trunk_name
 from moeedge.backends.engines.ort_runner import OrtRunner
 from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference
+from moeedge.bundling import build
 from moeedge.cli.main import main
-from moeedge.model.spec import LayerNames
+from moeedge.device.target import find_target
+from moeedge.measure.random_model import RandomModel
+from moeedge.model.decoder import run_body
+from moeedge.model.spec import Attention, Bank, Layer, LayerNames, Spec
 from moeedge.store.folder import Folder
 from moeedge.store.weights import GROUP, pad_to, round_up
 
@@ -72,7 +80,8 @@ def test_graphs_are_standard_and_in_tensorrt_s_form(made, family):
             if node.op_type == "DequantizeLinear":
                 codes, scales = (constants[name] for name in node.input)  # No zero point.
                 assert len(codes.dims) == 2 and (onnx.numpy_helper.to_array(scales) > 0).all()
-                assert len(scales.dims) == (2 if codes.data_type == onnx.TensorProto.INT4 else 1)
+                # TensorRT fuses only blocks of INT4.
+                assert codes.data_type == onnx.TensorProto.INT4 and len(scales.dims) == 2
                 assert [each.op_type for each in model.graph.node if node.output[0] in each.input] == [
                     "MatMul"
                 ]
@@ -82,18 +91,25 @@ def test_graphs_are_standard_and_in_tensorrt_s_form(made, family):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_dispatcher_follows_the_reference(made, family, precision):
     ids, model = tiny.tokens(600), moeedge.load(made(precision, family))
-    expected, true_routes = moeedge.load(made("quantised", family), "reference").context.score(ids)
-    logits, routes = model.context.score(ids)
-    assert (
-        tiny.typical_error(logits, expected) < 0.06
-        and tiny.typical_error(logits[-50:], expected[-50:]) < 0.06
-    )
-    assert all(
-        (np.sort(ours) == np.sort(theirs)).mean() > 0.95
-        for ours, theirs in zip(routes, true_routes, strict=True)
-    )
-    steps = [model.context.next_logits(ids[: end + 1]) for end in range(250, 270)]
-    assert tiny.typical_error(np.stack(steps), expected[250:270]) < 0.06
+    # The second passes a point where the cache grows.
+    for length, decoded in [(600, 0), (270, 20)]:
+        parity.assert_follows(made("quantised", family), parity.run(model.context, ids[:length], decoded))
+
+
+@pytest.mark.parametrize("family", tiny.COVERING)
+def test_without_int8_inputs_the_graphs_are_exact(made, family, float_inputs):
+    """So all the error that the test above allows is rounding, even DeltaNet's, which is the largest."""
+    ran = parity.run(moeedge.load(made("fp32", family)).context, tiny.tokens(300), decoded=8)
+    parity.assert_follows(made("quantised", family), ran, within=3e-4)
+
+
+def test_each_layer_has_its_own_rope(tmp_path, float_inputs):
+    mixers = Attention(4, 2, 16, 0.5, 1e4), Attention(4, 2, 16, 0.5, 30.0, unturned=4)
+    model = RandomModel(Spec(95, 64, 64, 1e-6, True, tuple(Layer(mixer, Bank(1, 64)) for mixer in mixers)))
+    export = build(model, tmp_path / "export", find_target("cpu"), ["onnxruntime"]).path
+    ops = Reference(model.manifest.spec, dequantising(model.weight_reader()), [list(range(40))])
+    expected = ops.logits(run_body(ops, ops.spec))
+    np.testing.assert_allclose(moeedge.load(export).logits(range(40)), expected, atol=1e-3)
 
 
 def test_onnx_runtime_fuses_the_weights_and_never_copies_the_cache(made, tmp_path):
@@ -171,8 +187,36 @@ def test_the_commands(made, tmp_path, capsys):
     assert "built for cpu, not onnxruntime" in capsys.readouterr().err
 
 
+def test_on_a_gpu_inputs_are_bound_again_for_each_run(plug_in, made, monkeypatch):
+    """A stand-in for CUDA's provider, which copies the input of a CPU operator when it is bound."""
+    plug_in(LAPTOP)
+    bound, providers = [], []
+    binding = SimpleNamespace(bind_input=lambda name, *_: bound.append(name), bind_output=lambda *_: None)
+
+    def session(path, options, given, enable_fallback):
+        providers.extend(given)
+        return SimpleNamespace(
+            get_providers=lambda: [given[0][0]],
+            io_binding=lambda: binding,
+            run_with_iobinding=lambda *_: None,
+        )
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    runner = runner_for(made("fp16"))
+    rows = runner.memory.allocate((1, 128), np.dtype(np.float32))
+    launch = runner.prepare(expert_name(0, 0), {"x": rows, "y": rows}, reused=True)
+    launch()
+    launch()
+    assert bound == ["x", "x"] and providers[0][1]["use_tf32"] == "0"
+
+
 def test_onnx_runtime_leaves_no_telemetry_id(made, tmp_path):
-    environment = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    environment = {
+        "HOME": str(tmp_path),
+        "XDG_CACHE_HOME": str(tmp_path),
+        "MOEEDGE_CACHE": os.environ["MOEEDGE_CACHE"],
+    }
     script = f"import moeedge; moeedge.load({str(made('fp32'))!r})"
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     assert not list(tmp_path.iterdir())
@@ -184,6 +228,4 @@ def test_onnx_runtime_on_the_gpu(made):
         pytest.skip("onnxruntime-gpu is not installed")
     ids, model = tiny.tokens(300), moeedge.load(made("fp16"))
     assert "CPU" not in model.backend
-    assert (
-        tiny.typical_error(model.logits(ids), moeedge.load(made("quantised"), "reference").logits(ids)) < 0.06
-    )
+    parity.assert_follows(made("quantised"), parity.run(model.context, ids, decoded=20), within=0.03)

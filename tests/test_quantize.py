@@ -3,11 +3,11 @@
 import weakref
 
 import numpy as np
+import parity
 import pytest
 import tiny
 import torch
 
-import moeedge
 from moeedge import MoeEdgeError
 from moeedge.backends.reference.operations import Reference
 from moeedge.model.checkpoint import Checkpoint
@@ -119,16 +119,10 @@ def test_without_rounding_the_transforms_change_nothing(made, family):
 def test_the_quantised_model_follows_the_original(made, family, calibration, tmp_path):
     ids = tiny.tokens(100)
     default = tiny.quantize(made("checkpoint", family), tmp_path, calibration=calibration)
-    original, *rest = (
-        moeedge.load(path, backend="reference").logits(ids)
-        for path in [
-            made("checkpoint", family),
-            default.path,
-            *(made("quantised", family, b) for b in (4, 8)),
-        ]
-    )
-    int4, mixed, int8 = (tiny.divergence(original, logits).median() for logits in rest)
-    assert int8 < mixed < 0.7 * int4 and 10 * int8 < int4 < 0.15
+    models = default.path, made("quantised", family, 4), made("quantised", family, 8)
+    int4, mixed, int8 = (parity.quantisation_error(made("checkpoint", family), each, ids) for each in models)
+    assert int8.mean() < mixed.mean() < 0.7 * int4.mean() and 10 * int8.mean() < int4.mean() < 0.15
+    assert int8.max() < int4.mean() and int4.max() < 10 * int4.mean()
 
 
 def test_routers_and_norms_stay_float(made):

@@ -35,6 +35,15 @@ def test_router_figures_on_a_case_worked_out_beforehand():
     assert not summarise(torch.full((4, 4), 1 / 4), chosen[:4], [4]).concentrated
 
 
+def test_a_top_8_router_can_be_flagged():
+    def flagged(favourites):
+        chances = torch.rand(400, 32, generator=torch.Generator().manual_seed(0))
+        chances[:, :favourites] += 1
+        return summarise(chances.softmax(1), chances.topk(8).indices, [400]).concentrated
+
+    assert flagged(3) and not flagged(0)
+
+
 def test_the_load_balancing_loss_matches_transformers():
     torch.manual_seed(0)
     logits = torch.randn(500, 16) + torch.randn(16)

@@ -8,11 +8,11 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import parity
 import pytest
 import tiny
 import torch
 
-import moeedge
 from moeedge import MoeEdgeError, stages
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.quant import journal
@@ -151,9 +151,12 @@ def test_threads_do_not_change_a_model_large_enough_to_use_them(tmp_path, calibr
     assert results[0] == results[1]
 
 
-def distance(made, folder):
-    original, quantised = (moeedge.load(path, "reference") for path in (made("checkpoint", FAMILY), folder))
-    return tiny.divergence(original.logits(tiny.tokens(400)), quantised.logits(tiny.tokens(400))).median()
+def assert_as_close_as_the_cpu_s(made, folder):
+    ours, usual = (
+        parity.quantisation_error(made("checkpoint", FAMILY), each, tiny.tokens(400))
+        for each in (folder, made("quantised", FAMILY))
+    )
+    assert ours.mean() < 1.3 * usual.mean() and ours.max() < 3 * usual.max()
 
 
 def test_the_gpu_s_batched_path_on_a_cpu(made, calibration, tmp_path):
@@ -166,7 +169,7 @@ def test_the_gpu_s_batched_path_on_a_cpu(made, calibration, tmp_path):
     with pytest.MonkeyPatch.context() as patch, torch.device("meta"):
         patch.setattr(Checkpoint, "read", lambda _, name: weights[name])
         quantize(source, Origin("tiny"), tmp_path / "out", settings, team)
-    assert distance(made, tmp_path / "out") < 1.3 * distance(made, made("quantised", FAMILY))
+    assert_as_close_as_the_cpu_s(made, tmp_path / "out")
 
 
 @pytest.mark.gpu
@@ -176,7 +179,7 @@ def test_a_gpu_quantises_as_well_and_repeats_itself(made, calibration, tmp_path)
         stages.quantize(str(made("checkpoint", FAMILY)), tmp_path / n, settings, "cuda").path for n in "ab"
     )
     assert tiny.contents(first) == tiny.contents(second)
-    assert distance(made, first) < 1.3 * distance(made, made("quantised", FAMILY))
+    assert_as_close_as_the_cpu_s(made, first)
 
 
 def test_a_missing_device_is_named(command, made):

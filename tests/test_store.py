@@ -6,6 +6,8 @@ import sys
 import tarfile
 from pathlib import Path
 
+import numpy as np
+import parity
 import pytest
 import tiny
 
@@ -14,6 +16,7 @@ from moeedge import MoeEdgeError, stages
 from moeedge.cli.main import main
 from moeedge.store.folder import Folder
 from moeedge.store.output import new_output
+from moeedge.store.trace import TRACE
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -52,9 +55,12 @@ def test_two_commands_cannot_write_one_output(made, tmp_path):
         tiny.build(made("quantised"), tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", ["cpu/layer-001.bin", "tokenizer.json", "self-check.safetensors"])
+@pytest.mark.parametrize("name", ["cpu/layer-001.bin", "tokenizer.json", "trace.safetensors"])
 @pytest.mark.parametrize("damage", ["delete", "truncate", "flip"])
-def test_a_damaged_bundle_names_the_file(copied, name, damage):
+def test_a_damaged_bundle_names_the_file(copied, name, damage, tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "MOEEDGE_CACHE", str(tmp_path / "cache")
+    )  # The trace is read only until it has passed.
     bundle = copied("bundle")
     data = (bundle / name).read_bytes()
     (bundle / name).unlink()
@@ -101,7 +107,12 @@ def test_what_a_release_stored_still_opens(release, tmp_path):
     with tarfile.open(release) as archive:
         archive.extractall(tmp_path, filter="data")
     check = Folder(tmp_path / "quantised").read_tensors("self-check.safetensors")
-    for name, backend in [("quantised", "reference"), ("quantised", "cpu"), ("cpu", None), ("onnx", None)]:
-        logits = moeedge.load(tmp_path / name, backend).logits(check["tokens"].tolist())
-        assert tiny.typical_error(logits, check["logits"]) < 0.03
+    ids, quantised = check["tokens"].tolist(), tmp_path / "quantised"
+    np.testing.assert_allclose(moeedge.load(quantised, "reference").logits(ids), check["logits"], atol=1e-4)
+    for name in ("quantised", "cpu", "onnx"):
+        parity.assert_follows(quantised, parity.run(moeedge.load(tmp_path / name).context, ids, decoded=2))
         assert main(["report", str(tmp_path / name), "-o", str(tmp_path / "report.html")]) == 0
+    assert TRACE in stages.as_bundle(str(quantised)).manifest.files
+    if (tmp_path / "orin").exists():  # Its kernels need a GPU, but its weights can be read anywhere.
+        model = moeedge.load(tmp_path / "orin", "onnxruntime")
+        parity.assert_follows(quantised, parity.run(model.context, ids, decoded=2))

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import parity
 import pytest
 import tiny
 import torch
@@ -12,7 +13,11 @@ from conftest import LAPTOP
 from interpreter import interpreted
 
 import moeedge
+from moeedge.backends.reference.backend import dequantising
+from moeedge.backends.reference.operations import Reference
+from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.families import known_families
+from moeedge.store.folder import Folder
 
 BACKENDS = ["reference", "cpu", "cuda", "onnxruntime", "tensorrt"]
 HYBRIDS = ["lfm2_moe", "qwen3_next"]
@@ -34,24 +39,29 @@ def opened(made, plug_in):
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("family", tiny.SPARSE)
-def test_prompts_and_steps_match_transformers_past_the_window(opened, family, backend):
-    ids = tiny.tokens(8 if backend == "cuda" else 300)
-    expected = tiny.make_model(family)(torch.tensor([ids])).logits[0].numpy()
-    likeliest = np.argsort(-expected)[:, :128]  # The rest come from the INT4 draft head.
+def test_prompts_and_steps_match_transformers_past_the_window(made, opened, float_inputs, family, backend):
+    ids, quantised = tiny.tokens(8 if backend == "cuda" else 300), made("quantised", family, 8)
+    ran = parity.run(opened(backend, family).context, ids, decoded=2)
+    parity.assert_follows(quantised, ran, within=None if backend == "cpu" else 0.03)
 
-    def errors(model):
-        prompt = model.logits(ids[:-2])
-        steps = [model.context.next_logits(ids[:end]) for end in (len(ids) - 1, len(ids))]
-        wrong = np.take_along_axis(np.vstack([prompt, *steps]) - expected, likeliest, 1)
-        each = wrong.std(1) / expected.std(1)
-        # A near tie in a router moves a few tokens a long way.
-        return np.array([np.median(each[len(ids) // 2 : -2]), each[-2:].min()])
+    # transformers cannot be given routes, so the float reference stands for it, and is first held to it.
+    checkpoint, folder = Checkpoint(made("checkpoint", family)), Folder(quantised)
+    theirs = tiny.make_model(family)(torch.tensor([ids])).logits[0]
+    np.testing.assert_allclose(moeedge.load(checkpoint.folder, "reference").logits(ids), theirs, atol=2e-3)
+    [expected], _ = parity.follow(Reference(checkpoint.spec, checkpoint.read, [ids]), ran.routes)
+    [exact], _ = parity.follow(
+        Reference(checkpoint.spec, dequantising(folder.weight_reader()), [ids]), ran.routes
+    )
+    likeliest = np.argsort(-exact)[:, :64]  # The least likely come from the INT4 draft head.
 
-    # Random networks magnify rounding, each by its own amount. The reference shows how much.
-    rounding = errors(opened("reference", family))
-    assert (rounding < 0.15).all()
-    narrow_inputs = [0.02, 0.1 if backend == "cpu" else 0.02]
-    assert (errors(opened(backend, family)) < 1.1 * rounding + narrow_inputs).all()
+    def errors(logits):
+        return np.take_along_axis(logits - expected, likeliest, 1).std(1) / expected.std(1)
+
+    # Random networks magnify the rounding of weights, each by its own amount. The reference shows how much.
+    rounding = errors(exact)
+    assert rounding.mean() < 0.15
+    if backend != "cpu":  # Which also rounds its inputs, and has been bounded for that above.
+        assert (errors(ran.logits) < 1.1 * rounding + 0.005).all()
 
 
 @pytest.mark.parametrize("family", tiny.SPARSE)

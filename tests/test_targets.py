@@ -4,11 +4,15 @@ import json
 import sys
 
 import pytest
+from conftest import LAPTOP, ORIN
 
 from moeedge import MoeEdgeError
+from moeedge.backends.experts.room import room_in
 from moeedge.cli.main import main
 from moeedge.device import detect
+from moeedge.device.cuda import Cuda
 from moeedge.device.target import find_target, known_targets
+from moeedge.measure import sensors
 
 
 def test_every_gpu_target_is_complete():
@@ -49,21 +53,59 @@ def test_a_bad_target_is_explained(tmp_path, text, named):
 
 
 @pytest.mark.parametrize(
-    ("board", "gpu", "sm", "expected"),
+    ("board", "gpu", "sm", "gibibytes", "expected"),
     [
-        ("NVIDIA Jetson Orin Nano Engineering Reference Developer Kit Super", "Orin", 87, "orin-nano"),
-        ("NVIDIA Jetson AGX Orin Developer Kit", "Orin", 87, "orin-agx"),
-        (None, "Orin", 87, "orin"),
-        (None, "NVIDIA GeForce RTX 5070 Ti Laptop GPU", 120, "rtx-5070-ti"),
-        (None, "NVIDIA GeForce RTX 4090", 89, "rtx"),
-        (None, "NVIDIA H100 80GB HBM3", 90, "sm90"),
-        (None, None, 0, "cpu"),
+        ("NVIDIA Jetson Orin Nano Engineering Reference Developer Kit Super", "Orin", 87, 7.4, "orin-nano"),
+        ("NVIDIA Jetson Orin Nano Developer Kit", "Orin", 87, 3.5, "orin-nano-4"),
+        ("NVIDIA Jetson Orin NX Engineering Reference Developer Kit", "Orin", 87, 7.4, "orin-nx-8"),
+        ("NVIDIA Jetson AGX Orin Developer Kit", "Orin", 87, 61.4, "orin-agx"),
+        ("NVIDIA Jetson AGX Orin Developer Kit", "Orin", 87, 29.9, "orin-agx-32"),
+        (None, "Orin", 87, 61.4, "orin"),
+        (None, "NVIDIA GeForce RTX 5070 Ti Laptop GPU", 120, 11.9, "rtx-5070-ti"),
+        (None, "NVIDIA GeForce RTX 4090", 89, 23.6, "rtx"),
+        (None, "NVIDIA H100 80GB HBM3", 90, 79.2, "sm90"),
     ],
 )
-def test_the_machine_is_detected(monkeypatch, board, gpu, sm, expected):
+def test_the_machine_is_detected_with_its_real_memory(monkeypatch, board, gpu, sm, gibibytes, expected):
+    found = detect.Gpu(gpu, sm, int(gibibytes * 2**30), (12, 6), integrated=sm == 87, bandwidth=10**12)
     monkeypatch.setattr(detect, "board_name", lambda: board)
-    monkeypatch.setattr(detect, "find_gpu", lambda: gpu and detect.Gpu(gpu, sm, 8 << 30, (12, 6)))
-    assert detect.detect_target().name == expected
+    monkeypatch.setattr(detect, "find_gpu", lambda: found)
+    target = detect.detect_target()
+    assert (target.name, target.memory_gb) == (expected, gibibytes)
+    if found.integrated:
+        assert target.usable_gb == pytest.approx(gibibytes - 2.2)
+    else:
+        assert (target.description, target.bandwidth_gb_per_s) == (gpu, 1000)
+
+
+@pytest.mark.parametrize("gpu", [ORIN, LAPTOP], ids=["integrated", "discrete"])
+def test_shared_memory_is_known_from_the_driver_in_a_container_too(plug_in, gpu):
+    plug_in(gpu)
+    assert not detect.jetpack() and room_in(Cuda("cuda")).discrete == (gpu is LAPTOP)
+
+
+@pytest.mark.parametrize(
+    ("modes", "mode", "advice"),
+    [
+        (["MAXN", "MODE_15W", "MODE_30W", "MODE_50W"], "MODE_30W", "nvpmodel -m 0` chooses MAXN"),
+        (["MAXN", "MODE_15W", "MODE_30W", "MODE_50W"], "MAXN", None),
+        (["15W", "25W", "MAXN_SUPER"], "25W", "nvpmodel -m 2` chooses MAXN_SUPER"),
+        (["15W", "7W"], "15W", None),
+    ],
+)
+def test_doctor_says_when_the_power_mode_holds_a_jetson_back(
+    monkeypatch, tmp_path, command, modes, mode, advice
+):
+    lines = [
+        "# < POWER_MODEL ID=9 NAME=99W >",
+        *(f"< POWER_MODEL ID={n} NAME={m} >" for n, m in enumerate(modes)),
+    ]
+    (tmp_path / "modes").write_text("\n".join(lines))
+    monkeypatch.setattr(sensors, "_POWER_MODES", tmp_path / "modes")
+    monkeypatch.setattr(sensors._Jetson, "power_mode", lambda self: mode)
+    monkeypatch.setattr(detect, "jetpack", lambda: "6")
+    [line] = (line for line in command("doctor").out.splitlines() if line.startswith("Power mode"))
+    assert advice in line if advice else line.endswith(mode)
 
 
 def test_doctor_on_a_bare_jetson(monkeypatch, tmp_path, capsys):

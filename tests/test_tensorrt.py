@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import parity
 import pytest
 import tiny
 from conftest import LAPTOP, ORIN
@@ -35,11 +36,10 @@ def stepwise(model, ids, start):
 @pytest.mark.parametrize(("family", "bits"), [*((family, 4) for family in tiny.COVERING), ("granitemoe", 8)])
 def test_prompts_and_decoding_follow_the_reference(on_gpu, made, family, bits):
     ids, model = tiny.tokens(300), on_gpu(family, bits)
-    expected = moeedge.load(made("quantised", family, bits), "reference").logits(ids)
-    assert tiny.typical_error(model.logits(ids), expected) < 0.06
-    # This passes the point where the cache grows, and then goes back to a new prompt.
-    assert tiny.typical_error(stepwise(model, ids[:265], 245), expected[245:265]) < 0.06
-    assert tiny.typical_error(stepwise(model, ids[:12], 0), expected[:12]) < 0.06
+    # The second passes a point where the cache grows, and the third goes back to a new prompt.
+    for length, decoded in [(300, 0), (265, 20), (12, 12)]:
+        ran = parity.run(model.context, ids[:length], decoded)
+        parity.assert_follows(made("quantised", family, bits), ran, within=0.03)
 
 
 def test_replay_equals_eager(on_gpu):

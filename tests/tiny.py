@@ -1,10 +1,10 @@
 """Tiny random checkpoints, written by transformers."""
 
 import json
+import os
 from copy import deepcopy
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -18,6 +18,8 @@ from moeedge.quant.settings import Settings
 from moeedge.store.folder import Folder
 from moeedge.store.sizes import model_size
 
+# The suite must pass with any. Set it to try other weights and tokens.
+SEED = int(os.environ.get("MOEEDGE_TEST_SEED", 0))
 VOCAB = 333
 SPECIAL = ["<|end|>", "<|turn|>", "<|done|>"]
 TEMPLATE = (
@@ -131,7 +133,7 @@ COVERING = ["granitemoe", "qwen3_moe", "olmoe", "lfm2_moe", "qwen3_next", "gpt_o
 
 
 def make_model(family, **changes):
-    torch.manual_seed(0)
+    torch.manual_seed(SEED)
     config = transformers.AutoConfig.for_model(family, **deepcopy(_COMMON | FAMILIES[family] | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     model.eval().requires_grad_(False)
@@ -201,7 +203,7 @@ def edit_json(path, **changes):
 
 def tokens(count, seed=0):
     return torch.randint(
-        len(SPECIAL), VOCAB, (count,), generator=torch.Generator().manual_seed(seed)
+        len(SPECIAL), VOCAB, (count,), generator=torch.Generator().manual_seed(1000 * SEED + seed)
     ).tolist()
 
 
@@ -220,8 +222,3 @@ def divergence(truth, guess):
     """Each token's KL."""
     truth, guess = (torch.as_tensor(logits).double().log_softmax(1) for logits in (truth, guess))
     return (truth.exp() * (truth - guess)).sum(1)
-
-
-def typical_error(logits, expected):
-    """The median over tokens, as a near tie in a router moves a few of them a long way."""
-    return np.median((logits - expected).std(axis=1) / expected.std(axis=1))

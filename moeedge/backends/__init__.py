@@ -15,11 +15,28 @@ from moeedge.model.spec import Spec
 SAVED_STATES = 3
 
 
+class Routing(NamedTuple):
+    experts: NDArray[np.integer]  # [tokens, active], with any shared experts last.
+    gates: NDArray[np.float32]
+
+
+class Observer(Protocol):
+    """Is shown each operation of a forward pass. In the last layer, only the wanted rows are computed."""
+
+    def residual(self, rows: NDArray[np.float32]) -> None:
+        """[tokens, hidden], after the embedding, and then after each mixer and each bank of experts."""
+
+    def route(self, own: Routing) -> Routing:
+        """Is given what a router chose, and says what to go on with."""
+
+
 class Backend(Protocol):
     spec: Spec
     context: int
     chunk: int  # The most tokens that one `read` takes.
     description: str
+    platform: str  # The device and its software, in enough detail that a change could change the results.
+    observer: Observer | None  # It makes `read` slow.
     pool: ExpertPool | None  # None if every expert is in memory.
 
     def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:

@@ -12,8 +12,9 @@ from moeedge.errors import MoeEdgeError, say
 from moeedge.runtime.settings import BUNDLE_BACKENDS, check_range
 
 if TYPE_CHECKING:
-    from moeedge.measure.bench import Benchmark, Entrant
-    from moeedge.measure.trial import Workload
+    from moeedge.measure.bench import Benchmark, Contender, Entrant
+    from moeedge.measure.trial import Setup, Workload
+    from moeedge.store.folder import Folder
 
 _PROMPT, _DEPTHS = 512, (0, 512, 2048)
 
@@ -53,6 +54,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="may be repeated (default: generated dense models of equal active and equal total size)",
     )
     baselines.add_argument("--no-baseline", action="store_true")
+    baselines.add_argument(
+        "--compare-backends",
+        action="store_true",
+        help="time each of the bundle's back ends that can run here",
+    )
     parser.add_argument("--text", type=Path, metavar="FILE", help="the prompts, also scored in bits per byte")
     parser.add_argument("--llama-bench", type=Path, metavar="PROGRAM", help="also time llama.cpp")
     parser.add_argument(
@@ -87,22 +93,45 @@ def main(arguments: Namespace) -> None:
     setup = Setup(
         arguments.backend or bundle.manifest.backends[0], arguments.threads, arguments.eager, arguments.memory
     )
-    contenders = [Contender(Path(arguments.model).resolve().name, bundle)]
+    name, unlimited = Path(arguments.model).resolve().name, setup._replace(memory=None)
+    contenders = (
+        _each_backend(bundle, setup) if arguments.compare_backends else [Contender(name, bundle, setup)]
+    )
     for model in arguments.baseline:
-        contenders.append(Contender(Path(model).resolve().name, baseline_for(bundle, setup.backend, model)))
+        baseline = baseline_for(bundle, setup.backend, model)
+        contenders.append(Contender(Path(model).resolve().name, baseline, unlimited))
     workload = _workload(arguments, min(each.bundle.manifest.spec.max_positions for each in contenders))
     sparse = any(layer.bank.router for layer in bundle.manifest.spec.layers)
-    if sparse and not (arguments.baseline or arguments.no_baseline or arguments.memory):
+    if sparse and not (
+        arguments.baseline or arguments.no_baseline or arguments.compare_backends or arguments.memory
+    ):
         generated = generated_baselines(bundle, setup.backend)
-        contenders += [Contender(name, made, speed_only=True) for name, made in generated.items()]
+        contenders += [Contender(name, made, unlimited, speed_only=True) for name, made in generated.items()]
     peers = [LlamaCpp(arguments.llama_bench, gguf) for gguf in arguments.gguf]
     benchmark = run_benchmark(
-        contenders, peers, setup, workload, arguments.rounds, text, score_text=bool(arguments.text)
+        contenders, peers, workload, arguments.rounds, text, score_text=bool(arguments.text)
     )
     result = msgspec.to_builtins(benchmark) | {"workload": workload._asdict(), "chart": str(out)}
     report(arguments, result, _describe(benchmark))
     write_chart(benchmark, out)
     say(f"Wrote {out}.")
+
+
+def _each_backend(bundle: Folder, setup: Setup) -> list[Contender]:
+    """The setup's own comes first, so that the rest are set against it."""
+    from moeedge.measure.bench import Contender
+    from moeedge.measure.doctor import diagnose
+
+    names = list(dict.fromkeys([setup.backend, *bundle.manifest.backends]))
+    abilities, contenders = diagnose(names).backends, []
+    for name in names:
+        if abilities[name].usable:
+            contenders.append(Contender(name, bundle, setup._replace(backend=name)))
+        else:
+            say(f"Leaving {name} out. {abilities[name].detail}")
+    if not contenders:
+        raise MoeEdgeError(f"No back end of {bundle.path} can run here. The reasons are above.")
+    return contenders
 
 
 def _check(arguments: Namespace) -> None:
@@ -132,6 +161,8 @@ def _describe(benchmark: Benchmark) -> str:
     entrants, speeds = benchmark.entrants, benchmark.workload.speeds()
     rows = [["", *(each.name + " (speed only)" * each.speed_only for each in entrants)]]
     rows.append(["Weights", *(each.quantiser or "" for each in entrants)])
+    if len({each.backend for each in entrants} - {None}) > 1:
+        rows.append(["Back end", *(each.backend or "" for each in entrants)])
     rows += [_row(entrants, key, *style) for key, style in _SIZES.items()]
     for key, title in speeds.items():
         ours, *others = (each.figures[key].median for each in entrants)

@@ -19,7 +19,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--target", help="cpu, orin, rtx, another name or a .toml file (default: this machine)"
     )
     parser.add_argument(
-        "--backend", type=str.lower, choices=BUNDLE_BACKENDS, help="default: the target's own"
+        "--backend",
+        type=str.lower,
+        choices=BUNDLE_BACKENDS,
+        action="append",
+        help="may be repeated (default: the target's own)",
     )
 
 
@@ -34,7 +38,7 @@ def main(arguments: Namespace) -> None:
 
     target = arguments.target and find_target(arguments.target)
     source, out = stages.open_stored(arguments.model), arguments.output
-    if source and "tensorrt" in source.manifest.backends and not target:
+    if source and {"cuda", "tensorrt"} & set(source.manifest.backends) and not target:
         target = source.manifest.target
         if not arguments.backend:  # Which would drop the others.
             out = out or source.path  # A bundle is finished where it lies.
@@ -42,13 +46,13 @@ def main(arguments: Namespace) -> None:
         target = detect_target()
         say(f"Building for this machine, which is the target '{target.name}'.")
     source = source or stages.as_quantised(arguments.model)
-    backends = [arguments.backend] if arguments.backend else bundling.default_backends(source, target)
+    backends = list(dict.fromkeys(arguments.backend or bundling.default_backends(source, target)))
     out = out or default_output(arguments.model, Path(target.name).name)
     request = Request(choose_context(source.manifest.spec.max_positions, None), may_shorten=True)
     fit = Planner(source.manifest, request).fit(target)
     if fit.remedy:
         say(f"This model may not fit. {verdict(fit)}")
-    bundle = bundling.build(source, out, target, backends)
+    bundle = stages.build(source, out, target, backends)
 
     engines = [entry.size for name, entry in bundle.manifest.files.items() if name.endswith(".engine")]
     result = {

@@ -16,12 +16,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    from moeedge import bundling, stages
+    from moeedge import stages
     from moeedge.backends.engines.index import INDEX, read_index
     from moeedge.device.target import Target
 
     out = arguments.output or default_output(arguments.model, "onnx")
-    folder = bundling.build(
+    folder = stages.build(
         stages.as_quantised(arguments.model), out, Target("any"), ["onnxruntime"], arguments.precision
     )
     graphs = len(read_index(folder).graphs)

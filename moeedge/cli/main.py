@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from moeedge.cli import bench, build, doctor, evaluate, export, plan, quantize, report, run, serve
+from moeedge.cli import bench, build, doctor, evaluate, export, plan, quantize, report, run, serve, verify
 from moeedge.errors import MoeEdgeError, say
 
 _COMMANDS = {
@@ -20,6 +20,7 @@ _COMMANDS = {
     "build": build,
     "run": run,
     "serve": serve,
+    "verify": verify,
     "bench": bench,
     "eval": evaluate,
     "report": report,

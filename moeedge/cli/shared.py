@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 ANY_MODEL = "a bundle, a quantised model, a checkpoint's folder or a Hugging Face name"
 
 
-def add_backend_arguments(parser: ArgumentParser, backends: tuple[str, ...] = BACKENDS) -> None:
-    parser.add_argument(
-        "--backend", type=str.lower, choices=backends, help="default: the bundle's own, or cpu"
-    )
+def add_backend_arguments(
+    parser: ArgumentParser, backends: tuple[str, ...] = BACKENDS, default: str = "the bundle's own, or cpu"
+) -> None:
+    parser.add_argument("--backend", type=str.lower, choices=backends, help=f"default: {default}")
     parser.add_argument("--eager", action="store_true", help="run on the GPU without CUDA graphs")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -17,18 +18,21 @@ _REMEDIES = {
     "CUDA_ERROR_INVALID_IMAGE": "The driver is probably too old for these kernels. Update it.",
     "CUDA_ERROR_NO_DEVICE": "Check CUDA_VISIBLE_DEVICES, or build for --target cpu.",
 }
+# A Jetson can refuse one large allocation while it has the memory, so those are mapped in pieces.
+_LARGEST_ALLOCATION, _PIECE_BYTES = 1 << 30, 128 << 20
 
 
 class Cuda:
     def __init__(self, extra: str) -> None:
         self._driver = driver = import_extra("cuda.bindings.driver", extra, "Running on a GPU")
         self._call(driver.cuInit, 0)
-        self._context = self._call(driver.cuDevicePrimaryCtxRetain, self._call(driver.cuDeviceGet, 0))
+        self._device = self._call(driver.cuDeviceGet, 0)
+        self._context = self._call(driver.cuDevicePrimaryCtxRetain, self._device)
         self.enter()
         # The default stream cannot be captured.
         self._stream = self._call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self.stream = int(self._stream)
-        self._allocated: set[int] = set()
+        self._allocated: dict[int, ExitStack] = {}  # By address, what gives each back.
         self._modules: list[Any] = []
         weakref.finalize(self, _release, driver, self._context, self._stream, self._allocated, self._modules)
 
@@ -43,15 +47,19 @@ class Cuda:
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
         size = Tensor(0, shape, dtype).nbytes
-        address = int(self._call(self._driver.cuMemAlloc, size))
-        self._allocated.add(address)
+        with ExitStack() as undo:
+            if size > _LARGEST_ALLOCATION and self._maps_memory():
+                address = self._map_pieces(size, undo)
+            else:
+                address = int(self._call(self._driver.cuMemAlloc, size))
+                undo.callback(self._driver.cuMemFree, address)
+            self._allocated[address] = undo.pop_all()
         self._call(self._driver.cuMemsetD8Async, address, 0, size, self._stream)
         return Tensor(address, shape, dtype)
 
     def free(self, tensor: Tensor) -> None:
         self.wait()
-        self._allocated.remove(tensor.address)
-        self._call(self._driver.cuMemFree, tensor.address)
+        self._allocated.pop(tensor.address).close()
 
     def upload(self, tensor: Tensor, array: NDArray[Any]) -> Tensor:
         # The driver has staged pageable memory by the time it returns, so `source` may then go.
@@ -119,6 +127,34 @@ class Cuda:
         weakref.finalize(replay, driver.cuGraphExecDestroy, executable)
         return replay
 
+    def _maps_memory(self) -> bool:
+        attribute = self._driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        return bool(self._call(self._driver.cuDeviceGetAttribute, attribute, self._device))
+
+    def _map_pieces(self, size: int, undo: ExitStack) -> int:
+        """One range of addresses, backed by many small allocations."""
+        driver, call = self._driver, self._call
+        properties, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+        properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (properties.location, access.location):
+            location.type, location.id = (
+                driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE,
+                int(self._device),
+            )
+        smallest = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        size += -size % call(driver.cuMemGetAllocationGranularity, properties, smallest)
+        address = int(call(driver.cuMemAddressReserve, size, 0, 0, 0))
+        undo.callback(driver.cuMemAddressFree, address, size)
+        for offset in range(0, size, _PIECE_BYTES):
+            length = min(_PIECE_BYTES, size - offset)
+            piece = call(driver.cuMemCreate, length, properties, 0)
+            undo.callback(driver.cuMemRelease, piece)
+            call(driver.cuMemMap, address + offset, length, 0, piece, 0)
+            undo.callback(driver.cuMemUnmap, address + offset, length)
+        call(driver.cuMemSetAccess, address, size, [access], 1)
+        return address
+
     @staticmethod
     def _call(function: Callable[..., Any], *arguments: object) -> Any:
         status, *results = function(*arguments)
@@ -128,11 +164,13 @@ class Cuda:
         return results[0] if results else None
 
 
-def _release(driver: Any, context: Any, stream: Any, allocated: set[int], modules: list[Any]) -> None:
+def _release(
+    driver: Any, context: Any, stream: Any, allocated: dict[int, ExitStack], modules: list[Any]
+) -> None:
     driver.cuCtxSetCurrent(context)
     driver.cuStreamSynchronize(stream)
-    for address in allocated:
-        driver.cuMemFree(address)
+    for undo in allocated.values():
+        undo.close()
     for module in modules:
         driver.cuModuleUnload(module)
     driver.cuStreamDestroy(stream)

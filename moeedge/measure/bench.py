@@ -28,6 +28,7 @@ T = TypeVar("T")
 class Contender(NamedTuple):
     name: str
     bundle: Folder
+    setup: Setup
     speed_only: bool = False  # Its weights are random.
 
 
@@ -42,6 +43,7 @@ class Entrant(Struct):
     figures: dict[str, Spread]
     speed_only: bool = False
     quantiser: str | None = None
+    backend: str | None = None
 
 
 class Benchmark(Struct):
@@ -55,33 +57,32 @@ class Benchmark(Struct):
 def run_benchmark(
     contenders: Sequence[Contender],
     peers: Sequence[LlamaCpp],
-    setup: Setup,
     workload: Workload,
     rounds: int,
     text: str,
     *,
     score_text: bool,
 ) -> Benchmark:
-    on_gpu = _on_gpu(contenders[0].bundle, setup.backend)
+    first = contenders[0]
     scores: list[Figures] = [{} for _ in contenders]
     for contender, score in zip(contenders, scores, strict=True):
         if score_text and not contender.speed_only:
             say(f"Scoring the text: {contender.name}")
             score["bits_per_byte"] = _apart(
-                partial(bits_per_byte, contender.bundle.path, setup._replace(memory=None), text)
+                partial(bits_per_byte, contender.bundle.path, contender.setup._replace(memory=None), text)
             )
     trials: list[list[Trial]] = [[] for _ in contenders]
     theirs: list[list[Figures]] = [[] for _ in peers]
     for number in range(rounds):
         for contender, own in zip(contenders, trials, strict=True):
             say(f"Round {number + 1} of {rounds}: {contender.name}")
-            limited = setup if contender is contenders[0] else setup._replace(memory=None)
-            own.append(
-                _apart(partial(run_trial, contender.bundle.path, limited, workload, text, on_gpu, number))
-            )
+            bundle, setup = contender.bundle, contender.setup
+            on_gpu = runs_on_gpu(bundle, setup.backend)
+            own.append(_apart(partial(run_trial, bundle.path, setup, workload, text, on_gpu, number)))
         for peer, figures in zip(peers, theirs, strict=True):
             say(f"Round {number + 1} of {rounds}: llama.cpp on {peer.gguf.name}")
-            figures.append(peer.time(workload, setup.threads or default_threads(), on_gpu))
+            threads = first.setup.threads or default_threads()
+            figures.append(peer.time(workload, threads, runs_on_gpu(first.bundle, first.setup.backend)))
     entrants = list(map(_summarise, contenders, trials, scores)) + [
         Entrant(f"llama.cpp, {peer.gguf.stem}", _spreads(figures))
         for peer, figures in zip(peers, theirs, strict=True)
@@ -89,7 +90,7 @@ def run_benchmark(
     return Benchmark(trials[0][0].backend, trials[0][0].power_mode, rounds, workload, entrants)
 
 
-def _on_gpu(bundle: Folder, backend: str) -> bool:
+def runs_on_gpu(bundle: Folder, backend: str) -> bool:
     if backend == "onnxruntime":
         return read_index(bundle).precision == "fp16" and detect.find_gpu() is not None
     return backend != "cpu"
@@ -114,7 +115,7 @@ def _summarise(contender: Contender, trials: list[Trial], score: Figures) -> Ent
     once = {"parameters": total, "active_parameters": active, "p50_seconds": p50, "p99_seconds": p99} | score
     quantiser = f"INT{manifest.recipe.bits}, {'random' if contender.speed_only else manifest.recipe.method}"
     figures = _spreads([trial.figures for trial in trials]) | _spreads([once])
-    return Entrant(contender.name, figures, contender.speed_only, quantiser)
+    return Entrant(contender.name, figures, contender.speed_only, quantiser, trials[0].backend)
 
 
 def _spreads(rounds: list[Figures]) -> dict[str, Spread]:

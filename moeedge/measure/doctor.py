@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib import metadata
 
 import psutil
@@ -15,6 +15,7 @@ from moeedge.backends.engines.trt_library import TensorRt
 from moeedge.device import detect
 from moeedge.device.limits import default_threads
 from moeedge.errors import MoeEdgeError, import_extra, install_line
+from moeedge.measure.sensors import find_sensors
 
 _PACKAGES = (
     "moeedge",
@@ -43,14 +44,17 @@ class Diagnosis(Struct):
     gpu: str | None
     driver: str | None
     jetpack: str | None
+    power_mode: str | None
+    power_advice: str | None  # If the mode holds the device back.
     target: str
     libraries: dict[str, str | None]
     backends: dict[str, Ability]
     tools: dict[str, Ability]
 
 
-def diagnose() -> Diagnosis:
-    gpu = detect.find_gpu()
+def diagnose(only: Collection[str] | None = None) -> Diagnosis:
+    """`only` names the back ends to look at, which saves importing the others' libraries."""
+    gpu, sensors = detect.find_gpu(), find_sensors(on_gpu=True)
     backends = {
         "cpu": lambda: choose_isa().name,
         "reference": _torch,
@@ -69,14 +73,20 @@ def diagnose() -> Diagnosis:
         cores=default_threads(),
         memory_gb=round(psutil.virtual_memory().total / 2**30, 1),
         board=detect.board_name(),
-        gpu=f"{gpu.name}, SM {gpu.sm}, {gpu.memory_bytes / 2**30:.1f} GB" if gpu else None,
-        driver="for CUDA {}.{}".format(*gpu.driver_cuda) if gpu else None,
+        gpu=str(gpu) if gpu else None,
+        driver=_driver(gpu) if gpu else None,
         jetpack=detect.jetpack(),
+        power_mode=sensors.power_mode(),
+        power_advice=sensors.power_advice(),
         target=detect.detect_target().name,
         libraries={name: _installed(name) for name in _PACKAGES},
-        backends={name: _ability(check) for name, check in backends.items()},
-        tools={name: _ability(check) for name, check in tools.items()},
+        backends={name: _ability(check) for name, check in backends.items() if not only or name in only},
+        tools={name: _ability(check) for name, check in tools.items() if not only},
     )
+
+
+def _driver(gpu: detect.Gpu) -> str:
+    return " ".join(filter(None, [detect.driver_release(), "for CUDA {}.{}".format(*gpu.driver_cuda)]))
 
 
 def _ability(check: Callable[[], str]) -> Ability:

@@ -21,7 +21,7 @@ from moeedge.device.target import Target, known_targets
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.spec import EMBEDDING, Spec
 from moeedge.store.manifest import Manifest
-from moeedge.store.sizes import CHECK_TOKENS, DEFAULT_SPARE, model_size
+from moeedge.store.sizes import DEFAULT_SPARE, check_size, model_size
 
 _TOKENIZER_BYTES_PER_TOKEN = 45
 _PYTHON_BYTES = 170_000_000  # With its libraries and a tokenizer.
@@ -98,7 +98,7 @@ class Planner:
         return Fit(
             target=target.name,
             backend=layout.folder,
-            bundle_bytes=weights + (_TOKENIZER_BYTES_PER_TOKEN + 4 * CHECK_TOKENS) * self.spec.vocab,
+            bundle_bytes=weights + _TOKENIZER_BYTES_PER_TOKEN * self.spec.vocab + check_size(self.spec),
             needed_bytes=needed,
             least_bytes=least,
             available_bytes=available,

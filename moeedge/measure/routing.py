@@ -46,6 +46,7 @@ def summarise(chances: Tensor, chosen: Tensor, lengths: Sequence[int]) -> Router
     windows, counts = used.split(list(lengths)), used.sum(0)
     shares = counts.double() / chosen.numel()
     top_three = float(shares.sort().values[-3:].sum())
+    most = min(1, 3 / top_k)  # A token cannot choose an expert twice.
     arrivals = sum(int((window[1:] & ~window[:-1]).sum()) for window in windows)
     overflowed = sum(
         int((window.sum(0) - math.ceil(CAPACITY_FACTOR * len(window) * top_k / experts)).clamp(min=0).sum())
@@ -54,8 +55,8 @@ def summarise(chances: Tensor, chosen: Tensor, lengths: Sequence[int]) -> Router
     return RouterTest(
         tokens=counts.tolist(),
         top_three_share=top_three,
-        # With under six experts, even routing already gives the top three over half.
-        concentrated=top_three > CONCENTRATED_ABOVE and experts >= 6,
+        # With few experts, even routing already gives the top three over half of the most.
+        concentrated=top_three > CONCENTRATED_ABOVE * most and 3 / experts <= most / 2,
         utilisation=float((counts > 0).double().mean()),
         dead_experts=torch.where(counts == 0)[0].tolist(),
         load_balancing_loss=experts * float(shares @ chances.double().mean(0)),

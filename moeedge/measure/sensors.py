@@ -18,7 +18,7 @@ import pynvml
 
 from moeedge.device import detect
 
-_MONITORS = Path("/sys/class/hwmon")
+_MONITORS, _POWER_MODES = Path("/sys/class/hwmon"), Path("/etc/nvpmodel.conf")
 # A Jetson has either a rail for the whole module, or these that add up to it.
 _WHOLE_RAILS = {"VDD_IN", "VIN"}
 _PART_RAILS = {"VDD_GPU_SOC", "VDD_GPU", "VDD_CPU_CV", "VDD_CPU_SOC_MSS", "VIN_SYS_5V0"}
@@ -29,6 +29,10 @@ class Sensors:
     """Those of a machine that has none. A figure that is not to be had is None."""
 
     def power_mode(self) -> str | None:
+        return None
+
+    def power_advice(self) -> str | None:
+        """What to do, if the power mode holds the device back."""
         return None
 
     def joules(self, work: Callable[[], None]) -> float | None:
@@ -53,6 +57,19 @@ class _Jetson(Sensors):
             return None
         said = subprocess.run(["nvpmodel", "-q"], capture_output=True, text=True, check=False).stdout
         return found[1].strip() if (found := re.search("Power Mode:(.+)", said)) else None
+
+    def power_advice(self) -> str | None:
+        listed = _POWER_MODES.read_text() if _POWER_MODES.exists() else ""
+        numbers = {
+            name: number for number, name in re.findall(r"(?m)^< *POWER_MODEL ID=(\d+) NAME=(\w+)", listed)
+        }
+        mode, fastest = self.power_mode(), max(numbers, key=_rank_of_mode, default=None)
+        if not (mode and fastest) or _rank_of_mode(mode) >= _rank_of_mode(fastest):
+            return None
+        return (
+            "That lowers the clocks and may turn part of the GPU off, which slows both prompts and decoding. "
+            f"`sudo nvpmodel -m {numbers[fastest]}` chooses {fastest}, the fastest."
+        )
 
     def joules(self, work: Callable[[], None]) -> float | None:
         try:
@@ -81,6 +98,12 @@ class _Jetson(Sensors):
         )
 
 
+def _rank_of_mode(name: str) -> tuple[bool, bool, int]:
+    """Modes are named by their watts, such as MODE_30W, or else MAXN or MAXN_SUPER, which have no limit."""
+    watts = re.search(r"(\d+)W", name)
+    return "MAXN" in name, "SUPER" in name, int(watts[1]) if watts else 0
+
+
 class _Nvml(Sensors):
     def __init__(self, gpu: detect.Gpu) -> None:
         pynvml.nvmlInit()
@@ -90,6 +113,13 @@ class _Nvml(Sensors):
     def power_mode(self) -> str | None:
         milliwatts = self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)
         return f"limited to {milliwatts / 1000:.0f} W" if milliwatts else None
+
+    def power_advice(self) -> str | None:
+        enforced = self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)
+        usual = self._ask(pynvml.nvmlDeviceGetPowerManagementDefaultLimit)
+        if not (enforced and usual and enforced < usual):
+            return None
+        return f"That is under its usual {usual / 1000:.0f} W. Plug a laptop in, and raise its power profile."
 
     def joules(self, work: Callable[[], None]) -> float | None:
         before = self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)

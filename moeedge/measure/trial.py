@@ -59,24 +59,26 @@ class Trial(NamedTuple):
 def run_trial(bundle: Path, setup: Setup, workload: Workload, text: str, on_gpu: bool, seed: int) -> Trial:
     sensors = find_sensors(on_gpu)
     idle, model = sensors.gpu_bytes(), setup.load(bundle, workload.context)
-    backend, (figures, latencies) = model.backend, _time(model, workload, text, sensors, seed)
+    backend, (figures, latencies) = model.backend, time_model(model, workload, text, sensors, seed)
     figures["peak_bytes"] = peak_resident_bytes()
     if idle is not None and (busy := sensors.gpu_bytes()):
         figures["gpu_bytes"] = busy - idle
     del model  # To make room for the probe.
     gc.collect()
-    bandwidth = gpu_bandwidth() if on_gpu else _probe(setup).measure()
+    bandwidth = measure_bandwidth(setup, on_gpu)
     read = figures["bytes_per_token"] * figures[f"decode_at_{workload.depths[0]}"]
     figures |= {"bytes_per_second": read, "bandwidth": bandwidth, "share_of_bandwidth": read / bandwidth}
     return Trial(backend, sensors.power_mode(), figures, latencies)
 
 
-def _probe(setup: Setup) -> BandwidthProbe:
+def measure_bandwidth(setup: Setup, on_gpu: bool) -> float:
+    if on_gpu:
+        return gpu_bandwidth()
     mebibytes = 1024 if setup.memory is None else min(1024, max(4, setup.memory >> 23 << 2))
-    return BandwidthProbe(setup.threads or default_threads(), mebibytes)
+    return BandwidthProbe(setup.threads or default_threads(), mebibytes).measure()
 
 
-def _time(
+def time_model(
     model: Model, workload: Workload, text: str, sensors: Sensors, seed: int
 ) -> tuple[Figures, list[float]]:
     """By the clock around `generate`, so sampling and decoding to text count."""

@@ -21,15 +21,18 @@ from moeedge.quant.allocate import Budget, fixed_int8, super_experts
 from moeedge.quant.corpus import Corpus, excerpts, read_corpus
 from moeedge.quant.journal import Journal
 from moeedge.quant.layer import ERROR, LayerQuantiser
-from moeedge.quant.outer import quantise_outer, self_check
+from moeedge.quant.outer import quantise_outer
 from moeedge.quant.settings import Settings
 from moeedge.quant.survey import LayerSurvey, survey
 from moeedge.quant.team import Team, Tensors, to_bytes
+from moeedge.quant.trace import record_trace
 from moeedge.store.cache import digest, stamps
 from moeedge.store.folder import SELF_CHECK, weights_file
 from moeedge.store.manifest import BankReport, Manifest, Origin, Recipe
 from moeedge.store.output import Output, new_output
 from moeedge.store.record import RECORD, STARVED_BELOW, MatrixRecord, Record
+from moeedge.store.sizes import CHECK_TOKENS
+from moeedge.store.trace import TRACE
 from moeedge.store.weights import to_tensors
 
 
@@ -73,7 +76,11 @@ def quantize(folder: Path, origin: Origin, out: Path, settings: Settings, team: 
             outer = quantise_outer(manifest, read, found["residual"], team)
             output.write_tensors(weights_file(None), to_tensors(outer))
             del outer
-            output.write_tensors(SELF_CHECK, self_check(output.so_far(manifest), tokenizer))
+            trace, logits = record_trace(output.so_far(manifest), tokenizer)
+            output.write_tensors(TRACE, trace._asdict())
+            output.write_tensors(
+                SELF_CHECK, {"tokens": trace.tokens[:CHECK_TOKENS], "logits": logits[:CHECK_TOKENS]}
+            )
             output.write(TOKENIZER, tokenizer_file)
             output.write(RECORD, msgspec.json.encode(_record(corpus, surveys, found), order="deterministic"))
             banks = [

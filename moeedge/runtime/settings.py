@@ -14,6 +14,7 @@ from moeedge.errors import MoeEdgeError
 BUNDLE_BACKENDS = ("cpu", "cuda", "onnxruntime", "tensorrt")
 BACKENDS = (*BUNDLE_BACKENDS, "reference")
 
+MAX_THREADS, MAX_SEQUENCES = 256, 48
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
 

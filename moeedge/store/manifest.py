@@ -80,6 +80,11 @@ class Manifest(Frozen, frozen=True, kw_only=True):
         if not all(0 <= token < 1 << 32 for token in self.text.stop_tokens):
             raise ValueError("a stop token is out of range")
 
+    @property
+    def default_backends(self) -> list[str]:
+        """In the order to try them. ONNX Runtime comes free with TensorRT's graphs, and must be asked for."""
+        return [each for each in self.backends if each != "onnxruntime" or "tensorrt" not in self.backends]
+
     def bits(self, matrix: str) -> int:
         return 8 if matrix in self.int8 else 4
 

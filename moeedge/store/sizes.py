@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from moeedge.model.spec import Weight
+from moeedge.model.spec import Spec, Weight
 from moeedge.store.manifest import Manifest
+from moeedge.store.trace import trace_size
 from moeedge.store.weights import GROUP, draft_weight, round_up
 
 CHECK_TOKENS = 8
@@ -31,4 +32,9 @@ def model_size(manifest: Manifest, other_bytes: int) -> int:
     spec = manifest.spec
     weights = spec.weights() | draft_weight(spec)
     stored = sum(stored_size(weight, manifest.bits(name)) + _PER_WEIGHT for name, weight in weights.items())
-    return stored + 4 * CHECK_TOKENS * spec.vocab + _PER_LAYER * len(spec.layers) + _PER_MODEL + other_bytes
+    return stored + check_size(spec) + _PER_LAYER * len(spec.layers) + _PER_MODEL + other_bytes
+
+
+def check_size(spec: Spec) -> int:
+    """Of the files that the self-check reads."""
+    return 4 * CHECK_TOKENS * spec.vocab + trace_size(spec)

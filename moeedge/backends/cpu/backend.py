@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import describe_threads
-from moeedge.backends.cpu.compiler import load_kernels
+from moeedge.backends import Observer, describe_threads
+from moeedge.backends.cpu.compiler import describe_platform, load_kernels
 from moeedge.backends.cpu.isa import Isa, choose_isa
 from moeedge.backends.cpu.kernels.attention import PAGE, scratch_floats
 from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.backends.cpu.needs import cpu_needs
 from moeedge.backends.cpu.paging import PagedProgram
 from moeedge.backends.cpu.pasts import CHUNK, HEAD_CHUNK
+from moeedge.backends.cpu.program import Program
 from moeedge.backends.cpu.recorder import Recorder
 from moeedge.backends.cpu.threads import Threads
 from moeedge.backends.cpu.weights import Weights
@@ -30,10 +31,12 @@ from moeedge.store.folder import Folder
 
 class CpuBackend:
     chunk = CHUNK
+    observer: Observer | None = None
 
     def __init__(self, bundle: Folder, request: Request, threads: int | None, isa: Isa | None = None) -> None:
         isa, threads, self.spec = isa or choose_isa(), threads or default_threads(), bundle.manifest.spec
         self.description = f"cpu ({isa.name}, {describe_threads(threads)})"
+        self.platform = describe_platform()
         kernels, split, room = load_kernels(isa), Split(LAYOUT, bundle.manifest), host_room()
         self.context, pool_bytes, memory = settle(cpu_needs(split, room.taken, threads), request, room.free)
         self.has_budget, self._weight_bytes = memory is not None, LAYOUT.bytes_per_token(bundle.manifest)
@@ -42,13 +45,15 @@ class CpuBackend:
         team = Threads(kernels, threads, scratch_floats(isa, self.context))
         self._recorder = recorder = Recorder(self.spec, weights, isa, self.context, threads)
         self._residual, calls = run_body(recorder, self.spec), recorder.take_calls()
-        self._run_body: Callable[[], None] = team.link(calls)
+        self._run_body: Program | PagedProgram
         self.pool: ExpertPool | None = None
-        if pool_bytes is not None:
-            self._run_body = paged = PagedProgram(
-                team, calls, recorder.routed, split, weights.pieces, pool_bytes
+        if pool_bytes is None:
+            self._run_body = Program(team, calls, self._residual, {x.route: x for x in recorder.routed})
+        else:
+            self._run_body = PagedProgram(
+                team, calls, self._residual, recorder.routed, split, weights.pieces, pool_bytes
             )
-            self.pool = paged.pool
+            self.pool = self._run_body.pool
         self._head_inputs = recorder.rows("head inputs", self.spec.hidden)
         self._logits = recorder.logits(self._head_inputs)
         self._run_head = team.link(recorder.take_calls())
@@ -108,4 +113,4 @@ class CpuBackend:
         recorder.tokens[:count] = tokens
         recorder.pasts.set_batch([fork._past for fork in forks], positions, count, wanted)
         self._wanted = slice(count - wanted, count)
-        self._run_body()
+        self._run_body(count, self.observer)

@@ -97,6 +97,11 @@ def load_kernels(isa: Isa) -> Library:
     return Library(isa, code)
 
 
+def describe_platform() -> str:
+    return f"{llvm.get_host_cpu_name()}, kernels {_fingerprint()}"
+
+
+@cache
 def _fingerprint() -> str:
     digest = xxhash.xxh3_64(f"{llvmlite.__version__} {llvm.get_process_triple()} {Kernel.all}".encode())
     for source in ("backends/cpu/**/*.py", "model/spec.py", "store/weights.py"):

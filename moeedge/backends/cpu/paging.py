@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from moeedge.backends import Observer
 from moeedge.backends.cpu.kernels.base import Matrix
+from moeedge.backends.cpu.program import Program
 from moeedge.backends.cpu.recorder import RoutedLayer
 from moeedge.backends.cpu.records import aligned_zeros
 from moeedge.backends.cpu.threads import Call, Threads
@@ -27,6 +29,7 @@ class PagedProgram:
         self,
         team: Threads,
         calls: Sequence[Call],
+        residual: NDArray[np.float32],
         layers: Sequence[RoutedLayer],
         split: Split,
         pieces: dict[int | None, Pieces],
@@ -41,19 +44,20 @@ class PagedProgram:
         for layer, later in zip(layers, [*layers[1:], None], strict=True):
             # The next router's guess comes first, as the layer's own then overwrites the gates.
             guess = [calls[later.route]] if later else []
-            run = team.link([*calls[first : layer.route], *guess, calls[layer.route]])
+            part = [*calls[first : layer.route], *guess, calls[layer.route]]
+            run = Program(team, part, residual, {len(part) - 1: layer})
             self._stops.append((run, layer, later, self._start + split.down_offsets(layer.number)))
             first = layer.route + 1
-        self._finish = team.link(calls[first:])
+        self._finish = Program(team, calls[first:], residual, {})
 
-    def __call__(self) -> None:
+    def __call__(self, count: int, observer: Observer | None) -> None:
         for run, layer, later, down_starts in self._stops:
-            run()
+            run(count, observer)
             self.pool.fetch(layer.number, _choices(layer), later and (later.number, _choices(later)))
             places, (gate_ups, downs) = self.pool.places(layer.number), layer.matrices
             np.add(places, self._start, out=gate_ups[_ADDRESSES])
             np.add(places, down_starts, out=downs[_ADDRESSES])
-        self._finish()
+        self._finish(count, observer)
 
 
 def _filler(pieces: dict[int | None, Pieces], memory: NDArray[np.uint8]) -> Fill:

@@ -59,6 +59,7 @@ class RoutedLayer(NamedTuple):
     route: int  # Its place among the calls.
     batch: Packed
     chosen: NDArray[np.int64]
+    gates: Floats
     matrices: list[Packed]  # The records of the gate and up matrices, and of the down ones.
 
 
@@ -188,8 +189,9 @@ class Recorder:
         router, chosen = bank.router, np.zeros((CHUNK, bank.active), np.int64)
         assert router
         self.routes.append(chosen[:, : router.top_k])
-        self.routed.append(RoutedLayer(names.index, len(self._calls), self._batch, chosen, []))
-        choices = self._choices(chosen, self._buffer("gates", chosen.size, np.float32), bank.experts)
+        gates = self._buffer("gates", chosen.shape, np.float32)
+        self.routed.append(RoutedLayer(names.index, len(self._calls), self._batch, chosen, gates, []))
+        choices = self._choices(chosen, gates, bank.experts)
         biases = {
             f"{kind}_biases": self._weights[bias_of(names.router)]
             if router.bias == kind

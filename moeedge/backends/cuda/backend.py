@@ -9,9 +9,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import Draw
+from moeedge.backends import Draw, Observer, Routing
 from moeedge.backends.cuda.paging import POOL, Pager
-from moeedge.backends.cuda.plan import RECURRENT, Buffer, Launch, Plan
+from moeedge.backends.cuda.plan import RECURRENT, Buffer, Launch, Place, Plan
 from moeedge.backends.cuda.state import STATE
 from moeedge.device.memory import Memory, Tensor
 from moeedge.model.rope import rope_table
@@ -23,6 +23,7 @@ _PLAIN = Draw()
 
 class Launcher(Protocol):
     description: str
+    platform: str
 
     @property
     def memory(self) -> Memory: ...
@@ -39,6 +40,8 @@ class Launcher(Protocol):
 class CudaBackend:
     """A token costs one small upload, one graph launch, and a download of the token that was drawn."""
 
+    observer: Observer | None = None
+
     def __init__(
         self,
         spec: Spec,
@@ -51,6 +54,7 @@ class CudaBackend:
         self.spec, self.context, self.chunk = spec, context, plan.chunk
         self.plan, self.launcher, self._memory = plan, launcher, launcher.memory
         self.description, self._pager, self.pool = launcher.description, pager, pager.pool if pager else None
+        self.platform = launcher.platform
         self.buffers = {name: self._allocate(buffer, read_file) for name, buffer in plan.buffers.items()}
         self.buffers |= {POOL: pager.slots} if pager else {}
         self._prefill = list(map(self.link, self._cut("prefill")))
@@ -61,10 +65,14 @@ class CudaBackend:
     def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
         self._set_state(tokens, position)
         self._wanted = range(len(tokens) - wanted, len(tokens))
-        if len(tokens) == 1:
+        count = len(tokens)
+        if self.observer:
+            parts = self._cut("decode" if count == 1 else "prefill")
+            self._run([partial(self._observe, self.observer, part, count) for part in parts], count)
+        elif count == 1:
             self._replay("decode")
         else:
-            self._run([partial(part, len(tokens)) for part in self._prefill], len(tokens))
+            self._run([partial(part, count) for part in self._prefill], count)
 
     def logits(self) -> NDArray[np.float32]:
         logits = np.empty((len(self._wanted), self.spec.vocab), np.float32)
@@ -125,6 +133,25 @@ class CudaBackend:
                 start(launch.grid(tokens))
 
         return enqueue
+
+    def _observe(self, observer: Observer, launches: Sequence[Launch], count: int) -> None:
+        residual = self.plan.programs["decode"][0].arguments["target"]  # Where the embedding goes.
+        functions = [self.plan.kernels[launch.kernel].function for launch in launches]
+
+        def rows(place: Place | int) -> Tensor:
+            assert isinstance(place, Place)
+            buffer = self.buffers[place.buffer]
+            return buffer.shaped(count, buffer.shape[0] // self.chunk)
+
+        for launch, function, following in zip(launches, functions, [*functions[1:], None], strict=True):
+            self.link([launch])(count)
+            if launch.arguments.get("target") == residual:
+                observer.residual(self._memory.download(rows(residual))[:, : self.spec.hidden])
+            elif function == "route" and following != "route":  # The first of two is the pager's guess.
+                tensors = [rows(launch.arguments[name]) for name in ("choices", "gates")]
+                given = observer.route(Routing(*map(self._memory.download, tensors)))
+                for tensor, array in zip(tensors, given, strict=True):
+                    self._memory.upload(tensor, array)
 
     def _allocate(self, buffer: Buffer, read_file: ReadFile) -> Tensor:
         if self._pager and buffer.file:

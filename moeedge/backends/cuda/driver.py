@@ -58,7 +58,7 @@ class DriverLauncher:
         gpu = detect.require_gpu("cuda", "build for --target cpu")
         self._cubins, self._eager = _architecture(bundle, gpu).cubins, eager
         self.description = f"cuda ({gpu.name}, SM {gpu.sm}, {'eager' if eager else 'CUDA graphs'})"
-        self.memory = Cuda("cuda")
+        self.memory, self.platform = Cuda("cuda"), detect.describe_platform(gpu)
         self._functions: dict[str, Any] = {
             key: self.memory.load_function(
                 bundle.read(cubin_file(gpu.sm, key)), cubin.symbol, cubin.shared_bytes

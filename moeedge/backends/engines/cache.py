@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from moeedge.backends.engines.index import MIN_CAPACITY, STATES, Index, Port, trunk_name
 from moeedge.device.memory import Memory, Tensor
 from moeedge.model.rope import rope_table
-from moeedge.model.spec import Spec
+from moeedge.model.spec import Attention, Mixer, Spec
 from moeedge.store.weights import pad_to, round_up
 
 _CACHED = "keys", "values"
+_UPDATES = *(f"new_{name}" for name in _CACHED), *(f"next_{name}" for name in STATES)
 _POSITIONAL = "cosines", "sines", "cache_mask", "causal_mask", "cache_places", "token_places", "query_places"
 
 
@@ -22,7 +23,7 @@ class Cache:
     which keeps both the waste and the copying in proportion to the length."""
 
     def __init__(self, memory: Memory, spec: Spec, index: Index) -> None:
-        self._memory, self._attentions = memory, spec.attentions
+        self._memory, self._mixers = memory, [layer.mixer for layer in spec.layers]
         self._inputs = [index.graphs[trunk_name(layer)].inputs for layer in range(len(spec.layers))]
         self.capacity = 0
 
@@ -33,16 +34,16 @@ class Cache:
         self._layers = [
             {name: allocate(ports[name]) for name in STATES if name in ports} for ports in self._inputs
         ]
-        # Layers take turns at these.
-        every = {
-            name: port
-            for graph in index.graphs.values()
-            for name, port in (graph.inputs | graph.outputs).items()
-        }
-        self._positional = {name: allocate(every[name]) for name in _POSITIONAL if name in every}
-        updates = [f"new_{name}" for name in _CACHED] + [f"next_{name}" for name in STATES]
-        self._updates = {name: allocate(every[name]) for name in updates if name in every}
-        self._placed: dict[str, Tensor] = {}
+        # Layers whose mixers are alike take turns at these.
+        self._shared: dict[Mixer, dict[str, Tensor]] = {}
+        for layer, mixer in enumerate(self._mixers):
+            if mixer not in self._shared:
+                graph = index.graphs[trunk_name(layer)]
+                ports = graph.inputs | graph.outputs
+                self._shared[mixer] = {
+                    name: allocate(ports[name]) for name in (*_POSITIONAL, *_UPDATES) if name in ports
+                }
+        self._placed: dict[Mixer, dict[str, Tensor]] = {}
 
     @staticmethod
     def capacity_for(length: int) -> int:
@@ -68,27 +69,27 @@ class Cache:
         self._position, self._count = position, count
         if not position:
             self.restore_state([np.zeros(tensor.shape, tensor.dtype) for tensor in self._states()])
-        arrays = self._positional_arrays(position, count) if self._attentions else {}
-        self._placed = {
-            name: self._memory.upload(tensor, arrays[name]) for name, tensor in self._positional.items()
-        }
-        for name, tensor in self._updates.items():
-            cached = name.startswith("new_")
-            self._placed[name] = tensor.shaped(tensor.shape[0], count, tensor.shape[2]) if cached else tensor
+        for mixer, shared in self._shared.items():
+            arrays = self._positional_arrays(mixer, position, count) if isinstance(mixer, Attention) else {}
+            placed = self._placed[mixer] = dict(shared)
+            for name, tensor in shared.items():
+                if name in arrays:
+                    placed[name] = self._memory.upload(tensor, arrays[name])
+                elif name.startswith("new_"):
+                    placed[name] = tensor.shaped(tensor.shape[0], count, tensor.shape[2])
 
     def tensors(self, layer: int) -> dict[str, Tensor]:
-        return self._placed | self._layers[layer]
+        return self._placed[self._mixers[layer]] | self._layers[layer]
 
     def update(self, layer: int) -> None:
         """Once its trunk has run."""
+        placed = self._placed[self._mixers[layer]]
         for name, tensor in self._layers[layer].items():
             if name in _CACHED:
-                self._memory.copy_positions(tensor, self._position, self._placed[f"new_{name}"], self._count)
+                self._memory.copy_positions(tensor, self._position, placed[f"new_{name}"], self._count)
             else:
                 flat = 1, 1, tensor.nbytes // tensor.dtype.itemsize
-                self._memory.copy_positions(
-                    tensor.shaped(*flat), 0, self._updates[f"next_{name}"].shaped(*flat), 1
-                )
+                self._memory.copy_positions(tensor.shaped(*flat), 0, placed[f"next_{name}"].shaped(*flat), 1)
 
     def save_state(self) -> list[NDArray[Any]]:
         return list(map(self._memory.download, self._states()))
@@ -100,8 +101,7 @@ class Cache:
     def _states(self) -> list[Tensor]:
         return [layer[name] for layer in self._layers for name in STATES if name in layer]
 
-    def _positional_arrays(self, position: int, count: int) -> dict[str, NDArray[Any]]:
-        mixer = self._attentions[0]
+    def _positional_arrays(self, mixer: Attention, position: int, count: int) -> dict[str, NDArray[Any]]:
         cached = np.arange(self.capacity)
         tokens = np.arange(position, position + count)
         cos, sin = np.split(rope_table(mixer, position, position + count)[:, None], 2, axis=2)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from moeedge.backends import Observer, Routing
 from moeedge.backends.engines.cache import Cache
 from moeedge.backends.engines.index import GROUPER, HEAD_CHUNK, TOKENS, Index, expert_name, trunk_name
 from moeedge.backends.engines.paging import expert_pool
@@ -24,6 +25,8 @@ _FLOAT, _INT = np.dtype(np.float32), np.dtype(np.int32)
 
 class Runner(Protocol):
     description: str
+    platform: str
+    graph_bytes: int  # What a loaded graph takes besides its weights.
 
     @property
     def memory(self) -> Memory: ...
@@ -44,11 +47,13 @@ class Dispatcher:
     choices. So no address depends on the routing, and each launch is prepared once and replayed.
     """
 
+    observer: Observer | None = None
+
     def __init__(self, bundle: Folder, index: Index, runner: Runner, shares: Shares) -> None:
         self.spec, self.context, self.description = bundle.manifest.spec, shares.context, runner.description
         self._index, self._runner, self._memory, self._tables = index, runner, runner.memory, Tables(bundle)
         spec, most = self.spec, {axis: sizes[-1] for axis, sizes in index.axes.items()}
-        self.chunk = most[TOKENS]
+        self.chunk, self.platform = most[TOKENS], runner.platform
         hidden = round_up(spec.hidden, GROUP)
         choices = (self.chunk, max(layer.bank.active for layer in spec.layers))
         allocate = self._memory.allocate
@@ -82,15 +87,21 @@ class Dispatcher:
             self._overflowed = False
         memory.upload(self._residuals[0], self._tables.embed(tokens))
         self._cache.place(position, count)
+        if self.observer:
+            self._show_residual(self.observer, {"residual": self._residuals[0].rows(count)})
         for number, layer in enumerate(self.spec.layers):
             self._run_trunk(number, partial(self._layer_tensors, number))
             self._cache.update(number)
+            if self.observer:
+                self._show_trunk(self.observer, number)
             choices = None
             if layer.bank.router:
                 choices = memory.download(self._choices[number % 2].shaped(count, layer.bank.active))
                 self._routes.append(choices[:, : layer.bank.router.top_k])
             if wanted or number + 1 < len(self.spec.layers):
                 self._run_experts(number, choices)
+            if self.observer:
+                self._show_residual(self.observer, self._carried(number + 1))
 
     def logits(self) -> NDArray[np.float32]:
         memory, last, parts = self._memory, len(self.spec.layers), []
@@ -127,6 +138,23 @@ class Dispatcher:
     def restore_state(self, state: list[NDArray[Any]]) -> None:
         self._memory.enter()
         self._cache.restore_state(state)
+
+    def _show_trunk(self, observer: Observer, number: int) -> None:
+        outputs = self._layer_tensors(number)
+        self._show_residual(observer, {"residual": outputs["next_residual"]})
+        if "choices" in outputs:
+            tensors = outputs["choices"], outputs["next_gates"]
+            given = observer.route(Routing(*map(self._memory.download, tensors)))
+            for tensor, array in zip(tensors, given, strict=True):
+                self._memory.upload(tensor, array)
+
+    def _show_residual(self, observer: Observer, carried: Mapping[str, Tensor]) -> None:
+        """The next trunk adds the experts' results and does not give their sum, so it is repeated here."""
+        arrays = {name: self._memory.download(tensor) for name, tensor in carried.items()}
+        added = arrays.get("results", 0)
+        if "slots" in arrays:
+            added = np.einsum("tk,tkh->th", arrays["gates"], arrays["results"][arrays["slots"]])
+        observer.residual((arrays["residual"] + added)[:, : self.spec.hidden])
 
     def _run_trunk(self, number: int, own_tensors: Callable[[], dict[str, Tensor]]) -> None:
         decoding = self._count == 1

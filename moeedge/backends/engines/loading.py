@@ -27,12 +27,12 @@ def on_tensorrt(bundle: Folder, request: Request, *, eager: bool) -> Dispatcher:
     library = (target if gpu.sm in target.sm else detect.detect_target()).engines
     assert library
     trt, cuda = TensorRt(library, (gpu.sm,), gpu.name), Cuda(library)
-    runner = TrtRunner(trt, cuda, engine_reader(trt, bundle, index), gpu.name, eager=eager)
+    runner = TrtRunner(trt, cuda, engine_reader(trt, bundle, index), gpu, eager=eager)
     return _dispatch(bundle, index, runner, request)
 
 
 def _dispatch(bundle: Folder, index: Index, runner: Runner, request: Request) -> Dispatcher:
     room = room_in(runner.memory)
     return Dispatcher(
-        bundle, index, runner, settle(engine_needs(bundle, index, room.taken), request, room.free)
+        bundle, index, runner, settle(engine_needs(bundle, index, runner, room.taken), request, room.free)
     )

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, ClassVar
+
+import llvmlite.binding as llvm
 
 from moeedge.backends import describe_threads
 from moeedge.backends.engines.dispatcher import Launch
 from moeedge.backends.engines.index import Index, checked_path
+from moeedge.backends.engines.paging import GRAPH_BYTES
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
 from moeedge.device.limits import default_threads
@@ -18,6 +21,8 @@ from moeedge.errors import MoeEdgeError, import_extra, install_line, say
 from moeedge.store.folder import Folder
 
 _CUDA = "CUDAExecutionProvider"
+# On a GPU every session makes its own cuBLAS and cuDNN handles. This is an allowance, not a measurement.
+_GPU_SESSION_BYTES = 16 << 20
 
 
 def import_onnxruntime(task: str) -> Any:
@@ -42,7 +47,12 @@ class OrtRunner:
         gpu = detect.find_gpu() if index.precision == "fp16" else None
         if gpu and _CUDA in ort.get_available_providers():
             self.memory = cuda = Cuda("onnxruntime-gpu")
-            options = {"user_compute_stream": str(cuda.stream), "arena_extend_strategy": "kSameAsRequested"}
+            options = {
+                "user_compute_stream": str(cuda.stream),
+                "arena_extend_strategy": "kSameAsRequested",
+                "use_tf32": "0",  # Or routers and rotations would lose 13 bits of float32.
+            }
+            self.platform, self.graph_bytes = detect.describe_platform(gpu), _GPU_SESSION_BYTES
             self._device, self._provider, where = "cuda", (_CUDA, options), gpu.name
             self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         else:
@@ -50,6 +60,7 @@ class OrtRunner:
                 remedy = install_line("onnxruntime-gpu") if gpu else "Build with --target cpu for more speed."
                 say(f"These FP16 graphs are for a GPU, and will run on the CPU. {remedy}")
             self.memory, self._device, self._provider = HostMemory(), "cpu", ("CPUExecutionProvider", {})
+            self.platform, self.graph_bytes = llvm.get_host_cpu_name(), GRAPH_BYTES
             where = f"CPU, {describe_threads(self._pool_size)}"
         self.description = f"onnxruntime {ort.__version__} ({where}, {index.precision})"
 
@@ -57,10 +68,25 @@ class OrtRunner:
         self.load(graph)
         session, inputs = self._sessions[graph], self._index.graphs[graph].inputs
         binding = session.io_binding()
-        for name, tensor in tensors.items():
-            bind = binding.bind_input if name in inputs else binding.bind_output
-            bind(name, self._device, 0, tensor.dtype.type, tensor.shape, tensor.address)
-        return partial(session.run_with_iobinding, binding, self._run_options)
+
+        def bind(names: Iterable[str]) -> None:
+            for name in names:
+                tensor, attach = tensors[name], binding.bind_input if name in inputs else binding.bind_output
+                attach(name, self._device, 0, tensor.dtype.type, tensor.shape, tensor.address)
+
+        run = partial(session.run_with_iobinding, binding, self._run_options)
+        if self._device == "cpu":
+            bind(tensors)
+            return run
+        bind(tensors.keys() - inputs)
+
+        def bind_and_run() -> None:
+            # An operator with no CUDA kernel runs on the CPU, and binding copies its input there at once.
+            self.memory.wait()
+            bind(inputs)
+            run()
+
+        return bind_and_run
 
     def load(self, graph: str) -> None:
         if graph not in self._sessions:

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from moeedge.backends.engines.dispatcher import Launch, Runner
 
 # A loaded graph takes this many times its weights, and a little for itself.
-_GROWTH, _OWN_BYTES = 2.5, 256 << 10
+_GROWTH, GRAPH_BYTES = 2.5, 256 << 10
 
 
-def engine_needs(bundle: Folder, index: Index, taken: int) -> Needs:
+def engine_needs(bundle: Folder, index: Index, runner: Runner, taken: int) -> Needs:
     spec, chunk = bundle.manifest.spec, index.axes[TOKENS][-1]
-    sizes = _expert_sizes(spec, index)
-    trunks = sum(map(_loaded_size, index.graphs.values())) - sum(map(sum, sizes))
+    sizes = _expert_sizes(spec, index, runner)
+    trunks = sum(_loaded_size(graph, runner) for graph in index.graphs.values()) - sum(map(sum, sizes))
     # The head is unpacked as it loads, and the tables are copied.
     passing = 4 * index.graphs[trunk_name(len(spec.layers))].weight_bytes + 2 * bundle.entry(TABLES).size
     buffers = 4 * (4 * index.axes["results"][-1] * spec.hidden + chunk * spec.vocab + 2 * spec.state_values)
@@ -41,18 +41,18 @@ def expert_pool(
         loaded[place] = layer, expert
         runner.load(expert_name(layer, expert))
 
-    heat = starting_heat(bundle.manifest, _expert_sizes(bundle.manifest.spec, index), pool_bytes)
+    heat = starting_heat(bundle.manifest, _expert_sizes(bundle.manifest.spec, index, runner), pool_bytes)
     return ExpertPool(heat, swap)
 
 
-def _expert_sizes(spec: Spec, index: Index) -> list[list[int]]:
+def _expert_sizes(spec: Spec, index: Index, runner: Runner) -> list[list[int]]:
     return [
-        [_loaded_size(index.graphs[expert_name(number, each)]) for each in range(layer.bank.experts)]
+        [_loaded_size(index.graphs[expert_name(number, each)], runner) for each in range(layer.bank.experts)]
         if layer.bank.router
         else []
         for number, layer in enumerate(spec.layers)
     ]
 
 
-def _loaded_size(graph: GraphEntry) -> int:
-    return int(_GROWTH * graph.weight_bytes) + _OWN_BYTES
+def _loaded_size(graph: GraphEntry, runner: Runner) -> int:
+    return int(_GROWTH * graph.weight_bytes) + runner.graph_bytes

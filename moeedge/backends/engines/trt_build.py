@@ -17,6 +17,7 @@ from moeedge.store.folder import Folder
 from moeedge.store.output import Output
 
 STAMP = "tensorrt/stamp.json"
+_BUILDER_SETTINGS = "no TF32"  # In the cache's key. Change it with `_configure`.
 _REMEDY = "Finished engines are kept for the next try. Free some memory, or use --backend onnxruntime."
 
 
@@ -70,7 +71,7 @@ class EngineCache:
 
     def _path(self, graph: str) -> Path:
         contents = [self._bundle.manifest.files[name] for name in self._index.graphs[graph].files]
-        return self.folder / digest([contents, self._index.axes])
+        return self.folder / digest([contents, self._index.axes, _BUILDER_SETTINGS])
 
     def _build(self, graph: str) -> bytes:
         trt, api, entry = self._trt, self._trt.api, self._index.graphs[graph]
@@ -96,6 +97,7 @@ class EngineCache:
     def _configure(self, config: Any) -> Any:
         api, sms = self._trt.api, self._trt.stamp.sm
         config.max_aux_streams = 0  # All engines share one scratch buffer, so all must stay on one stream.
+        config.clear_flag(api.BuilderFlag.TF32)  # Or routers and rotations would lose 13 bits of float32.
         if not self._trt.is_rtx:
             # Experts are alike, so timing the first one's kernels serves for the rest.
             self._timings = self._timings or config.create_timing_cache(b"")

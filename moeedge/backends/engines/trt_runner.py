@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from moeedge.backends.engines.dispatcher import Launch
+from moeedge.backends.engines.paging import GRAPH_BYTES
 from moeedge.backends.engines.trt_library import TensorRt
 from moeedge.device.cuda import Cuda
+from moeedge.device.detect import Gpu, describe_platform
 from moeedge.device.memory import Tensor
 from moeedge.store.weights import round_up
 
@@ -18,13 +20,16 @@ _REMEDY = "Try --eager, or --backend onnxruntime, and report the fault."
 
 
 class TrtRunner:
+    graph_bytes = GRAPH_BYTES
+
     def __init__(
-        self, trt: TensorRt, cuda: Cuda, read_engine: Callable[[str], bytes], gpu: str, *, eager: bool
+        self, trt: TensorRt, cuda: Cuda, read_engine: Callable[[str], bytes], gpu: Gpu, *, eager: bool
     ) -> None:
         self.memory, self._trt, self._read_engine, self._eager = cuda, trt, read_engine, eager
         self.description = (
-            f"{trt.stamp.library} {trt.stamp.version} ({gpu}, {'eager' if eager else 'CUDA graphs'})"
+            f"{trt.stamp.library} {trt.stamp.version} ({gpu.name}, {'eager' if eager else 'CUDA graphs'})"
         )
+        self.platform = describe_platform(gpu)
         self._runtime = trt.api.Runtime(trt.logger)
         self._engines: dict[str, Any] = {}
         self._shared_contexts: dict[str, Any] = {}

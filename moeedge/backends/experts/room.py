@@ -27,7 +27,7 @@ def host_room() -> Room:
 def room_in(memory: Memory) -> Room:
     if not isinstance(memory, Cuda):
         return host_room()
-    if detect.jetpack():  # The GPU's memory is the host's.
+    if detect.require_gpu("cuda", "build for --target cpu").integrated:
         host = host_room()
         return Room(host.taken + GPU_CONTEXT_BYTES, host.free + GPU_CONTEXT_BYTES)
     return Room(GPU_CONTEXT_BYTES, memory.free_bytes() + GPU_CONTEXT_BYTES, discrete=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from moeedge.backends import describe_threads
+from moeedge.backends import Observer, describe_threads
 from moeedge.backends.experts.pool import ExpertPool
 from moeedge.backends.reference.operations import Cache, Reader, Reference
 from moeedge.model.decoder import run_body
@@ -25,7 +25,8 @@ def dequantising(read: Callable[[str], Stored]) -> Reader:
 class ReferenceBackend:
     """Keeps every weight that it has used in float32."""
 
-    chunk = 512
+    chunk, platform = 512, f"torch {torch.__version__}"
+    observer: Observer | None = None
     pool: ExpertPool | None = None
 
     def __init__(
@@ -42,6 +43,7 @@ class ReferenceBackend:
         self._ops = Reference(
             self.spec, self._read, [tokens], cache=self._cache, two_step_head=self._quantised
         )
+        self._ops.observer = self.observer
         self._residual = run_body(self._ops, self.spec)
 
     def logits(self) -> NDArray[np.float32]:

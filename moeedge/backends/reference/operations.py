@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, rms_norm, scaled_dot_product_attention, silu, softplus
 
+from moeedge import backends
 from moeedge.backends.reference.recurrence import delta_rule
 from moeedge.model.decoder import Curve
 from moeedge.model.rope import rope_table
@@ -59,6 +60,8 @@ class Cache:
 class Reference:
     """Runs independent sequences side by side, or one sequence after its cache."""
 
+    observer: backends.Observer | None = None
+
     def __init__(
         self,
         spec: Spec,
@@ -74,7 +77,7 @@ class Reference:
 
     def embed(self) -> Tensor:
         tokens = [token for sequence in self._sequences for token in sequence]
-        return self.read(EMBEDDING)[tokens] * self.spec.embedding_scale
+        return self._observed(self.read(EMBEDDING)[tokens] * self.spec.embedding_scale)
 
     def linear(self, x: Tensor, norm: str, matrices: Sequence[str]) -> Sequence[Tensor]:
         x = self.normalise(x, norm)
@@ -119,23 +122,28 @@ class Reference:
         return x * _CURVES[curve](by)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: str) -> Tensor:
-        return residual + self._project(x, matrix)
+        return self._observed(residual + self._project(x, matrix))
 
     def route(self, x: Tensor, bank: Bank, names: LayerNames) -> Routing:
         router = bank.router
         assert router
         scores, shared_gate = self.router_scores(x, bank, names)
         keys = scores + self.read(bias_of(names.router)) if router.bias == "selection" else scores
-        experts = keys.topk(router.top_k).indices
+        experts = self.choose(keys, router.top_k)
         gates = scores.gather(1, experts)
         if router.renormalise:
             gates = gates / (gates.sum(1, keepdim=True) + router.eps)
         self.routes.append(experts)
         shared = torch.arange(bank.routed, bank.experts, device=x.device).expand(len(x), -1)
-        return Routing(
-            torch.cat([experts, shared], 1),
-            torch.cat([gates * router.scale, shared_gate.expand(shared.shape)], 1),
-        )
+        experts = torch.cat([experts, shared], 1)
+        gates = torch.cat([gates * router.scale, shared_gate.expand(shared.shape)], 1)
+        if not self.observer:
+            return Routing(experts, gates)
+        given = self.observer.route(backends.Routing(experts.numpy(), gates.numpy()))
+        return Routing(torch.tensor(given.experts).long(), torch.tensor(given.gates))
+
+    def choose(self, keys: Tensor, top_k: int) -> Tensor:
+        return keys.topk(top_k).indices
 
     def add_experts(self, x: Tensor, routing: Routing | None, bank: Bank, names: LayerNames) -> Tensor:
         tokens, gates = sort_by_expert(x, routing, bank)
@@ -147,7 +155,7 @@ class Reference:
                 total.index_add_(
                     0, tokens[expert], self.expert(rows, gates[expert], names, expert) * gates[expert]
                 )
-        return total
+        return self._observed(total)
 
     def logits(self, x: Tensor) -> Tensor:
         x = self.normalise(x, FINAL_NORM) * self.spec.logit_scale
@@ -184,6 +192,11 @@ class Reference:
     def multiply(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:
         """Every quantised product passes here, where calibration watches it. `gate` is for the watcher."""
         return x @ self.read(matrix).T
+
+    def _observed(self, residual: Tensor) -> Tensor:
+        if self.observer:
+            self.observer.residual(residual.numpy())
+        return residual
 
     def _project(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:
         product = self.multiply(x, matrix, gate)

@@ -1,0 +1,112 @@
+"""Checking and timing each of a bundle's back ends on this device. It needs only what running them needs."""
+
+from __future__ import annotations
+
+import gc
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from moeedge.backends import Backend
+from moeedge.backends.tracing import Floats
+from moeedge.errors import MoeEdgeError, say
+from moeedge.loading import open_backend
+from moeedge.measure.bench import runs_on_gpu
+from moeedge.measure.doctor import Diagnosis, diagnose
+from moeedge.measure.sensors import Sensors
+from moeedge.measure.trial import Setup, Workload, measure_bandwidth, time_model
+from moeedge.quant.corpus import default_prose
+from moeedge.runtime.model import Model
+from moeedge.runtime.passes import check_and_remember
+from moeedge.runtime.self_check import CheckFailed, same_logits
+from moeedge.store.folder import Folder
+from moeedge.store.trace import TRACE_TOKENS
+
+_PROMPT, _ANSWER, _REPLAYED_STEPS = 512, 64, 32
+_WITH_CUDA_GRAPHS = "cuda", "tensorrt"
+
+
+class Finding(Struct):
+    backend: str
+    status: Literal["passed", "failed", "unavailable"] = "failed"
+    problem: str | None = None
+    description: str | None = None
+    checked_tokens: int | None = None
+    share_of_error_limit: float | None = None
+    replay_equals_eager: bool | None = None
+    prompt_tokens: int | None = None
+    prefill_tokens_per_second: float | None = None
+    decode_tokens_per_second: float | None = None
+    bytes_per_second: float | None = None
+    bandwidth: float | None = None
+
+
+class Verification(Struct):
+    machine: Diagnosis
+    model: str
+    target: str
+    backends: list[Finding]
+
+
+def verify(bundle: Folder, setups: list[Setup], context: int | None) -> Verification:
+    machine, findings = diagnose([setup.backend for setup in setups]), []
+    for setup in setups:
+        ability, finding = machine.backends[setup.backend], Finding(setup.backend)
+        findings.append(finding)
+        if not ability.usable:
+            finding.status, finding.problem = "unavailable", ability.detail
+            continue
+        say(f"Checking {setup.backend}.")
+        try:
+            _examine(bundle, setup, context, finding)
+            finding.status = "passed"
+        except MoeEdgeError as error:
+            finding.problem = error.fault if isinstance(error, CheckFailed) else str(error)
+        gc.collect()  # The GPU may not hold two at once.
+    manifest = bundle.manifest
+    # A local folder's path may be private, and this report is for others to read.
+    model = manifest.origin.model if manifest.origin.revision else "a local checkpoint"
+    recipe = f"INT{manifest.recipe.bits}, {manifest.recipe.method}"
+    return Verification(machine, f"{model}, {recipe}", manifest.target.name, findings)
+
+
+def _examine(bundle: Folder, setup: Setup, context: int | None, finding: Finding) -> None:
+    """Fills in the finding as it goes, so that a failure keeps what came before it."""
+    context = context or min(TRACE_TOKENS, bundle.manifest.spec.max_positions)
+    backend = open_backend(bundle, setup.backend, setup.threads, context, setup.memory, setup.eager)
+    finding.description = backend.description
+    finding.checked_tokens, finding.share_of_error_limit = check_and_remember(bundle, backend)
+
+    answer = min(_ANSWER, context // 2 - 1)
+    workload = Workload(min(_PROMPT, context - 1), answer, depths=(0,))
+    model = Model(backend, bundle.read_tokenizer(), bundle.manifest.text)
+    figures, _ = time_model(model, workload, default_prose(), Sensors(), seed=0)
+    finding.prompt_tokens, finding.prefill_tokens_per_second = workload.prompt, figures["prefill"]
+    finding.decode_tokens_per_second = figures["decode_at_0"]
+    finding.bytes_per_second = figures["decode_at_0"] * figures["bytes_per_token"]
+
+    replayed = _decode(backend) if setup.backend in _WITH_CUDA_GRAPHS and not setup.eager else None
+    del backend, model
+    gc.collect()
+    finding.bandwidth = measure_bandwidth(setup, runs_on_gpu(bundle, setup.backend))
+    if replayed is not None:
+        eager = open_backend(bundle, setup.backend, setup.threads, context, setup.memory, eager=True)
+        finding.replay_equals_eager = same_logits(replayed, _decode(eager))
+        if not finding.replay_equals_eager:
+            raise MoeEdgeError(
+                "Its CUDA graphs give other logits than its kernels do one by one. Use --eager."
+            )
+
+
+def _decode(backend: Backend) -> Floats:
+    """The logits of a run of single tokens, after a prompt that fills the rest of the context."""
+    steps = min(_REPLAYED_STEPS, backend.context // 2)
+    prompt = min(backend.chunk, backend.context - steps)
+    tokens = np.random.default_rng(0).integers(backend.spec.vocab, size=prompt + steps).tolist()
+    backend.read(tokens[:prompt], 0, 0)
+    logits = []
+    for position in range(prompt, len(tokens)):
+        backend.read([tokens[position]], position, 1)
+        logits.append(backend.logits())
+    return np.concatenate(logits)

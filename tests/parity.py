@@ -1,0 +1,107 @@
+"""Holding a whole model to the reference, with a bound on the worst token.
+
+A near tie in a router can send a healthy back end to another expert. So the reference is made to take the
+back end's routes, and the routes are checked on their own: each must be as good as a tie.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import tiny
+import torch
+
+from moeedge.backends.reference.backend import dequantising
+from moeedge.backends.reference.operations import Reference
+from moeedge.backends.reference.rounding import RoundedReference
+from moeedge.model.checkpoint import Checkpoint
+from moeedge.model.decoder import run_body
+from moeedge.model.spec import FINAL_NORM
+from moeedge.store.folder import Folder
+from moeedge.store.weights import DRAFT_HEAD, RESCORED_ROWS
+
+
+class Run(NamedTuple):
+    ids: list
+    logits: np.ndarray
+    routes: list  # For each routed layer, [tokens, top_k].
+
+
+def run(context, ids, decoded=0):
+    """Reads a prompt from an empty cache, and then decodes the last few tokens one by one."""
+    prompt = len(ids) - decoded
+    parts = [context.score(ids[:prompt])] if prompt else []
+    for end in range(prompt + 1, len(ids) + 1):
+        context.backend.read(ids[end - 1 : end], end - 1, 1)
+        parts.append((context.backend.logits(), [np.array(x) for x in context.backend.routes()]))
+    context.clear()
+    logits, routes = zip(*parts, strict=True)
+    return Run(ids, np.concatenate(logits), [np.concatenate(layer) for layer in zip(*routes, strict=True)])
+
+
+def follow(ops, routes, more_heads=()):
+    """The logits of each head on these routes, and each router's keys."""
+    given, keys = iter(routes), []
+
+    def choose(own_keys, top_k):
+        keys.append(own_keys.numpy())
+        experts = torch.tensor(next(given)).long()
+        assert experts.shape[1] == top_k and (experts.sort().values.diff() > 0).all()
+        assert experts.max() < own_keys.shape[1]
+        return experts
+
+    ops.choose = choose
+    x = ops.normalise(run_body(ops, ops.spec), FINAL_NORM) * ops.spec.logit_scale
+    return [(x @ ops.read(head).T).numpy() for head in (ops.spec.head, *more_heads)], keys
+
+
+def token_errors(logits, exact, draft):
+    """Each token's error, over the spread of its logits.
+
+    Back ends rescore slightly different numbers of rows, so near that edge and past it either head counts.
+    """
+    wrong, edge = np.abs(logits - exact), np.sort(draft)[:, -min(RESCORED_ROWS // 2, draft.shape[1])]
+    wrong = np.where(draft < edge[:, None], np.minimum(wrong, np.abs(logits - draft)), wrong)
+    return np.sqrt(np.square(wrong).mean(1)) / exact.std(1)
+
+
+def shortfall(keys, experts):
+    """How far each token's worst choice is below the best that it left out, over the spread of the keys."""
+    rest = keys.copy()
+    np.put_along_axis(rest, experts.astype(int), -np.inf, 1)
+    return (rest.max(1) - np.take_along_axis(keys, experts.astype(int), 1).min(1)) / keys.std()
+
+
+def assert_follows(quantised, ran, *, within=None, slack=1):
+    """A back end that keeps its inputs in floating point gives `within`, a bound on its worst token.
+
+    INT8 inputs cost a random DeltaNet ten times what they cost gpt-oss. So without `within`, the bounds come
+    from rounding the reference's own inputs in the same way, on the same tokens and routes.
+    """
+    folder = Folder(quantised)
+    spec, read = folder.manifest.spec, folder.weight_reader()
+    [exact, draft], keys = follow(Reference(spec, dequantising(read), [ran.ids]), ran.routes, [DRAFT_HEAD])
+    errors = token_errors(ran.logits, exact, draft)
+    if within:
+        worst, key_errors = within, [within] * len(keys)
+    else:
+        [rounded], rounded_keys = follow(RoundedReference(spec, read, [ran.ids]), ran.routes)
+        rounding = slack * ((rounded - exact).std(1) / exact.std(1) + 1e-3)
+        assert errors.mean() < (1.1 + 2 / len(errors) ** 0.5) * rounding.mean()
+        worst = 2.5 * rounding.max()
+        # A tie can turn when the two keys move toward each other.
+        key_errors = [
+            2 * slack * np.abs(a - b).max() / a.std() for a, b in zip(keys, rounded_keys, strict=True)
+        ]
+    assert errors.max() < worst, f"token {errors.argmax()} is wrong"
+    for layer, experts, error in zip(keys, ran.routes, key_errors, strict=True):
+        assert shortfall(layer, experts).max() < error, "an expert was chosen over a clearly better one"
+
+
+def quantisation_error(checkpoint, quantised, ids):
+    """Each token's KL from the original, when the quantised model takes the original's routes."""
+    original, folder = Checkpoint(checkpoint), Folder(quantised)
+    ops = Reference(original.spec, original.read, [ids])
+    truth = ops.logits(run_body(ops, ops.spec))
+    ours = Reference(original.spec, dequantising(folder.weight_reader()), [ids])
+    [guess], _ = follow(ours, [each.numpy() for each in ops.routes])
+    return tiny.divergence(truth, guess)
