@@ -25,7 +25,7 @@ test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-real: .venv/.dev
-	$(BIN)/pytest -q -m real
+	$(BIN)/pytest -q -s -m real
 
 # What a host with a CUDA build of torch, transformers and pytest still lacks. Carry wheels/ to one that is offline.
 gpu-wheels:

@@ -1,5 +1,6 @@
 """Running a plan's launches in Triton's interpreter, where the driver would run their cubins."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -25,6 +26,9 @@ def _call(self, *arguments, **keywords):
 
 
 interpreter.InterpretedFunction.__call__ = _call
+# Triton computes its checks for integer overflow even when, as here, it does not assert them.
+_builder = interpreter.interpreter_builder
+_builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 
 
 def interpret(kernel, arguments, grid):

@@ -77,7 +77,7 @@ def assert_follows(quantised, ran, *, within=None, slack=1):
     INT8 inputs cost a random DeltaNet ten times what they cost gpt-oss. So without `within`, the bounds come
     from rounding the reference's own inputs in the same way, on the same tokens and routes.
     """
-    folder = Folder(quantised)
+    folder = quantised if isinstance(quantised, Folder) else Folder(quantised)
     spec, read = folder.manifest.spec, folder.weight_reader()
     [exact, draft], keys = follow(Reference(spec, dequantising(read), [ran.ids]), ran.routes, [DRAFT_HEAD])
     errors = token_errors(ran.logits, exact, draft)

@@ -6,6 +6,7 @@ import pytest
 import tiny
 from harnesses import CONTEXT, CudaHarness
 from interpreter import interpreted
+from msgspec.structs import replace
 
 import moeedge
 from moeedge import MoeEdgeError
@@ -17,8 +18,10 @@ from moeedge.backends.cuda.plan import Plan
 from moeedge.backends.cuda.state import Bound
 from moeedge.backends.cuda.tape import Tape
 from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.bundling import build
+from moeedge.device import detect
 from moeedge.device.cuda import Cuda
-from moeedge.measure.random_model import SHAPES, manifest_for
+from moeedge.measure.random_model import SHAPES, RandomModel, manifest_for
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.settings import Settings
 
@@ -148,3 +151,23 @@ def test_a_large_allocation_is_mapped_in_pieces():
     assert not cuda.download(tensor.rows(1000, size - 1000)).any()
     assert np.array_equal(cuda.download(cuda.upload(tensor, data)), data)
     cuda.free(tensor)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+def test_real_shapes_are_right_deep_in_the_context_and_their_joins_never_race(tmp_path, shape):
+    """racecheck sees only shared memory, and so not the joins between programs, which meet in global memory.
+
+    Two tokens take turns here. A join that ran too early would read the other token's parts.
+    """
+    spec = replace(SHAPES[shape], layers=SHAPES[shape].layers[:2], vocab=20_000)
+    source, ids = RandomModel(spec), np.random.default_rng(0).integers(spec.vocab, size=2200).tolist()
+    context = moeedge.load(build(source, tmp_path / "bundle", detect.detect_target(), ["cuda"]).path).context
+    parity.assert_follows(source, parity.run(context, ids, decoded=4), within=0.03)
+
+    def step(token):
+        context.backend.read([token], len(ids), 1)
+        return context.backend.logits()
+
+    first = [step(token) for token in (0, 1)]
+    assert all(np.array_equal(step(turn % 2), first[turn % 2]) for turn in range(10_000))

@@ -1,13 +1,33 @@
 """Real weights, which take a download: `make test-real`."""
 
+import os
+from pathlib import Path
+
+import msgspec
 import numpy as np
+import parity
 import pytest
 import tiny
 import torch
 import transformers
+from faults import FAULTS, middle
+from interpreter import Interpreter
+from stand_ins import ISAS, runnable
+from test_cubins import compiling
 from test_onnx import expert_errors
 
 import moeedge
+from moeedge import MoeEdgeError, stages
+from moeedge.backends.cpu.backend import CpuBackend
+from moeedge.backends.cuda.driver import open_plan
+from moeedge.backends.cuda.plan import PLAN, Plan
+from moeedge.backends.experts.budget import Request
+from moeedge.device import detect
+from moeedge.device.target import find_target
+from moeedge.runtime.context import Context
+from moeedge.runtime.model import Model
+from moeedge.runtime.self_check import check_bundle
+from moeedge.store.folder import Folder
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 pytestmark = pytest.mark.real
@@ -32,7 +52,90 @@ def test_template_and_logits_match_transformers(name):
     assert answer.timing.prefill_tokens == len(expected)
 
 
-def test_every_expert_graph_of_granite(tmp_path):
-    quantised = tiny.quantize(GRANITE, tmp_path / "quantised", "rtn").path
-    errors = list(expert_errors(quantised, tiny.build(quantised, tmp_path / "export", "onnxruntime", "rtx")))
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    """With the default settings. MOEEDGE_TEST_GRANITE may name one that is already quantised."""
+    given = os.environ.get("MOEEDGE_TEST_GRANITE")
+    return (
+        Folder(Path(given)) if given else tiny.quantize(GRANITE, tmp_path_factory.mktemp("real") / "granite")
+    )
+
+
+@pytest.fixture(scope="module")
+def on_cpu(granite, tmp_path_factory):
+    return stages.build(granite, tmp_path_factory.mktemp("real") / "cpu", find_target("cpu"), ["cpu"])
+
+
+@pytest.fixture(scope="module")
+def healthy(on_cpu):
+    """A run on other text than the trace's."""
+    ids = on_cpu.read_tokenizer().encode((Path(__file__).parents[1] / "LICENSE").read_text()).ids[:600]
+    return parity.run(Context(CpuBackend(on_cpu, Request(600), None)), ids, decoded=32)
+
+
+def test_every_expert_graph_of_granite(granite, tmp_path):
+    export = tiny.build(granite.path, tmp_path / "export", "onnxruntime", "rtx")
+    errors = list(expert_errors(granite.path, export))
     assert len(errors) == 768 and max(errors) < 3e-3
+
+
+@pytest.mark.parametrize("isa", ISAS, ids=str)
+def test_the_self_check_passes_every_instruction_set(on_cpu, isa):
+    closest = check_bundle(on_cpu, CpuBackend(on_cpu, Request(600), None, runnable(isa))).closest
+    print(f"{isa}: {closest:.0%} of the limit")
+    assert closest < 0.7
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_self_check_passes_onnx_runtime(granite, tmp_path, precision):
+    export = stages.build(granite, tmp_path / "export", find_target("cpu"), ["onnxruntime"], precision)
+    closest = check_bundle(export, moeedge.load(export.path).context.backend).closest
+    print(f"{precision}: {closest:.0%} of the limit")
+    assert closest < 0.7
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_self_check_refuses_a_planted_fault(on_cpu, healthy, monkeypatch, fault):
+    plant, blamed = FAULTS[fault]
+    plant(monkeypatch, on_cpu.manifest.spec)
+    backend = CpuBackend(on_cpu, Request(600), None)
+    kl = tiny.divergence(healthy.logits, parity.run(Context(backend), healthy.ids, decoded=32).logits)
+    print(f"{fault}: KL {kl[:-32].mean():.4f} on a prompt, and {kl[-32:].mean():.4f} while decoding")
+    with pytest.raises(MoeEdgeError, match="from the " + blamed.format(middle=middle(on_cpu.manifest.spec))):
+        check_bundle(on_cpu, backend)
+
+
+def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
+    """On a GPU if there is one. Triton's interpreter takes about half an hour."""
+    gpu, out = detect.find_gpu(), tmp_path / "bundle"
+    target = ["--target", "orin"] if gpu is None or gpu.sm == 87 else ["--backend", "cuda"]
+    compiling("-m", "moeedge", "build", granite.path, *target, "-o", out)
+    bundle = Folder(out)
+    assert bundle.size() <= 1.05 * granite.size()
+    if gpu:
+        model = moeedge.load(out)
+    else:
+        plan = msgspec.json.decode(bundle.read(PLAN), type=Plan)
+        backend = open_plan(bundle, plan, Interpreter(plan), Request(64))
+        model = Model(backend, bundle.read_tokenizer(), bundle.manifest.text)
+
+    # Each token's logits are read where the step that drew it left them, which spares a second pass.
+    backend, rows = model.context.backend, []
+    draw = backend.read_and_draw
+
+    def draw_and_note(*arguments):
+        token = draw(*arguments)
+        rows.append(backend.launcher.memory.download(backend.buffers["logits"])[: model.spec.vocab])
+        return token
+
+    backend.read_and_draw = draw_and_note
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Why is the sky blue?"},
+    ]
+    answer = model.chat(messages, max_tokens=48 if gpu else 5)
+    text = "".join(token.text for token in answer)
+    expected = moeedge.load(granite.path, "reference").logits(answer.tokens)[answer.prompt_length - 1 :]
+    kl = tiny.divergence(expected[: len(rows)], np.stack(rows))
+    print(f"{model.backend}: {text!r} after {answer.prompt_length} tokens, KL {kl.tolist()}")
+    assert len(rows) >= 5 and kl.max() < 0.005
