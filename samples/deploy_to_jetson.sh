@@ -8,6 +8,6 @@ bundle=$(mktemp -d)
 trap 'rm -rf "$bundle"' EXIT
 
 moeedge plan "$model" --target "$target"
-moeedge build "$model" --target "$target" --backend cuda -o "$bundle"
+moeedge build "$model" --target "$target" -o "$bundle"
 rsync --archive --partial -- "$bundle/" "$jetson:moeedge-bundle/"
 ssh -- "$jetson" 'moeedge/.venv/bin/moeedge run moeedge-bundle -p "Why is the sky blue?"'

@@ -5,7 +5,6 @@ from msgspec.structs import replace
 
 from moeedge.backends.cpu import pasts
 from moeedge.backends.cpu.backend import CpuBackend
-from moeedge.backends.cpu.kernels.route import Route
 from moeedge.backends.cpu.recorder import Recorder
 from moeedge.model.rope import rope_table
 from moeedge.model.spec import LayerNames
@@ -45,14 +44,19 @@ def in_read(change):
     return plant
 
 
-def in_router(change):
+def in_router(**changes):
+    """Each change is a function of the router's own setting."""
+
     def plant(patch, spec):
-        call = Recorder._call
+        route = Recorder.route
 
-        def faulty(self, kernel, **arguments):
-            call(self, kernel, **(arguments | change(arguments) if kernel is Route else arguments))
+        def faulty(self, x, bank, names):
+            router = replace(
+                bank.router, **{k: change(getattr(bank.router, k)) for k, change in changes.items()}
+            )
+            return route(self, x, replace(bank, router=router), names)
 
-        patch.setattr(Recorder, "_call", faulty)
+        patch.setattr(Recorder, "route", faulty)
 
     return plant
 
@@ -116,15 +120,15 @@ FAULTS = {
         "attention of layer",
     ),
     "half of the experts": (
-        in_router(lambda given: {"top_k": given["top_k"] // 2}),
+        in_router(top_k=lambda k: k // 2),
         "router's choices of layer 0",
     ),
     "one expert too few": (
-        in_router(lambda given: {"top_k": given["top_k"] - 1}),
+        in_router(top_k=lambda k: k - 1),
         "router's choices of layer 0",
     ),
     "gates a tenth too large": (
-        in_router(lambda given: {"scale": 1.1 * given["scale"]}),
+        in_router(scale=lambda x: 1.1 * x),
         "router's gates of layer 0",
     ),
     "one layer's experts skipped": (skip_middle_experts, "experts of layer {middle}"),

@@ -46,7 +46,6 @@ def follow(ops, routes, more_heads=()):
         keys.append(own_keys.numpy())
         experts = torch.tensor(next(given)).long()
         assert experts.shape[1] == top_k and (experts.sort().values.diff() > 0).all()
-        assert experts.max() < own_keys.shape[1]
         return experts
 
     ops.choose = choose

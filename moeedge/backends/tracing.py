@@ -8,6 +8,7 @@ is only rounding, and its maximum can be bounded.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,19 +59,23 @@ def summarise_logits(logits: Floats, top_tokens: NDArray[np.int32]) -> Floats:
 class Comparison:
     """Observes one forward pass over some of the trace's tokens. `errors` gets a row for each operation."""
 
-    def __init__(self, trace: Trace, start: int, stop: int) -> None:
+    def __init__(self, spec: Spec, trace: Trace, start: int, stop: int) -> None:
         self._trace, self._tokens = trace, slice(start, stop)
-        self._sketches, self._choices_seen = iter(trace.sketches[:, start:stop]), 0
+        self._sketches = iter(trace.sketches[:, start:stop])
+        widths = (layer.bank.active for layer in spec.layers if layer.bank.router)
+        self._columns = pairwise(accumulate(widths, initial=0))
         self.errors: list[NDArray[Any]] = []
 
     def residual(self, rows: Floats) -> None:
         self.errors.append(np.linalg.norm(sketch(rows) - next(self._sketches), axis=1))
 
     def route(self, own: Routing) -> Routing:
-        columns = slice(self._choices_seen, self._choices_seen + own.experts.shape[1])
-        self._choices_seen = columns.stop
+        columns = slice(*next(self._columns))
         experts = self._trace.experts[self._tokens, columns]
         gates = self._trace.gates[self._tokens, columns].astype(np.float32)
+        if own.experts.shape != experts.shape:  # Its buffers cannot hold the trace's choices.
+            self.errors += [np.ones(len(experts))] * 2
+            return own
         matches = experts[:, :, None] == own.experts[:, None, :]
         missed = 1 - matches.any(2).mean(1)
         own_gates = (matches * own.gates[:, None, :]).sum(2)

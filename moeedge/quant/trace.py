@@ -56,7 +56,7 @@ def record_trace(model: Folder, tokenizer: Tokenizer) -> tuple[Trace, NDArray[np
         rounding=np.zeros(0, np.float32),
     )
 
-    comparison = Comparison(trace, 0, count)
+    comparison = Comparison(spec, trace, 0, count)
     comparison.logits(_run(RoundedReference(spec, read, [tokens.tolist()]), comparison))
     rounding = np.array([(errors.mean(), errors.max()) for errors in comparison.errors], np.float32)
     return trace._replace(rounding=rounding), logits

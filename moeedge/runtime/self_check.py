@@ -15,7 +15,7 @@ from moeedge.errors import MoeEdgeError
 from moeedge.store.folder import SELF_CHECK, Folder
 from moeedge.store.trace import TRACE, Trace, trace_shapes
 
-# An error may be this many times what rounding caused in the trace. docs/performance.md has the measurements.
+# An error may be this many times what rounding caused in the trace. docs/self-check.md explains.
 _MEAN_MARGIN, _WORST_MARGIN = 3.0, 6.0
 _FLOOR = 1e-3  # The trace itself is stored in FP16.
 _OPENING, _EARLY_STEPS, _LATE_STEPS = 12, 4, 12
@@ -95,7 +95,7 @@ def _check_operations(backend: Backend, trace: Trace, tokens: list[int]) -> floa
     errors: dict[str, list[list[NDArray[Any]]]] = {}
     for start, stop in _segments(len(tokens), backend.chunk):
         wanted = min(_SCORED_ROWS, stop - start)
-        backend.observer = comparison = Comparison(trace, start, stop)
+        backend.observer = comparison = Comparison(backend.spec, trace, start, stop)
         backend.read(tokens[start:stop], start, wanted)
         comparison.logits(backend.logits())
         # Prompts and single tokens take different kernels, so the errors of one must not dilute the other's.
