@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 import safetensors.torch
 import torch
 
-from moeedge import stages
-from moeedge.model.shards import SINGLE
+from moeedge import sources
+from moeedge.model.layout import SINGLE
 
 
 def to_mxfp4(weight: torch.Tensor) -> torch.Tensor:
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--text", required=True)
     arguments = parser.parse_args()
     with TemporaryDirectory() as name:
-        source, rounded = stages.find_checkpoint(arguments.model)[0], Path(name) / "mxfp4"
+        source, rounded = sources.find_checkpoint(arguments.model)[0].base, Path(name) / "mxfp4"
         shutil.copytree(source, rounded, ignore=shutil.ignore_patterns(SINGLE))
         weights = safetensors.torch.load_file(source / SINGLE)
         safetensors.torch.save_file(

@@ -27,7 +27,7 @@ from moeedge.model.spec import (
     Spec,
 )
 from moeedge.quant.corpus import default_prose
-from moeedge.stages import open_stored
+from moeedge.sources import open_stored
 
 
 def shape(hidden: int, bank: Bank, *mixers: Mixer) -> Spec:

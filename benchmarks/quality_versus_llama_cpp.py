@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import moeedge
-from moeedge import stages
+from moeedge import sources
 from moeedge.measure.quality import WINDOW, Original, Truth, compare, read_windows, run_original
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.files import read_text
@@ -74,7 +74,7 @@ def main() -> None:
 
     bundles, models = [Folder(path) for path in arguments.bundles], list(map(moeedge.load, arguments.bundles))
     origin = bundles[0].manifest.origin
-    checkpoint = Checkpoint(stages.find_checkpoint(origin.model, origin.revision)[0])
+    checkpoint = Checkpoint(sources.find_checkpoint(origin.model, origin.revision)[0])
     original = Original(origin.model, checkpoint.spec, checkpoint.read, quantised=False)
     with TemporaryDirectory() as folder:
         if not arguments.peer.exists():

@@ -18,8 +18,7 @@ import torch
 
 from moeedge.measure.random_model import SHAPES
 from moeedge.model import hub
-from moeedge.model.shards import INDEX
-from moeedge.model.text import TEXT_FILES
+from moeedge.model.layout import INDEX, TOKENIZER_FILES
 
 SPEC = SHAPES["qwen3-30b-a3b"]
 MIXER, BANK = SPEC.attentions[0], SPEC.layers[0].bank
@@ -103,8 +102,8 @@ def main() -> None:
     times = []
     with TemporaryDirectory() as name:
         source, out = Path(name), Path(name) / "quantised"
-        for path in hub.download(arguments.tokenizer, TEXT_FILES).iterdir():
-            if path.name in TEXT_FILES:
+        for path in hub.download(arguments.tokenizer, TOKENIZER_FILES).iterdir():
+            if path.name in TOKENIZER_FILES:
                 shutil.copy(path, source)
         for layers in arguments.layers:
             # In a process of its own, as a child's peak would include this one's memory.

@@ -53,16 +53,10 @@ def build(
     stored = source.manifest
     if stored.kind == "bundle" and not set(backends) <= _reusable(source, target):
         raise MoeEdgeError(f"{source.path} is a bundle. Give the quantised model that it was built from.")
-    if not target.engines and {"cuda", "tensorrt"} & set(backends):
-        raise MoeEdgeError(
-            f"The target '{target.name}' has no GPU for {backends[0]}. Give one, such as --target rtx."
-        )
-    # Found first, so that a missing library does not waste the rest of the work.
-    try:
-        trt = _tensorrt_for(target) if "tensorrt" in backends else None
-    except MoeEdgeError as error:
-        raise MoeEdgeError(f"{error}\nOr build without TensorRT: --backend cuda") from None
+    trt = check_backends(target, backends)
     with new_output(out, "bundle") as output:
+        # Each back end has its own copy of the weights, and TensorRT's engines are one more.
+        output.require_room(source.size() // max(1, len(stored.backends)) * (len(backends) + bool(trt)))
         for name in (TOKENIZER, SELF_CHECK, *stored.files.keys() & {RECORD, TRACE}):
             output.write(name, source.read(name))
         if make_trace:
@@ -81,6 +75,18 @@ def build(
             "Copy it there: the first `moeedge build` or `moeedge run` finishes it, and needs no torch."
         )
     return Folder(out)
+
+
+def check_backends(target: Target, backends: Sequence[str]) -> TensorRt | None:
+    """Refuses what cannot be built, before any work. Gives TensorRT if engines can be built here."""
+    if not target.engines and {"cuda", "tensorrt"} & set(backends):
+        raise MoeEdgeError(
+            f"The target '{target.name}' has no GPU for {backends[0]}. Give one, such as --target rtx."
+        )
+    try:
+        return _tensorrt_for(target) if "tensorrt" in backends else None
+    except MoeEdgeError as error:
+        raise MoeEdgeError(f"{error}\nOr build without TensorRT: --backend cuda") from None
 
 
 def _reusable(bundle: Folder, target: Target) -> set[str]:

@@ -13,6 +13,10 @@ class Interrupted(MoeEdgeError):
     """Nothing is wrong with the input, so the work done so far is worth keeping."""
 
 
+class NotFinite(MoeEdgeError):
+    """One text made a value overflow. The model can still answer others."""
+
+
 class TooLong(MoeEdgeError):
     """A prompt does not fit in the context."""
 

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import gc
 import os
+from collections.abc import Callable
+from importlib.util import find_spec
 from itertools import pairwise
 from numbers import Integral
 
-from moeedge import stages
+from moeedge import sources, stages
 from moeedge.backends import Backend
 from moeedge.backends.engines.index import MAX_CAPACITY
 from moeedge.backends.experts.budget import Request
+from moeedge.device.detect import find_gpu
 from moeedge.errors import MoeEdgeError, require_torch, say
-from moeedge.model.text import read_text_settings, read_tokenizer
+from moeedge.model.tokenizer_reader import read_text_parts
+from moeedge.runtime.grammar import grammar_bytes
 from moeedge.runtime.model import Model
 from moeedge.runtime.passes import check_unless_passed
 from moeedge.runtime.settings import BACKENDS, MAX_SEQUENCES, MAX_THREADS, check_range, parse_size
@@ -38,6 +42,22 @@ def load(
     `memory`, such as "4GiB", caps the process or a discrete GPU. Experts are then read as they are needed.
     With `sequences`, up to that many answers that are open at once are decoded together.
     """
+    # An answer may ask for a schema at any time, if the library for that is installed.
+    reserve = grammar_bytes if find_spec("llguidance") else lambda vocab: 0
+    return load_reserving(reserve, path, backend, threads, context, eager, memory, sequences)
+
+
+def load_reserving(
+    reserve: Callable[[int], int],
+    path: str | os.PathLike[str],
+    backend: str | None,
+    threads: int | None,
+    context: int | None,
+    eager: bool,
+    memory: str | int | None,
+    sequences: int | None,
+) -> Model:
+    """`reserve` gives the bytes that a budget must leave for the caller, from the size of the vocabulary."""
     model, backend = os.fspath(path), backend and backend.lower()
     if backend and backend not in BACKENDS:
         raise MoeEdgeError(f"There is no back end '{backend}'. Choose from: {', '.join(BACKENDS)}.")
@@ -54,9 +74,12 @@ def load(
     tokenizer = bundle.read_tokenizer()  # First, so that a budget counts it.
 
     def open_checked(name: str) -> Model:
-        opened = open_backend(bundle, name, threads, context, budget, eager)
+        reserved = reserve(bundle.manifest.spec.vocab)
+        opened = open_backend(bundle, name, threads, context, budget, eager, reserved)
         check_unless_passed(bundle, opened)
-        return Model(opened, tokenizer, bundle.manifest.text, sequences)
+        gpu = None if name == "cpu" else find_gpu()
+        host_cap = None if gpu and not gpu.integrated else budget
+        return Model(opened, tokenizer, bundle.manifest.text, sequences, host_cap)
 
     *preferred, last = [backend] if backend else bundle.manifest.default_backends
     for name, following in pairwise([*preferred, last]):
@@ -69,23 +92,27 @@ def load(
 
 
 def open_backend(
-    bundle: Folder, backend: str, threads: int | None, context: int | None, memory: int | None, eager: bool
+    bundle: Folder,
+    backend: str,
+    threads: int | None,
+    context: int | None,
+    memory: int | None,
+    eager: bool,
+    reserved: int = 0,
 ) -> Backend:
     """Without the self-check."""
+    longest = bundle.manifest.spec.max_positions
+    longest = longest if backend in ("cpu", "cuda") else min(longest, MAX_CAPACITY)
+    request = Request(choose_context(longest, context), context is None, memory, reserved)
     try:
-        return _open(bundle, backend, threads, context, memory, eager)
+        return _open(bundle, backend, request, threads, eager)
     except MemoryError:
         raise MoeEdgeError(
             f"{bundle.path} does not fit in memory. Set --memory, or a smaller context."
         ) from None
 
 
-def _open(
-    bundle: Folder, backend: str, threads: int | None, context: int | None, memory: int | None, eager: bool
-) -> Backend:
-    longest = bundle.manifest.spec.max_positions
-    longest = longest if backend in ("cpu", "cuda") else min(longest, MAX_CAPACITY)
-    request = Request(choose_context(longest, context), context is None, memory)
+def _open(bundle: Folder, backend: str, request: Request, threads: int | None, eager: bool) -> Backend:
     if backend == "cpu":
         from moeedge.backends.cpu.backend import CpuBackend
 
@@ -108,15 +135,15 @@ def _load_reference(model: str, threads: int | None, context: int | None, sequen
     from moeedge.backends.reference.backend import ReferenceBackend, dequantising
     from moeedge.model.checkpoint import Checkpoint
 
-    quantised = stages.open_stored(model) is not None
+    quantised = sources.open_stored(model) is not None
     if quantised:
         folder = stages.as_quantised(model)
         spec, read = folder.manifest.spec, dequantising(folder.weight_reader())
         tokenizer, text = folder.read_tokenizer(), folder.manifest.text
     else:
-        checkpoint = Checkpoint(stages.find_checkpoint(model)[0])
-        spec, read, tokenizer = checkpoint.spec, checkpoint.read, read_tokenizer(checkpoint.folder)
-        text = read_text_settings(checkpoint.folder, tokenizer)
+        checkpoint = Checkpoint(sources.find_checkpoint(model)[0])
+        spec, read = checkpoint.spec, checkpoint.read
+        tokenizer, text = read_text_parts(checkpoint.files)
     backend = ReferenceBackend(
         spec, read, quantised=quantised, context=choose_context(spec.max_positions, context), threads=threads
     )

@@ -2,65 +2,37 @@
 
 from __future__ import annotations
 
+import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from moeedge import bundling
 from moeedge.backends.engines.index import Precision
 from moeedge.device.detect import detect_target
 from moeedge.device.target import Target, find_target
-from moeedge.errors import MoeEdgeError, require_torch, say
-from moeedge.model import hub
+from moeedge.errors import MoeEdgeError, say
 from moeedge.model.architecture import read_config, read_spec
-from moeedge.model.text import TEXT_FILES
+from moeedge.model.layout import (
+    CheckpointFiles,
+)
+from moeedge.model.text import TextSettings
+from moeedge.model.tokenizer_reader import read_text_parts
+from moeedge.quant.corpus import default_prose
+from moeedge.quant.identity import text_identity, weights_identity
 from moeedge.quant.settings import Settings
-from moeedge.store.cache import cache_folder, digest, stamps
+from moeedge.sources import find_checkpoint, open_stored
+from moeedge.store.cache import digest
 from moeedge.store.folder import Folder, weights_file
-from moeedge.store.manifest import MANIFEST, Origin
+from moeedge.store.manifest import Origin, encode_manifest
+from moeedge.store.models import cached_folder, models_folder, open_whole
 from moeedge.store.trace import TRACE, Trace
 
-_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 _DEFAULTS = Settings()
-
-
-def open_stored(model: str) -> Folder | None:
-    """The quantised model or the bundle that `model` names, or None if it names neither."""
-    return Folder(Path(model)) if (Path(model) / MANIFEST).exists() else None
-
-
-def find_checkpoint(model: str, revision: str | None = None) -> tuple[Path, Origin]:
-    require_torch("Reading a Hugging Face checkpoint")
-    folder, origin = find_config(model, revision)
-    if origin.revision:
-        read_spec(
-            read_config(folder)
-        )  # A model that cannot be used is refused before its weights are fetched.
-        folder = hub.download(model, [*TEXT_FILES, *_WEIGHT_FILES], origin.revision)
-    return folder, origin
-
-
-def find_config(model: str, revision: str | None = None) -> tuple[Path, Origin]:
-    """A folder that has at least the checkpoint's config.json."""
-    if hub.is_hub_name(model):
-        folder = hub.download(model, ["config.json"], revision)
-        return folder, Origin(model, folder.name)
-    if stored := open_stored(model):
-        raise MoeEdgeError(
-            f"{model} is already quantised: it is a {stored.manifest.kind}. Give the original model."
-        )
-    if not (Path(model) / "config.json").is_file():
-        fault = (
-            f"is not a folder with a config.json or a {MANIFEST}"
-            if Path(model).exists()
-            else "does not exist"
-        )
-        raise MoeEdgeError(
-            f"{model} {fault}. Give a model's folder, or a Hugging Face name such as owner/model."
-        )
-    return Path(model), Origin(str(Path(model).resolve()))
 
 
 def quantize(model: str, out: Path, settings: Settings = _DEFAULTS, device: str | None = None) -> Folder:
@@ -76,10 +48,7 @@ def quantize(model: str, out: Path, settings: Settings = _DEFAULTS, device: str 
 def as_quantised(model: str, settings: Settings = _DEFAULTS) -> Folder:
     stored = open_stored(model)
     if stored is None:
-        checkpoint, origin = find_checkpoint(model)
-        key = origin.revision or stamps(checkpoint)
-        source = origin.model, settings.method, settings.bits
-        return _cached("quantised model", model, source, key, lambda out: quantize(model, out, settings))
+        return _cached_quantised(model, settings)
     if stored.manifest.kind == "bundle":
         raise MoeEdgeError(f"{model} is a bundle. Give the quantised model that it was built from.")
     return stored
@@ -118,19 +87,53 @@ def as_bundle(model: str, backend: str | None = None) -> Folder:
 
 
 def cached_bundle(quantised: Folder, model: str, target: Target, backend: str) -> Folder:
-    source, key = (backend, str(quantised.path.resolve())), [quantised.manifest.files, target]
-    return _cached("bundle", model, source, key, lambda out: build(quantised, out, target, [backend]))
+    """Each source has one bundle for a back end. Building is quick, so a new one replaces the old."""
+    shelf = models_folder() / digest(["bundle", backend, os.path.realpath(quantised.path)])
+    origin = quantised.manifest.origin
+    contents = encode_manifest(replace(quantised.manifest, origin=Origin(""), checksum=None))
+
+    def make(out: Path) -> None:
+        build(quantised, out, target, [backend])
+        for stale in set(shelf.glob("[!.]*")) - {out}:
+            shutil.rmtree(stale, ignore_errors=True)
+
+    found = cached_folder(f"bundle of {model}", shelf / digest([version("moeedge"), contents, target]), make)
+    return Folder(found.path, replace(found.manifest, origin=origin))
 
 
-def _cached(kind: str, model: str, source: object, key: object, make: Callable[[Path], Folder]) -> Folder:
-    """One entry for each source, made again when its `key` changes."""
-    shelf = cache_folder() / "models" / digest([kind, source])
-    path = shelf / digest([version("moeedge"), key])
-    if (path / MANIFEST).exists():
-        say(f"Using the {kind} of {model} cached in {path}")
-        return Folder(path)
-    say(f"There is no {kind} of {model} yet. Making one in {path}")
-    made = make(path)
-    for stale in set(shelf.iterdir()) - {path}:
-        shutil.rmtree(stale, ignore_errors=True)
-    return made
+def _cached_quantised(model: str, settings: Settings) -> Folder:
+    """Quantising can take hours. So an entry is found by what decides its weights, and is never deleted."""
+    files, origin = find_checkpoint(model)
+    tokenizer, text = text_identity(files)
+    # Calibration passes conversations through the template.
+    prompts = None if settings.method == "rtn" else (text.chat_template, text.template_tokens)
+    key = digest([weights_identity(files), tokenizer, prompts, settings.method, settings.bits])
+
+    def make(out: Path) -> None:
+        if earlier := _entry_of_version_0_2(files, origin, settings, text):
+            earlier.rename(out)
+        else:
+            quantize(model, out, settings)
+
+    found = cached_folder(f"quantised model of {model}", models_folder() / "quantised" / key, make)
+    return Folder(found.path, replace(found.manifest, origin=origin, text=text))
+
+
+def _entry_of_version_0_2(
+    files: CheckpointFiles, origin: Origin, settings: Settings, text: TextSettings
+) -> Path | None:
+    """That release found its entries by the checkpoint's path and dates, and left adapters out."""
+    stored = (path for suffix in ("json", "jinja", "safetensors") for path in files.base.glob(f"*.{suffix}"))
+    dates = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in stored)
+    shelf = models_folder() / digest(["quantised model", (origin.model, settings.method, settings.bits)])
+    path = shelf / digest(["0.2.0", origin.revision or dates])
+    if files.adapter or not (entry := open_whole(path)):
+        return None
+    tokenizers = entry.read_tokenizer(), read_text_parts(files)[0]
+    old, new = ((each.get_vocab(), each.encode(default_prose()).ids) for each in tokenizers)
+    same_model = entry.manifest.spec == read_spec(read_config(files.base))
+    return (
+        path
+        if same_model and old == new and entry.manifest.text.chat_template == text.chat_template
+        else None
+    )

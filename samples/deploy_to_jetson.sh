@@ -10,4 +10,4 @@ trap 'rm -rf "$bundle"' EXIT
 moeedge plan "$model" --target "$target"
 moeedge build "$model" --target "$target" -o "$bundle"
 rsync --archive --partial -- "$bundle/" "$jetson:moeedge-bundle/"
-ssh -- "$jetson" 'moeedge/.venv/bin/moeedge run moeedge-bundle -p "Why is the sky blue?"'
+ssh -n -- "$jetson" 'moeedge/.venv/bin/moeedge run moeedge-bundle -p "Why is the sky blue?"'

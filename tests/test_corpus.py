@@ -6,14 +6,14 @@ import pytest
 import tiny
 
 from moeedge import MoeEdgeError
-from moeedge.model.text import read_text_settings
+from moeedge.model.layout import CheckpointFiles
+from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.quant import corpus
 
 
 @pytest.fixture
 def read(made):
-    tokenizer = tiny.make_tokenizer()
-    settings = read_text_settings(made("checkpoint"), tokenizer)
+    tokenizer, settings = read_text_parts(CheckpointFiles(made("checkpoint")))
     return lambda *paths: corpus.read_corpus(paths, tokenizer, settings)
 
 

@@ -10,8 +10,10 @@ import transformers
 
 import moeedge
 from moeedge import MoeEdgeError
+from moeedge.model.layout import CheckpointFiles
 from moeedge.model.template import ChatTemplate
-from moeedge.model.text import TextSettings, read_text_settings
+from moeedge.model.text import TextSettings
+from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.runtime.model import Model
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.settings import Settings
@@ -38,7 +40,7 @@ class Scripted:
 
 @pytest.fixture
 def saying(made, model):
-    settings = read_text_settings(made("checkpoint"), model.tokenizer)
+    settings = read_text_parts(CheckpointFiles(made("checkpoint")))[1]
     return lambda text: Model(
         Scripted(model.spec, model.tokenizer.encode(text).ids), model.tokenizer, settings
     )
@@ -128,7 +130,9 @@ def test_the_template_matches_transformers(made):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "河流?"}]
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(made("checkpoint"))
     tokenizer = tiny.make_tokenizer()
-    ours = ChatTemplate(tokenizer, read_text_settings(made("checkpoint"), tokenizer)).encode(messages, 999)
+    ours = ChatTemplate(tokenizer, read_text_parts(CheckpointFiles(made("checkpoint")))[1]).encode(
+        messages, 999
+    )
     assert ours == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 

@@ -15,6 +15,7 @@ import torch
 
 from moeedge import MoeEdgeError, stages
 from moeedge.model.checkpoint import Checkpoint
+from moeedge.model.layout import CheckpointFiles
 from moeedge.quant import journal
 from moeedge.quant.layer import LayerQuantiser
 from moeedge.quant.quantize import quantize
@@ -168,7 +169,7 @@ def test_the_gpu_s_batched_path_on_a_cpu(made, calibration, tmp_path):
     weights = {name: checkpoint.read(name) for name in checkpoint.spec.weights()}
     with pytest.MonkeyPatch.context() as patch, torch.device("meta"):
         patch.setattr(Checkpoint, "read", lambda _, name: weights[name])
-        quantize(source, Origin("tiny"), tmp_path / "out", settings, team)
+        quantize(CheckpointFiles(source), Origin("tiny"), tmp_path / "out", settings, team)
     assert_as_close_as_the_cpu_s(made, tmp_path / "out")
 
 

@@ -23,7 +23,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import moeedge
 from moeedge.model.text import TextSettings
 from moeedge.runtime.model import Model
-from moeedge.serve.app import MAX_BODY_BYTES, Service
+from moeedge.serve.app import Service
+from moeedge.serve.body import MAX_BODY_BYTES
 from moeedge.serve.server import Server, address_of, listen
 
 HELLO = [{"role": "user", "content": "Where does it end?"}]

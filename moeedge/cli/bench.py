@@ -7,7 +7,14 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moeedge.cli.shared import ANY_MODEL, add_backend_arguments, add_memory_argument, default_output, report
+from moeedge.cli.shared import (
+    ANY_MODEL,
+    add_backend_arguments,
+    add_memory_argument,
+    default_output,
+    report,
+    short_name,
+)
 from moeedge.errors import MoeEdgeError, say
 from moeedge.runtime.settings import BUNDLE_BACKENDS, check_range
 
@@ -80,26 +87,26 @@ def main(arguments: Namespace) -> None:
     from moeedge.measure.chart import CHART, write_chart
     from moeedge.measure.llama_cpp import LlamaCpp
     from moeedge.measure.trial import Setup
-    from moeedge.model.files import read_text
     from moeedge.quant.corpus import default_prose
+    from moeedge.quant.documents import read_prose
 
     out = arguments.output or default_output(arguments.model, "bench.svg")
     CHART.check_destination(out)
     _check(arguments)
-    text = (read_text(arguments.text) if arguments.text else default_prose()).strip()
+    text = (read_prose(arguments.text) if arguments.text else default_prose()).strip()
     if not text:
         raise MoeEdgeError(f"{arguments.text} is empty. Give a few pages of text.")
     bundle = stages.as_bundle(arguments.model, arguments.backend)
     setup = Setup(
         arguments.backend or bundle.manifest.backends[0], arguments.threads, arguments.eager, arguments.memory
     )
-    name, unlimited = Path(arguments.model).resolve().name, setup._replace(memory=None)
+    name, unlimited = short_name(arguments.model), setup._replace(memory=None)
     contenders = (
         _each_backend(bundle, setup) if arguments.compare_backends else [Contender(name, bundle, setup)]
     )
     for model in arguments.baseline:
         baseline = baseline_for(bundle, setup.backend, model)
-        contenders.append(Contender(Path(model).resolve().name, baseline, unlimited))
+        contenders.append(Contender(short_name(model), baseline, unlimited))
     workload = _workload(arguments, min(each.bundle.manifest.spec.max_positions for each in contenders))
     sparse = any(layer.bank.router for layer in bundle.manifest.spec.layers)
     if sparse and not (

@@ -28,16 +28,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    from moeedge import bundling, stages
+    from moeedge import bundling, sources, stages
     from moeedge.backends.experts.budget import Request
     from moeedge.device.detect import detect_target
     from moeedge.device.target import find_target
     from moeedge.errors import say
     from moeedge.loading import choose_context
     from moeedge.measure.plan import Planner
+    from moeedge.store.output import check_output
 
     target = arguments.target and find_target(arguments.target)
-    source, out = stages.open_stored(arguments.model), arguments.output
+    source, out = sources.open_stored(arguments.model), arguments.output
     if source and {"cuda", "tensorrt"} & set(source.manifest.backends) and not target:
         target = source.manifest.target
         if not arguments.backend:  # Which would drop the others.
@@ -45,9 +46,14 @@ def main(arguments: Namespace) -> None:
     if not target:
         target = detect_target()
         say(f"Building for this machine, which is the target '{target.name}'.")
+    out = out or default_output(arguments.model, Path(target.name).name)
+    check_output(out, "bundle")
+    if not source:  # Quantising comes first, and must not be what a missing library wastes.
+        bundling.check_backends(
+            target, arguments.backend or ["tensorrt"] * (target.engines == "tensorrt-rtx")
+        )
     source = source or stages.as_quantised(arguments.model)
     backends = list(dict.fromkeys(arguments.backend or bundling.default_backends(source, target)))
-    out = out or default_output(arguments.model, Path(target.name).name)
     request = Request(choose_context(source.manifest.spec.max_positions, None), may_shorten=True)
     fit = Planner(source.manifest, request).fit(target)
     if fit.remedy:

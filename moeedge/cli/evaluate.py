@@ -30,30 +30,31 @@ def main(arguments: Namespace) -> None:
     require_torch("Running the original model")
     import msgspec
 
-    from moeedge import stages
+    from moeedge import sources, stages
     from moeedge.backends.reference.backend import dequantising
     from moeedge.loading import load
     from moeedge.measure.quality import Original, evaluate, read_windows
     from moeedge.model.checkpoint import Checkpoint
-    from moeedge.model.files import read_text
+    from moeedge.quant.documents import read_prose
     from moeedge.runtime.settings import check_range
 
     check_range("--windows", arguments.windows, Integral, 1, 4096)
-    text = read_text(arguments.text)
-    stored = stages.open_stored(arguments.model) or stages.as_quantised(arguments.model)
+    text = read_prose(arguments.text)
+    stored = sources.open_stored(arguments.model) or stages.as_quantised(arguments.model)
     origin = stored.manifest.origin
     if not (arguments.original or origin.revision or Path(origin.model).exists()):
         raise MoeEdgeError(f"The original model is no longer at {origin.model}. Name it with --original.")
     name, revision = (arguments.original, None) if arguments.original else (origin.model, origin.revision)
-    if stages.open_stored(name):
+    if sources.open_stored(name):
         weights = stages.as_quantised(name)
         original = Original(
             name, weights.manifest.spec, dequantising(weights.weight_reader()), quantised=True
         )
     else:
-        checkpoint = Checkpoint(stages.find_checkpoint(name, revision)[0])
+        adapter = None if arguments.original else origin.adapter
+        checkpoint = Checkpoint(sources.find_checkpoint(name, revision, adapter)[0])
         original = Original(name, checkpoint.spec, checkpoint.read, quantised=False)
-    model = load(stored.path, arguments.backend, arguments.threads, eager=arguments.eager)
+    model = load(arguments.model, arguments.backend, arguments.threads, eager=arguments.eager)
     quality = evaluate(model, original, read_windows(model, text, arguments.windows))
 
     lines = {

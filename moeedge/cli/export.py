@@ -19,8 +19,10 @@ def main(arguments: Namespace) -> None:
     from moeedge import stages
     from moeedge.backends.engines.index import INDEX, read_index
     from moeedge.device.target import Target
+    from moeedge.store.output import check_output
 
     out = arguments.output or default_output(arguments.model, "onnx")
+    check_output(out, "bundle")
     folder = stages.build(
         stages.as_quantised(arguments.model), out, Target("any"), ["onnxruntime"], arguments.precision
     )

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import TYPE_CHECKING
 
 from moeedge.cli.shared import ANY_MODEL, add_context_argument, add_memory_argument, report, table
+from moeedge.errors import say
 from moeedge.runtime.settings import check_range
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(arguments: Namespace) -> None:
     import msgspec
 
-    from moeedge import stages
+    from moeedge import sources
     from moeedge.backends.experts.budget import Request
     from moeedge.device.target import find_target, known_targets
     from moeedge.loading import choose_context
@@ -39,8 +40,8 @@ def main(arguments: Namespace) -> None:
     if arguments.refill is not None:
         check_range("--refill", arguments.refill, Real, 0.001, 10_000)
     targets = [find_target(arguments.target)] if arguments.target else known_targets().values()
-    stored = stages.open_stored(arguments.model)
-    spec = stored.manifest.spec if stored else read_spec(read_config(stages.find_config(arguments.model)[0]))
+    stored = sources.open_stored(arguments.model)
+    spec = stored.manifest.spec if stored else read_spec(read_config(sources.find_config(arguments.model)))
     context = choose_context(spec.max_positions, arguments.context)
     planner = Planner(
         stored.manifest if stored else spec, Request(context, arguments.context is None, arguments.memory)
@@ -48,6 +49,10 @@ def main(arguments: Namespace) -> None:
     (total, active), quantised = count_parameters(spec), planner.quantised_bytes()
     fits = [planner.fit(target, arguments.refill) for target in targets]
 
+    if smaller := [
+        fit.target for fit in fits if arguments.memory and fit.available_bytes != arguments.memory
+    ]:
+        say(f"--memory is more than {', '.join(smaller)} can give, so the device's own memory is used there.")
     lines = {
         "Parameters": f"{total / 1e6:,.0f} million, of which {active / 1e6:,.0f} million are active",
         "Quantised": _megabytes(quantised),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ _METHODS = {
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help="a Hugging Face name or a checkpoint's folder")
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: NAME-int4 or NAME-int8")
+    parser.add_argument("--adapter", metavar="PATH", help="a LoRA adapter to merge, as PEFT saves it")
     methods = parser.add_mutually_exclusive_group()
     for method, meaning in _METHODS.items():
         methods.add_argument(f"--{method}", dest="method", action="store_const", const=method, help=meaning)
@@ -32,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="PATH",
-        help="your own text: files or folders, plain or as .jsonl",
+        help="your own text: files or folders, as prose, JSON or JSON Lines",
     )
     parser.add_argument(
         "--max-size", type=byte_size, metavar="SIZE", help="of the result, such as 822MB or 4GiB"
@@ -47,9 +49,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    from moeedge import stages
+    from moeedge import sources
     from moeedge.quant.settings import Settings
     from moeedge.store.folder import Folder
+    from moeedge.store.output import check_output
 
     if arguments.model is None:  # It came after --calibration, which took it for one of its own.
         if len(arguments.calibration) < 2:
@@ -58,7 +61,9 @@ def main(arguments: Namespace) -> None:
     paths = tuple(map(Path, arguments.calibration))
     settings = Settings(arguments.method, arguments.bits, paths, arguments.max_size, arguments.max_read)
     out = arguments.output or default_output(arguments.model, f"int{arguments.bits}")
-    checkpoint, origin = stages.find_checkpoint(arguments.model)
+    if os.environ.get("RANK", "0") == "0":  # Under torchrun, only the first rank writes.
+        check_output(out, "quantised model")
+    checkpoint, origin = sources.find_checkpoint(arguments.model, adapter=arguments.adapter)
     from moeedge.quant.quantize import quantize
     from moeedge.quant.team import gather_team
 

@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(arguments: Namespace) -> None:
     import msgspec
 
-    from moeedge import stages
+    from moeedge import sources, stages
     from moeedge.measure.page import PAGE, write_page
     from moeedge.measure.report import make_report
     from moeedge.runtime.settings import check_range
@@ -40,7 +40,7 @@ def main(arguments: Namespace) -> None:
     check_range("--windows", arguments.windows, Integral, 1, 64)
     out = arguments.output or default_output(arguments.model, "report.html")
     PAGE.check_destination(out)
-    stored = stages.open_stored(arguments.model) or stages.as_quantised(arguments.model)
+    stored = sources.open_stored(arguments.model) or stages.as_quantised(arguments.model)
     result = make_report(stored, _test_routers(stored, arguments) if arguments.text else None)
     write_page(result, out)
 

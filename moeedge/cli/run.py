@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
+import threading
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
 from moeedge.cli.shared import ANY_MODEL, add_loading_arguments, load_model, report
 from moeedge.errors import MoeEdgeError, say
+from moeedge.model.files import read_stream
 from moeedge.runtime.settings import Settings
 
 if TYPE_CHECKING:
@@ -28,7 +31,9 @@ _SAMPLING = {
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", help=ANY_MODEL)
-    parser.add_argument("-p", "--prompt", help="without it, chat: each line of input is a turn")
+    parser.add_argument(
+        "-p", "--prompt", help="piped text goes before it. Without it, chat: each line of input is a turn"
+    )
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
     add_loading_arguments(parser)
@@ -51,6 +56,9 @@ def main(arguments: Namespace) -> None:
     Settings(**settings)  # Refuses a bad value before the wait for the model.
     if arguments.raw and (arguments.prompt is None or arguments.system):
         raise MoeEdgeError("--raw continues the text of -p. Give -p, and leave out --system.")
+    if arguments.prompt is not None and (piped := _read_piped()):
+        joint = "\n\n" if arguments.prompt else ""
+        arguments.prompt = f"{piped}{joint}{arguments.prompt}"
     model = load_model(arguments)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     if arguments.raw:
@@ -63,6 +71,19 @@ def main(arguments: Namespace) -> None:
         )
     else:
         _chat(arguments, model, opening, settings)
+
+
+def _read_piped() -> str:
+    if not sys.stdin or not sys.stdin.readable() or sys.stdin.isatty():
+        return ""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    notice = threading.Timer(2, say, ["Waiting for piped text to end. If there is none, add < /dev/null."])
+    notice.start()
+    try:
+        return read_stream(sys.stdin, "The piped text").strip("\n")
+    finally:
+        notice.cancel()
 
 
 def _chat(

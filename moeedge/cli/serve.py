@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from argparse import ArgumentParser, Namespace
 from numbers import Integral
-from pathlib import Path
 
-from moeedge.cli.shared import ANY_MODEL, add_loading_arguments, load_model, report
+from moeedge.cli.shared import ANY_MODEL, add_loading_arguments, load_model, report, short_name
 from moeedge.errors import import_extra, say
 from moeedge.runtime.settings import check_range
 
@@ -32,15 +31,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(arguments: Namespace) -> None:
     for module in ("llguidance", "prometheus_client", "starlette", "uvicorn"):
         import_extra(module, "serve", "Serving")
-    from moeedge.serve.app import Service
+    from moeedge.serve.app import Service, serving_bytes
     from moeedge.serve.server import Server, address_of, listen
 
     check_range("--port", arguments.port, Integral, 0, 65535)
     check_range("--queue", arguments.queue, Integral, 0, 512)
     key = (arguments.api_key or os.environ.get("MOEEDGE_API_KEY", "")).strip() or None
     with listen(arguments.host, arguments.port, key) as listener:  # First, as loading can take minutes.
-        model = load_model(arguments, sequences=arguments.sequences)
-        name, url = arguments.name or Path(arguments.model).resolve().name, f"{address_of(listener)}/v1"
+        model = load_model(arguments, arguments.sequences, serving_bytes)
+        name, url = arguments.name or short_name(arguments.model), f"{address_of(listener)}/v1"
         together = model.batcher.sequences if model.batcher else 1
         if together < arguments.sequences:
             say("This back end cannot batch, so requests take turns.")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,13 +43,15 @@ def add_loading_arguments(parser: ArgumentParser) -> None:
     add_backend_arguments(parser)
 
 
-def load_model(arguments: Namespace, sequences: int | None = None) -> Model:
-    from moeedge.loading import load
+def load_model(
+    arguments: Namespace, sequences: int | None = None, reserve: Callable[[int], int] = lambda vocab: 0
+) -> Model:
+    from moeedge.loading import load_reserving
 
     options = {
         name: getattr(arguments, name) for name in ("backend", "threads", "context", "eager", "memory")
     }
-    return load(arguments.model, sequences=sequences, **options)
+    return load_reserving(reserve, arguments.model, sequences=sequences, **options)
 
 
 def byte_size(text: str) -> int:
@@ -58,7 +62,11 @@ def byte_size(text: str) -> int:
 
 
 def default_output(model: str, suffix: str) -> Path:
-    return Path(f"{Path(model).resolve().name}-{suffix}")
+    return Path(f"{short_name(model)}-{suffix}")
+
+
+def short_name(model: str) -> str:
+    return Path(os.path.realpath(model)).name
 
 
 def table(rows: dict[str, str]) -> str:

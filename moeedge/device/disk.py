@@ -28,19 +28,28 @@ class ReadQueue:
         """Raises OSError where there is none to be had."""
         if sys.platform != "linux" or platform.machine() not in _CALLS:
             raise OSError(errno.ENOSYS, "this system has no read queue")
-        setup, destroy, self._submit, self._collect = _CALLS[platform.machine()]
+        self._setup, self._destroy, self._submit, self._collect = _CALLS[platform.machine()]
         self._syscall = ctypes.CDLL(None, use_errno=True).syscall
         self._syscall.argtypes, self._syscall.restype = [ctypes.c_long] * 6, ctypes.c_long
-        context, self._request = ctypes.c_long(), ctypes.create_string_buffer(_REQUEST.size)
-        self._call(setup, _DEPTH, ctypes.addressof(context))
-        self._context, self._requests = context.value, ctypes.pointer(self._request)
-        self._event, self._tags = np.zeros(4, np.int64), count(1)
+        self._request = ctypes.create_string_buffer(_REQUEST.size)
+        self._requests, self._tags = ctypes.pointer(self._request), count(1)
+        self._process = 0
+        self._enter()
+
+    def _enter(self) -> None:
+        """A forked process does not inherit the queue. Reads that were under way then count as empty."""
+        if self._process == os.getpid():
+            return
+        context = ctypes.c_long()
+        self._call(self._setup, _DEPTH, ctypes.addressof(context))
+        self._process, self._context, self._event = os.getpid(), context.value, np.zeros(4, np.int64)
         self._buffers: dict[int, NDArray[np.uint8]] = {}  # Of reads under way, which must outlive them.
         self._results: dict[int, int] = {}
-        weakref.finalize(self, _destroy, self._syscall, destroy, self._context, self._buffers)
+        weakref.finalize(self, _destroy, self._syscall, self._destroy, self._context, self._buffers)
 
     def start(self, file: int, offset: int, buffer: NDArray[np.uint8]) -> Callable[[], int]:
         """Gives a function, to call once, that waits and says how much was read. The file may be closed."""
+        self._enter()
         while len(self._buffers) >= _DEPTH:
             self._wait()
         tag = next(self._tags)
@@ -49,6 +58,7 @@ class ReadQueue:
         self._buffers[tag] = buffer
 
         def finish() -> int:
+            self._enter()
             while tag in self._buffers:
                 self._wait()
             if (result := self._results.pop(tag, 0)) < 0:

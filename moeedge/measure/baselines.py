@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from moeedge import stages
+from moeedge import sources, stages
 from moeedge.measure.plan import count_parameters
 from moeedge.measure.random_model import RandomModel
 from moeedge.model.spec import Bank, Spec
@@ -16,7 +16,7 @@ _USUAL_WIDENING = 4  # A dense MLP's width over the residual's.
 
 
 def baseline_for(bundle: Folder, backend: str, model: str) -> Folder:
-    stored, recipe = stages.open_stored(model), bundle.manifest.recipe
+    stored, recipe = sources.open_stored(model), bundle.manifest.recipe
     if stored and stored.manifest.kind == "bundle":
         return stages.as_bundle(model, backend)
     quantised = stages.as_quantised(model, Settings(recipe.method, recipe.bits))

@@ -104,7 +104,7 @@ def _installed(package: str) -> str | None:
 
 
 def _torch() -> str:
-    if _installed("torch") is None:  # Importing it would take seconds.
+    if not (_installed("torch") and _installed("transformers")):  # Importing them would take seconds.
         raise MoeEdgeError(f"It needs the 'convert' extra. {install_line('convert')}")
     return f"torch {_installed('torch')}"
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +22,11 @@ class Document(NamedTuple):
     def check_destination(self, path: Path) -> None:
         if not path.parent.is_dir():
             raise MoeEdgeError(f"The folder {path.parent} does not exist. Make it, or choose another -o.")
+        with contextlib.suppress(FileNotFoundError):
+            path.stat()  # It raises for a loop of links.
+        tempfile.TemporaryFile(
+            dir=Path(os.path.realpath(path)).parent
+        ).close()  # The folder may be read-only.
         if path.is_file():
             with path.open("rb") as file:
                 if self.opening.encode().startswith(file.read(len(self.opening))):
@@ -36,4 +44,4 @@ class Document(NamedTuple):
         environment.filters |= {"count": "{:,.0f}".format, "percent": "{:.1%}".format}
         text = environment.get_template(self.template).render(values)
         self.check_destination(path)
-        write_whole(path, f"{self.opening}\n{text}".encode())
+        write_whole(Path(os.path.realpath(path)), f"{self.opening}\n{text}".encode())

@@ -86,7 +86,8 @@ class Planner:
         weights, read, needs = self._on(layout)
         needed = needs.fixed + needs.all_experts + needs.cache(context)
         least = least_memory(needs, self._request)
-        available = _available(target) if self._request.memory is None else self._request.memory
+        limits = (_available(target), self._request.memory)
+        available = min((limit for limit in limits if limit is not None), default=None)
         fits, bandwidth = None if available is None else needed <= available, target.bandwidth_gb_per_s
         ceiling = bandwidth and bandwidth * 1e9 / (read + self.spec.past_bytes(0))
         refill = refill_gb_per_s or (_PCIE_GB_PER_S if target.engines == "tensorrt-rtx" else _DISK_GB_PER_S)

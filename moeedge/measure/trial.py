@@ -11,7 +11,7 @@ import numpy as np
 
 from moeedge.device.limits import default_threads
 from moeedge.errors import MoeEdgeError
-from moeedge.loading import load
+from moeedge.loading import load_reserving
 from moeedge.measure.bandwidth import BandwidthProbe, gpu_bandwidth
 from moeedge.measure.sensors import Sensors, find_sensors, peak_resident_bytes
 from moeedge.model.text import encode_start
@@ -46,7 +46,16 @@ class Setup(NamedTuple):
     memory: int | None = None
 
     def load(self, bundle: Path, context: int | None) -> Model:
-        return load(bundle, self.backend, self.threads, context, eager=self.eager, memory=self.memory)
+        return load_reserving(
+            lambda vocab: 0,
+            bundle,
+            self.backend,
+            self.threads,
+            context,
+            self.eager,
+            self.memory,
+            sequences=None,
+        )
 
 
 class Trial(NamedTuple):

@@ -9,47 +9,73 @@ import torch
 from torch import Tensor
 
 from moeedge.errors import MoeEdgeError
+from moeedge.model.adapter import Adapter
 from moeedge.model.architecture import read_config, read_spec
 from moeedge.model.families import find_family
-from moeedge.model.families._tensors import HEAD_TENSOR, OUTER_SOURCES, Part
+from moeedge.model.families._tensors import EMBEDDING_TENSOR, HEAD_TENSOR, OUTER_SOURCES, Part
+from moeedge.model.layout import CheckpointFiles, with_own_adapter
 from moeedge.model.shards import Shards
-from moeedge.model.spec import EMBEDDING, Weight
+from moeedge.model.spec import Weight
 
 # Old checkpoints saved the rotary frequencies, which follow from the config.
 _DERIVED = ".rotary_emb.inv_freq"
+_OTHER_HEADS = ("v_head.",)  # TRL saves its value head, which text does not pass through.
 
 
 class Checkpoint:
     """Opening one proves that the spec's weights and the stored tensors match exactly."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        config = read_config(folder)
+    def __init__(self, files: CheckpointFiles | Path) -> None:
+        self.files = files = with_own_adapter(files) if isinstance(files, Path) else files
+        self.folder, config = files.base, read_config(files.base)
         family, spec = find_family(config), read_spec(config)
-        self._shards = Shards(folder, getattr(family, "SKIPPED", ()))
-        unread = {name for name in self._shards.shapes if not name.endswith(_DERIVED)}
+        self._shards = Shards(files.shards(), (*_OTHER_HEADS, *getattr(family, "SKIPPED", ())))
         self._sources = OUTER_SOURCES | getattr(family, "OUTER_SOURCES", {})
+        self._shapes = dict(self._shards.shapes)
+        self._shared: dict[str, str] = {}  # A tied table that is not stored, and the one that stands for it.
+        if spec.tied_head:
+            for name, other in ((EMBEDDING_TENSOR, HEAD_TENSOR), (HEAD_TENSOR, EMBEDDING_TENSOR)):
+                if name not in self._shapes and other in self._shards.shapes:
+                    self._shared[name], self._shapes[name] = other, self._shapes[other]
+        self._adapter = None
+        if files.adapter:
+            inputs_first = getattr(family, "EXPERTS_HAVE_INPUTS_FIRST", False)
+            self._adapter = Adapter(files.adapter, dict(self._shapes), inputs_first=inputs_first)
+            self._shapes |= self._adapter.shapes
+            if table := self._adapter.shapes.get(EMBEDDING_TENSOR):  # It may have rows for new tokens.
+                spec = msgspec.structs.replace(spec, vocab=table[0])
+        unread = {name for name in self._shapes if not name.endswith(_DERIVED)}
         if spec.tied_head and HEAD_TENSOR in unread:
-            # Like transformers, trust a stored head that differs from the embedding over the config.
-            tied = torch.equal(self._shards.read(HEAD_TENSOR), self.read(EMBEDDING))
-            spec = msgspec.structs.replace(spec, tied_head=tied)
+            spec = msgspec.structs.replace(spec, tied_head=self._tables_are_equal())
             unread.remove(HEAD_TENSOR)
         self.spec = spec
         unread -= self._check(spec.outer_weights())
         for index in range(len(spec.layers)):
-            self._sources |= family.layer_sources(config, spec, index, self._shards.shapes)
+            self._sources |= family.layer_sources(config, spec, index, self._shapes)
             unread -= self._check(spec.layer_weights(index))
         if unread:
             raise MoeEdgeError(
-                f"{folder} holds {len(unread)} tensor(s) that moeedge would not use, such as {min(unread)}. "
+                f"{self.folder} holds {len(unread)} tensor(s) that would go unused, such as {min(unread)}. "
                 "The result would be wrong without them. Check that config.json belongs to these weights."
             )
 
     def read(self, name: str) -> Tensor:
         parts, multiplier = self._sources[name]
-        tensors = [part.convert(self._shards.read(part.tensor, part.expert)) for part in parts]
+        tensors = [part.convert(self._read_tensor(part.tensor, part.expert)) for part in parts]
         weight = tensors[0].contiguous() if len(tensors) == 1 else torch.cat(tensors)
         return weight if multiplier == 1 else weight.mul_(multiplier)
+
+    def _read_tensor(self, name: str, expert: int | None = None) -> Tensor:
+        tensor = self._adapter.replacement(name, expert) if self._adapter else None
+        if tensor is None:
+            tensor = self._shards.read(self._shared.get(name, name), expert)
+        return self._adapter.merge(name, expert, tensor) if self._adapter else tensor
+
+    def _tables_are_equal(self) -> bool:
+        """Like transformers, this trusts a head that differs from the embedding over the config."""
+        if self._shared and not self._adapter:
+            return True
+        return torch.equal(self._read_tensor(HEAD_TENSOR), self._read_tensor(EMBEDDING_TENSOR))
 
     def _check(self, weights: dict[str, Weight]) -> set[str]:
         """The tensors that these weights are made of."""
@@ -63,7 +89,7 @@ class Checkpoint:
 
     def _check_part(self, part: Part, shape: tuple[int, ...]) -> None:
         expected = shape if part.expert is None else (part.stacked, *shape)
-        stored = self._shards.shapes.get(part.tensor)
+        stored = self._shapes.get(part.tensor)
         if stored != expected:
             found = "is missing" if stored is None else f"has shape {list(stored)}, not {list(expected)}"
             raise MoeEdgeError(

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, NoReturn
 
 import msgspec
 
 from moeedge.errors import MoeEdgeError
+from moeedge.model.config_keys import NEUTRAL_VALUES
 
-# Fine-tuning tools leave keys of their own in configs, so not every unread key can be an error.
-# One whose name speaks of the arithmetic is.
-_ARITHMETIC = re.compile(
-    r"rope|rotary|alibi|norm|scal|multiplier|rout|expert|moe|top_?k|scor|gat(e|ing)|window|bias|"
-    r"activation|_act\b|clip|clamp|cap(ping)?\b|sink|shared|layer_types|attention|attn|group"
-)
-_TRAINING_OR_TOOLING = re.compile(r"dropout|loss|output_|jitter|implementation|^top_k$|num_beam_groups")
 _REQUIRED: Any = object()
 
 
@@ -23,6 +16,7 @@ class Config:
     def __init__(self, values: dict[str, Any], where: str = "config.json") -> None:
         self._values, self._where = values, where
         self._read: set[str] = set()
+        self._sections: dict[str, Config] = {}
 
     def __bool__(self) -> bool:
         return bool(self._values)
@@ -50,16 +44,29 @@ class Config:
         self._read.update(keys)
 
     def section(self, key: str) -> Config:
-        return Config(self.get(key, dict[str, Any], {}), f"'{key}' in {self._where}")
+        made = Config(self.get(key, dict[str, Any], {}), f"'{key}' in {self._where}")
+        return self._sections.setdefault(key, made)
+
+    def is_null(self, key: str) -> bool:
+        """transformers gives some keys one default if they are absent, and another if they are null."""
+        return self._values.get(key, ...) is None
+
+    def used(self) -> dict[str, Any]:
+        """The values that have been read, which are all that decide the model."""
+        given = {key: self._values[key] for key in sorted(self._read & self._values.keys())}
+        return given | {key: section.used() for key, section in self._sections.items() if section}
+
+    def unread(self) -> list[str]:
+        return [key for key, value in self._values.items() if value and key not in self._read]
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         raise MoeEdgeError(
             f"{self._where} sets {key} = {self._values[key]!r:.80}, which is not supported: {reason}. "
-            "Choose a model without that setting."
+            "Remove the key if the model does not need it, or choose another model."
         )
 
     def refuse_unread(self) -> None:
-        for key, value in self._values.items():
-            unread = value and key not in self._read
-            if unread and _ARITHMETIC.search(key) and not _TRAINING_OR_TOOLING.search(key):
-                self.refuse(key, "moeedge does not know this setting, and it may change the arithmetic")
+        """Tools leave keys of their own in a config. transformers ignores those, and so does this."""
+        for key, neutral in NEUTRAL_VALUES.items():
+            if key not in self._read and self._values.get(key) not in (None, *neutral):
+                self.refuse(key, "this family has no such setting in moeedge, and it changes the arithmetic")

@@ -1,7 +1,7 @@
 """Reading text and JSON files, with errors that name the file."""
 
 from pathlib import Path
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 import msgspec
 
@@ -19,13 +19,18 @@ def read_text(path: Path) -> str:
     """UTF-8, with or without a BOM, and with any line ending."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_TEXT_BYTES + 1)
+            return read_stream(file, str(path))
     except OSError as error:
         raise MoeEdgeError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_stream(file: TextIO, name: str) -> str:
+    try:
+        text = file.read(MAX_TEXT_BYTES + 1)
     except UnicodeDecodeError:
-        raise MoeEdgeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise MoeEdgeError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     if len(text) > MAX_TEXT_BYTES:
-        raise MoeEdgeError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Use a shorter file.")
+        raise MoeEdgeError(f"{name} is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Use a shorter file.")
     return text
 
 

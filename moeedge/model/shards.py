@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moeedge.errors import MoeEdgeError
-from moeedge.model.files import read_json
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32")
+# A model that was saved without its head has no "model." before its names.
+_OF_A_BARE_MODEL = "embed_tokens.", "embedding_norm.", "layers.", "norm."
 _BLOCKS, _SCALES = "_blocks", "_scales"
-
-
-class _Index(Struct):
-    weight_map: dict[str, str]
 
 
 class Shards:
@@ -27,11 +23,11 @@ class Shards:
     A multimodal checkpoint's text model goes by its plain names, and MXFP4 by the floats that it stands for.
     """
 
-    def __init__(self, folder: Path, skipped: tuple[str, ...] = ()) -> None:
+    def __init__(self, paths: Sequence[Path], skipped: tuple[str, ...] = ()) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, str]] = {}
-        for name in _shard_names(folder):
-            self._read_header(folder / name, skipped)
+        for path in paths:
+            self._read_header(path, skipped)
         for name in [name.removesuffix(_BLOCKS) for name in self.shapes if name.endswith(_BLOCKS)]:
             blocks, scales = self.shapes[name + _BLOCKS], self.shapes.get(name + _SCALES, ())
             if len(scales) == 3 and blocks == (*scales, 16) and name not in self.shapes:
@@ -78,6 +74,8 @@ class Shards:
                 "Use the original BF16, FP16 or FP32 model."
             )
         name = key.replace("model.language_model.", "model.")
+        if name.startswith(_OF_A_BARE_MODEL):
+            name = f"model.{name}"
         if name in self._places:
             raise MoeEdgeError(f"The tensor {name} is in two shards. Download the model again.")
         self._places[name], self.shapes[name] = (path, key), shape
@@ -88,18 +86,3 @@ def _from_mxfp4(blocks: Tensor, exponents: Tensor) -> Tensor:
     sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=blocks.device)
     values = torch.cat([sizes, -sizes])[torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)]
     return (values * torch.exp2(exponents - 127.0)[..., None]).flatten(-2).mT
-
-
-def _shard_names(folder: Path) -> list[str]:
-    if (folder / SINGLE).exists():
-        return [SINGLE]
-    if not (folder / INDEX).exists():
-        raise MoeEdgeError(
-            f"{folder} has neither {SINGLE} nor {INDEX}. moeedge reads only safetensors: "
-            "download those files, or save the model again with transformers."
-        )
-    names = sorted(set(read_json(folder / INDEX, _Index).weight_map.values()))
-    for name in names:
-        if Path(name).name != name:
-            raise MoeEdgeError(f"{folder / INDEX} names {name!r}, outside its folder. Fix the index.")
-    return names

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -19,6 +19,13 @@ from moeedge.model.text import TextSettings, encode_start
 
 Message = Mapping[str, Any]
 MAX_DEPTH = 64
+# Many templates pass over a role that they do not know. These are tried in turn, until the message shows.
+_OTHER_ROLES = {
+    "tool": ("tool_response", "ipython", "user"),
+    "function": ("tool", "tool_response", "ipython", "user"),
+    "developer": ("system", "user"),
+    "system": ("user",),
+}
 
 
 class Verbatim(str):
@@ -43,6 +50,10 @@ class ChatTemplate:
         """The first `limit` tokens. A control token spelled out in a message stays text, so it cannot
         end or forge a turn. `options` are the template's other variables, such as its tools."""
         _check(messages)
+        if any(each.get("tool_calls") for each in messages) and "tool_calls" not in (
+            self._settings.chat_template or ""
+        ):
+            raise MoeEdgeError("The model's chat template would drop tool_calls. Write them in the content.")
         fence = secrets.token_hex(16)
 
         def fenced(value: Any, depth: int = 0) -> Any:
@@ -50,27 +61,72 @@ class ChatTemplate:
                 raise MoeEdgeError(f"The messages or tools are nested over {MAX_DEPTH} deep. Flatten them.")
             if isinstance(value, Mapping):
                 return {fenced(key): fenced(each, depth + 1) for key, each in value.items()}
-            if isinstance(value, list):
+            if isinstance(value, list | tuple):
                 return [fenced(each, depth + 1) for each in value]
             plain = isinstance(value, str) and not isinstance(value, Verbatim)
             return self._control.sub(rf"{fence}\g<0>{fence}", value) if plain else value
 
         turns = [{**message, "role": message["role"].lower()} for message in messages]
-        text = self._render(fenced({**options, "messages": turns}) | {"add_generation_prompt": open_answer})
+        # transformers always defines the first two, and templates rely on that.
+        variables = {"tools": None, "documents": None} | fenced({**options, "messages": turns})
+        variables["add_generation_prompt"] = open_answer
+        self._make_every_message_show(variables)
+        text = self._render(variables)
         check_unicode(text)
         ids: list[int] = []
         for index, piece in enumerate(text.split(fence)):
-            tokenizer = self._literal_tokenizer if index % 2 else self._tokenizer
-            ids += encode_start(tokenizer, piece, limit - len(ids), add_special_tokens=False)
-            if len(ids) == limit:
+            if index % 2:
+                ids += self._encode_as_text(piece)
+            else:
+                ids += encode_start(self._tokenizer, piece, limit - len(ids), add_special_tokens=False)
+            if len(ids) >= limit:
                 break
-        return ids
+        return ids[:limit]
+
+    def _make_every_message_show(self, variables: dict[str, Any]) -> None:
+        """Gives a message that the template would drop a form that it keeps, or else refuses it."""
+        turns, untried = variables["messages"], dict[int, Iterator[str]]()
+        while dropped := self._dropped(variables):
+            for index in dropped:
+                turn = turns[index]
+                role = next(untried.setdefault(index, iter(_OTHER_ROLES.get(turn["role"], ()))), None)
+                if role is None:
+                    raise MoeEdgeError(
+                        f"The model's chat template would drop message {index + 1}, whose role is "
+                        f"'{turn['role']:.40}'. Use 'system', 'user' or 'assistant'."
+                    )
+                turn["role"] = role
+
+    def _dropped(self, variables: dict[str, Any]) -> list[int]:
+        """Templates rewrite what they are given, so each message is marked, and the marks are looked for."""
+        mark, turns = secrets.token_hex(8), variables["messages"]
+        marked = [
+            turn | {"content": f"{turn['content']}{mark}{index}x"} if turn["content"].strip() else turn
+            for index, turn in enumerate(turns)
+        ]
+        text = self._render(variables | {"messages": marked})
+        if variables["tools"] and text == self._render(variables | {"messages": marked, "tools": None}):
+            raise MoeEdgeError("The model's chat template has no place for tools. Leave them out.")
+        shown = set(map(int, re.findall(rf"{mark}(\d+)x", text)))
+        # Some templates take the text beside a call for reasoning, which they drop on purpose once it is old.
+        return [
+            index
+            for index, turn in enumerate(turns)
+            if index not in shown and turn["content"].strip() and not turn.get("tool_calls")
+        ]
+
+    def _encode_as_text(self, control: str) -> list[int]:
+        """The tokenizer's own steps, without the one that looks for control tokens."""
+        tokenizer = self._tokenizer
+        text = tokenizer.normalizer.normalize_str(control) if tokenizer.normalizer else control
+        words = tokenizer.pre_tokenizer.pre_tokenize_str(text) if tokenizer.pre_tokenizer else [(text, None)]
+        return [token.id for word, _ in words for token in tokenizer.model.tokenize(word)]
 
     def _render(self, variables: dict[str, Any]) -> str:
         if self._settings.chat_template is None:
             raise MoeEdgeError("This model has no chat template. Use `generate`, or `run --raw`.")
         try:
-            return self._template.render(variables | self._settings.template_tokens)
+            return self._template.render(self._settings.template_tokens | variables)
         except Exception as error:  # A template is the model's own program, and can fail in any way.
             raise MoeEdgeError(f"The model's chat template failed: {error}. Check the messages.") from None
 
@@ -89,12 +145,6 @@ class ChatTemplate:
             r"({%-?\s*(?:end)?)generation(?=\s*-?%})", r"\1with", self._settings.chat_template or ""
         )
         return sandbox.from_string(source, helpers)
-
-    @cached_property
-    def _literal_tokenizer(self) -> Tokenizer:
-        tokenizer: Tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
-        tokenizer.encode_special_tokens = True
-        return tokenizer
 
 
 def check_unicode(text: str) -> None:

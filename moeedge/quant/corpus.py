@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
-import re
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
 from tokenizers import Tokenizer
 
-from moeedge.errors import MoeEdgeError
-from moeedge.model.files import LITTER, parse_json, read_text
+from moeedge.errors import MoeEdgeError, say
+from moeedge.model.files import LITTER
 from moeedge.model.template import ChatTemplate
 from moeedge.model.text import TextSettings, encode_start
+from moeedge.quant.documents import Document, read_documents, read_prose
 
 WINDOW = 512
 MIN_TOKENS, MAX_TOKENS = 128, 1 << 19
 MAX_FILES = 10_000
 _SHORTEST_EXCERPT = 128
-
-_LINE_FORM = 'Each line must be like {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
-
-
-class _Message(Struct):
-    role: str
-    content: str
-
-
-class _Document(Struct):
-    text: str | None = None
-    messages: list[_Message] | None = None
 
 
 class Corpus(NamedTuple):
@@ -50,8 +38,8 @@ def read_corpus(paths: Sequence[Path], tokenizer: Tokenizer, settings: TextSetti
     template, corpus, total = ChatTemplate(tokenizer, settings), Corpus([], []), 0
     for path in _list_files(paths) if paths else _default_files():
         before = total
-        for where, document in _read_documents(path):
-            tokens = _encode(document, where, tokenizer, template if settings.chat_template else None)
+        for document in read_documents(path):
+            tokens = _encode(document, tokenizer, template if settings.chat_template else None)
             total += len(tokens)
             if total > MAX_TOKENS:
                 raise MoeEdgeError(f"{path} takes the text over {MAX_TOKENS:,} tokens. Use a part of it.")
@@ -93,12 +81,13 @@ def cut_into_batches(sequences: list[list[int]], tokens: int) -> list[Batch]:
 
 
 def default_prose() -> str:
-    path = Path(str(files("moeedge.calibration") / "prose.jsonl"))
-    return "\n\n".join(document.text or "" for _, document in _read_documents(path))
+    return read_prose(Path(str(files("moeedge.calibration") / "prose.jsonl")))
 
 
 def _default_files() -> list[Path]:
-    return sorted(Path(str(file)) for file in files("moeedge.calibration").iterdir() if _is_lines(file.name))
+    return sorted(
+        Path(str(file)) for file in files("moeedge.calibration").iterdir() if file.name.endswith(".jsonl")
+    )
 
 
 def _list_files(paths: Sequence[Path]) -> Iterable[Path]:
@@ -108,7 +97,7 @@ def _list_files(paths: Sequence[Path]) -> Iterable[Path]:
         inside = list(islice(_walk(path), MAX_FILES + 1)) if path.is_dir() else [path]
         if not inside:
             raise MoeEdgeError(f"The folder {path} holds no files. Put text or .jsonl files in it.")
-        found |= {file.resolve(): file for file in inside}
+        found |= {Path(os.path.realpath(file)): file for file in inside}
         if len(found) > MAX_FILES or len(inside) > MAX_FILES:
             raise MoeEdgeError(f"{path} takes the text over {MAX_FILES:,} files. Use fewer.")
     return found.values()
@@ -122,39 +111,16 @@ def _walk(folder: Path) -> Iterator[Path]:
                 yield path
             elif path.is_dir() and not path.is_symlink():
                 yield from _walk(path)
+            else:
+                say(f"Leaving out {path}: it is not a file or a folder, or it is a link to a folder.")
 
 
-def _encode(
-    document: _Document, where: str, tokenizer: Tokenizer, template: ChatTemplate | None
-) -> list[int]:
+def _encode(document: Document, tokenizer: Tokenizer, template: ChatTemplate | None) -> list[int]:
     if not (document.messages and template):
-        text = document.text or "\n\n".join(message.content for message in document.messages or [])
+        text = document.text or "\n\n".join(message["content"] for message in document.messages)
         return encode_start(tokenizer, text, MAX_TOKENS + 1)
-    messages = [{"role": message.role, "content": message.content} for message in document.messages]
+    options = {"tools": document.tools} if document.tools else {}
     try:
-        return template.encode(messages, MAX_TOKENS + 1, open_answer=False)
+        return template.encode(document.messages, MAX_TOKENS + 1, open_answer=False, options=options)
     except MoeEdgeError as error:
-        raise MoeEdgeError(f"{where}: {error}") from None
-
-
-def _is_lines(name: str) -> bool:
-    return name.lower().endswith((".jsonl", ".ndjson"))
-
-
-def _read_documents(path: Path) -> Iterator[tuple[str, _Document]]:
-    """Each with its place, for errors."""
-    text = read_text(path)
-    if not _is_lines(path.name):
-        if path.suffix.lower() == ".json" and re.match(r'[\s\[]*{\s*"(text|messages)"', text):
-            raise MoeEdgeError(
-                f"{path} looks like documents, not plain text. Save it as .jsonl. {_LINE_FORM}"
-            )
-        yield str(path), _Document(text.strip())
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            where = f"Line {number} of {path}"
-            document = parse_json(line, _Document, where, _LINE_FORM)
-            if (document.text is None) == (document.messages is None):
-                raise MoeEdgeError(f"{where} needs either 'text' or 'messages'. {_LINE_FORM}")
-            yield where, document
+        raise MoeEdgeError(f"{document.where}: {error}") from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
@@ -15,10 +14,13 @@ from torch import Tensor
 from moeedge.backends.reference.operations import Reader, Reference
 from moeedge.errors import MoeEdgeError, say
 from moeedge.model.checkpoint import Checkpoint
+from moeedge.model.layout import CheckpointFiles
 from moeedge.model.spec import Spec
-from moeedge.model.text import TOKENIZER, read_text_settings, read_tokenizer
+from moeedge.model.text import TOKENIZER
+from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.quant.allocate import Budget, fixed_int8, super_experts
 from moeedge.quant.corpus import Corpus, excerpts, read_corpus
+from moeedge.quant.identity import weights_identity
 from moeedge.quant.journal import Journal
 from moeedge.quant.layer import ERROR, LayerQuantiser
 from moeedge.quant.outer import quantise_outer
@@ -26,7 +28,7 @@ from moeedge.quant.settings import Settings
 from moeedge.quant.survey import LayerSurvey, survey
 from moeedge.quant.team import Team, Tensors, to_bytes
 from moeedge.quant.trace import record_trace
-from moeedge.store.cache import digest, stamps
+from moeedge.store.cache import digest
 from moeedge.store.folder import SELF_CHECK, weights_file
 from moeedge.store.manifest import BankReport, Manifest, Origin, Recipe
 from moeedge.store.output import Output, new_output
@@ -35,11 +37,14 @@ from moeedge.store.sizes import CHECK_TOKENS
 from moeedge.store.trace import TRACE
 from moeedge.store.weights import to_tensors
 
+# Raise this when the saved notes change their form, or the layers already written would come out differently.
+_JOURNAL_VERSION = 1
 
-def quantize(folder: Path, origin: Origin, out: Path, settings: Settings, team: Team) -> None:
-    checkpoint = Checkpoint(folder)
-    spec, tokenizer = checkpoint.spec, _read_tokenizer(folder, checkpoint.spec)
-    text = read_text_settings(folder, tokenizer)
+
+def quantize(files: CheckpointFiles, origin: Origin, out: Path, settings: Settings, team: Team) -> None:
+    checkpoint = Checkpoint(files)
+    spec, (tokenizer, text) = checkpoint.spec, read_text_parts(files)
+    _check_vocabulary(files, tokenizer, spec)
     corpus = (
         Corpus([], []) if settings.method == "rtn" else read_corpus(settings.calibration, tokenizer, text)
     )
@@ -56,8 +61,10 @@ def quantize(folder: Path, origin: Origin, out: Path, settings: Settings, team: 
     budget = Budget(
         manifest, len(tokenizer_file) + len(msgspec.json.encode([origin, text, corpus.sources])), settings
     )
-    software = version("moeedge"), str(torch.__version__), team.device.type
-    key = digest([software, origin, stamps(folder), recipe, corpus, settings.max_size, settings.max_read])
+    if any(max(sequence) >= spec.vocab for sequence in corpus.sequences):
+        raise MoeEdgeError("The calibration text has a token that the model has no embedding for. Remove it.")
+    limits = settings.max_size, settings.max_read
+    key = digest([_JOURNAL_VERSION, weights_identity(files), recipe, corpus.sequences, limits])
 
     def read(name: str) -> Tensor:
         return checkpoint.read(name).to(team.device)
@@ -89,14 +96,13 @@ def quantize(folder: Path, origin: Origin, out: Path, settings: Settings, team: 
             output.finish(replace(manifest, recipe=replace(recipe, banks=banks)))
 
 
-def _read_tokenizer(folder: Path, spec: Spec) -> Tokenizer:
-    tokenizer = read_tokenizer(folder)
-    if tokenizer.get_vocab_size() > spec.vocab:
+def _check_vocabulary(files: CheckpointFiles, tokenizer: Tokenizer, spec: Spec) -> None:
+    """A token that was added later, often for padding, may have no embedding. A prompt with it is refused."""
+    if (size := tokenizer.get_vocab_size(with_added_tokens=False)) > spec.vocab:
         raise MoeEdgeError(
-            f"The tokenizer in {folder} has {tokenizer.get_vocab_size()} tokens, and the model only "
+            f"The tokenizer in {files.tokenizer_folder} has {size} tokens, and the model only "
             f"{spec.vocab}. Use the model's own {TOKENIZER}."
         )
-    return tokenizer
 
 
 def _notes_size(manifest: Manifest, settings: Settings) -> int:

@@ -11,7 +11,7 @@ from time import perf_counter
 
 import numpy as np
 
-from moeedge.errors import MoeEdgeError
+from moeedge.errors import NotFinite
 from moeedge.runtime.context import Context
 from moeedge.runtime.generation import Generation
 from moeedge.runtime.slots import Slots
@@ -32,6 +32,7 @@ class Batcher:
         self.sequences = len(self._slots.all)
         self._waiting = deque[weakref.ref[Generation]]()
         self._running: dict[Context, weakref.ref[Generation]] = {}  # The oldest comes first.
+        self.failure: BaseException | None = None  # What the back end last raised, until it next works.
         self._turns, self._stepping = threading.Condition(), False
 
         banks = [layer.bank for layer in context.backend.spec.layers]
@@ -99,7 +100,7 @@ class Batcher:
         ready, decoding = [], any(len(each.tokens) > each.prompt_length for each, _ in running)
         left = _PIECE if decoding else self._context.backend.chunk
         for generation, slot in running:
-            with _failing(generation):
+            with _failing(generation), self._watching():
                 started, cached = perf_counter(), slot.rewind(generation.tokens)
                 read = slot.read_ahead(generation.tokens, left) if cached + 1 < len(generation.tokens) else 0
                 generation.note_prefill(cached, perf_counter() - started)
@@ -111,9 +112,10 @@ class Batcher:
     def _decode_together(self, ready: Running) -> None:
         started, generations = perf_counter(), [generation for generation, _ in ready]
         with _failing(*generations):
-            rows = self._context.next_logits_of(
-                [slot for _, slot in ready], [each.tokens for each in generations]
-            )
+            with self._watching():
+                rows = self._context.next_logits_of(
+                    [slot for _, slot in ready], [each.tokens for each in generations]
+                )
             self._count(len(ready), 1)
             for (generation, slot), logits in zip(ready, rows, strict=True):
                 with _failing(generation):
@@ -124,13 +126,25 @@ class Batcher:
     def _decode_alone(self, generation: Generation, slot: Context) -> None:
         started = perf_counter()
         with _failing(generation):
-            generation.accept(
-                slot.next_token(generation.tokens, generation.sampler), perf_counter() - started
-            )
+            tokens, sampler = generation.tokens, generation.sampler
+            with self._watching():
+                found = slot.next_logits(tokens) if sampler.needs_logits else slot.next_token(tokens, sampler)
+            token = found if isinstance(found, int) else sampler.choose(found)
+            generation.accept(token, perf_counter() - started)
             self._count(1, 0 if self.generated % _ROUTE_SAMPLING else _ROUTE_SAMPLING)
 
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            yield
+        except NotFinite:
+            raise
+        except Exception as error:
+            self.failure = error
+            raise
+
     def _count(self, tokens: int, weight: int) -> None:
-        self.generated += tokens
+        self.generated, self.failure = self.generated + tokens, None
         if weight and self.experts:
             chosen = np.concatenate(self._context.backend.routes(), axis=1) + self._first_experts
             self.expert_tokens += weight * np.bincount(chosen.ravel(), minlength=len(self.experts))
@@ -146,6 +160,8 @@ def _failing(*generations: Generation) -> Iterator[None]:
     """An error ends only the answers that it touches."""
     try:
         yield
-    except MoeEdgeError as error:
+    except (KeyboardInterrupt, SystemExit, GeneratorExit):
+        raise
+    except BaseException as error:  # A panic in a Rust library is not an Exception.
         for generation in generations:
             generation.fail(error)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import SAVED_STATES, Backend, Batching, Drawing
-from moeedge.errors import MoeEdgeError
+from moeedge.errors import NotFinite
 from moeedge.runtime.sampling import Sampler
 
 # A recurrent state is saved this far before a prompt's end, as a chat's next turn may spell that otherwise.
@@ -171,9 +171,9 @@ class Context:
     def _marks(self, tokens: list[int]) -> tuple[int, ...]:
         return (self._parting, len(tokens) - _MARGIN) if self._recurrent else ()
 
-    def _overflow(self) -> MoeEdgeError:
+    def _overflow(self) -> NotFinite:
         self.cached.clear()
-        return MoeEdgeError(
+        return NotFinite(
             f"The model's logits are not finite on {self.backend.description}: a value overflowed. "
             "Check the original checkpoint with --backend reference."
         )

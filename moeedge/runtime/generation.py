@@ -9,7 +9,6 @@ from time import perf_counter
 from typing import Literal, NamedTuple
 
 from moeedge.backends.experts.pool import Traffic
-from moeedge.errors import MoeEdgeError
 from moeedge.runtime.context import Context
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.streaming import TextStream
@@ -53,7 +52,7 @@ class Generation(Iterator[Token]):
         """`advance` brings its next token nearer, if that is not for it to do alone."""
         self.tokens, self.prompt_length, self.sampler = list(prompt), len(prompt), sampler
         self.timing, self.logprobs = Timing(), sampler.logprobs
-        self.error: MoeEdgeError | None = None
+        self.error: BaseException | None = None
         self._context, self._stream, self._advance = context, stream, advance or Generation._step_alone
         self._ends = () if sampler.settings.ignore_eos else ends
         self._ready, self._held = deque[Token](), list[Token]()
@@ -119,7 +118,7 @@ class Generation(Iterator[Token]):
         elif not self._stream.holding:
             self._ready.append(self._held.pop())
 
-    def fail(self, error: MoeEdgeError) -> None:
+    def fail(self, error: BaseException) -> None:
         self.error = error
         self.close()
 

@@ -10,10 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from moeedge.device.limits import resident_bytes
 from moeedge.errors import MoeEdgeError, import_extra
+from moeedge.runtime.schema import BadSchema, check_schemas
 
 # Free whitespace would let a model that is lost fill its answer with it.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Measured with llguidance 1.9: its tables take about 1,000 bytes for each token, and a grammar 1 to 10 MiB.
+_BYTES_PER_TOKEN, _OPEN_GRAMMARS_BYTES, _ONE_GRAMMAR_BYTES = 1000, 32 << 20, 12 << 20
+
+
+def grammar_bytes(vocab: int) -> int:
+    """What a memory budget sets aside for JSON output."""
+    return _BYTES_PER_TOKEN * vocab + _OPEN_GRAMMARS_BYTES
+
+
+class OutOfRoom(MoeEdgeError):
+    """Other open answers hold the memory that this one needs."""
 
 
 class Rule(NamedTuple):
@@ -23,14 +36,17 @@ class Rule(NamedTuple):
 
 def json_rule(name: str, schema: Mapping[str, Any], *, lenient: bool = False) -> str:
     """A lenient one passes over keywords that cannot be enforced."""
+    if not isinstance(schema, Mapping):
+        raise BadSchema("it is not a JSON object")
+    check_schemas([schema])
     options = _STYLE | {"lenient": lenient, "coerce_one_of": lenient}
     return f"{name}: %json {json.dumps({**schema, 'x-guidance': options})}\n"
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, size: int, ends: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, ends: Sequence[int], memory_cap: int | None) -> None:
         self.library = import_extra("llguidance", "serve", "JSON output")
-        self.size = size
+        self.size, self._memory_cap = size, memory_cap
         try:
             known = max(size, tokenizer.get_vocab_size())
             self.tokens = self.library.LLTokenizer(tokenizer.to_str(), known, list(ends) or None)
@@ -39,6 +55,11 @@ class Vocabulary:
                 f"llguidance cannot use this tokenizer ({error}). Ask for plain text."
             ) from None
 
+    def require_room(self) -> None:
+        """A grammar grows as it is used, by an amount that cannot be known beforehand."""
+        if self._memory_cap and resident_bytes() + _ONE_GRAMMAR_BYTES > self._memory_cap:
+            raise OutOfRoom("There is no room for this schema under --memory. Try again, or raise that.")
+
     def bytes_of(self, token: int) -> bytes:
         return bytes(self.tokens.decode_bytes([token]))
 
@@ -46,6 +67,8 @@ class Vocabulary:
 class Constraint:
     def __init__(self, vocabulary: Vocabulary, rule: Rule) -> None:
         self._rule, self._size, self._active = rule, vocabulary.size, rule.after is None
+        self._require_room = vocabulary.require_room
+        self._require_room()
         grammar = f"start: GAP? body\nGAP: /\\n\\n?| /\n{rule.body}"
         self._matcher = vocabulary.library.LLMatcher(vocabulary.tokens, grammar, log_level=0)
         self._check()
@@ -53,6 +76,7 @@ class Constraint:
     def allowed(self) -> NDArray[np.intp] | None:
         if not self._active:
             return None
+        self._require_room()
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, self._size)
         self._check()
         return np.flatnonzero(mask != 0)
@@ -70,4 +94,4 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             reason = self._matcher.get_error().partition("\n")[0]
-            raise MoeEdgeError(f"This JSON schema cannot be enforced: {reason:.300}. Simplify it.")
+            raise BadSchema(reason)

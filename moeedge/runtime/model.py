@@ -25,9 +25,14 @@ from moeedge.runtime.streaming import TextStream
 
 class Model:
     def __init__(
-        self, backend: Backend, tokenizer: Tokenizer, text: TextSettings, sequences: int | None = None
+        self,
+        backend: Backend,
+        tokenizer: Tokenizer,
+        text: TextSettings,
+        sequences: int | None = None,
+        memory_cap: int | None = None,
     ) -> None:
-        self.backend = backend.description
+        self.backend, self._memory_cap = backend.description, memory_cap
         self.spec, self.context_length, self.tokenizer = backend.spec, backend.context, tokenizer
         self.context, self.text = Context(backend), text
         self.batcher = Batcher(self.context, sequences) if sequences else None
@@ -64,7 +69,7 @@ class Model:
         if settings.json_schema is not None:
             rule = Rule(json_rule("body", settings.json_schema))
         sampler = Sampler(settings, tokens, self.spec.vocab, rule and Constraint(self.vocabulary, rule))
-        stream = TextStream(self.tokenizer, settings.stops, tokens[-8:] if continuing else [])
+        stream = TextStream(self.tokenizer, settings.stops, reversed(tokens) if continuing else [])
         advance = self.batcher.advance if self.batcher else None
         generation = Generation(self.context, tokens, sampler, stream, self.text.stop_tokens, advance)
         if self.batcher:
@@ -77,7 +82,7 @@ class Model:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.tokenizer, self.spec.vocab, self.text.stop_tokens)
+        return Vocabulary(self.tokenizer, self.spec.vocab, self.text.stop_tokens, self._memory_cap)
 
     def _checked(self, token_ids: Sequence[int], room: int) -> list[int]:
         try:

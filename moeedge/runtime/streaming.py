@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
 def safe_length(text: str, markers: Collection[str]) -> int:
@@ -16,10 +18,18 @@ def safe_length(text: str, markers: Collection[str]) -> int:
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], after: Sequence[int]) -> None:
-        """Some tokenizers space a token by what it comes `after`."""
+    """Its pieces add up to exactly what the tokenizer decodes from all of the answer's tokens.
+
+    A token is decoded once its text can no longer change. That is not so inside a character, nor inside a run
+    of byte-fallback tokens, which all become replacement characters if any of them is not valid UTF-8.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], after: Iterable[int]) -> None:
+        """Some tokenizers drop the space that starts a text, so it matters whether this comes `after` any."""
         self._tokenizer, self._stops = tokenizer, stops
-        self._decoder = DecodeStream(list(after), skip_special_tokens=True)
+        self._started = any(map(self._is_text, after))
+        # A plain token stands for whatever came before, whose own bytes may end inside a character.
+        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
         self._undecoded: list[int] = []
         self._held = ""
         self.stopped = False
@@ -29,20 +39,29 @@ class TextStream:
         return bool(self._held or self._undecoded)
 
     def add(self, token: int) -> str:
-        piece = self._decoder.step(self._tokenizer, token)
-        if piece is None:
-            self._undecoded.append(token)
+        if not self._is_text(token):
             return ""
-        self._undecoded.clear()
-        text = self._held + piece
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            self.stopped, self._held = True, ""
+        self._undecoded.append(token)
+        text = self._held + self._decode()
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held, self._undecoded = True, "", []
             return text[: min(found)]
+        if text.endswith("\ufffd") or _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""):
+            return ""
         safe = safe_length(text, self._stops)
-        self._held = text[safe:]
+        self._started, self._held, self._undecoded = True, text[safe:], []
         return text[:safe]
 
     def flush(self) -> str:
-        """What was held back. A character whose last bytes never came is left out."""
-        return self._held + str(self._tokenizer.decode(self._undecoded)).rstrip("\ufffd")
+        """What was held back. A character whose last bytes never came is a replacement character."""
+        return self._held + self._decode()
+
+    def _decode(self) -> str:
+        before = self._anchor if self._started else []
+        return str(self._tokenizer.decode(before + self._undecoded)[len(self._tokenizer.decode(before)) :])
+
+    def _is_text(self, token: int) -> bool:
+        """Decoding skips control tokens, and ids that the tokenizer does not have."""
+        decode = self._tokenizer.decode
+        known = self._tokenizer.id_to_token(token) is not None
+        return known and decode([token]) == decode([token], skip_special_tokens=False)

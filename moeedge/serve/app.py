@@ -5,36 +5,45 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as Http
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moeedge.errors import MoeEdgeError, TooLong
+from moeedge.runtime.grammar import OutOfRoom, grammar_bytes
 from moeedge.runtime.model import Model
+from moeedge.runtime.schema import BadSchema
+from moeedge.serve.body import new_spool, receive_body
 from moeedge.serve.chat import ChatReply
 from moeedge.serve.completion import CompletionReply
-from moeedge.serve.errors import ApiError
+from moeedge.serve.errors import ApiError, from_failure
 from moeedge.serve.guard import Guard
 from moeedge.serve.metrics import Metrics
 from moeedge.serve.reply import Json, Reply
 from moeedge.serve.requests import ChatRequest, CompletionRequest, Request, parse_request
 from moeedge.serve.worker import Ticket, Worker
 
-MAX_BODY_BYTES = 4 << 20
-_BODY_SECONDS = 30
+_SMALL_BODY_BYTES = 256 << 10
+# Measured: the worst body of 4 MiB while it is parsed and rendered, beside a full queue of ordinary ones.
+_REQUESTS_BYTES = 64 << 20
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 Replier = Callable[[Model, str, Any], Reply]
+
+
+def serving_bytes(vocab: int) -> int:
+    """What a memory budget sets aside for the server."""
+    return _REQUESTS_BYTES + grammar_bytes(vocab)
 
 
 class Service:
@@ -42,7 +51,9 @@ class Service:
         assert model.batcher
         self._model, self._name, self._started = model, name, int(time.time())
         self._requests, self._most_requests = 0, model.batcher.sequences + queue
-        self.worker = Worker(model.batcher)
+        self._batcher, self.worker = model.batcher, Worker(model.batcher)
+        # Bodies are parsed one at a time, to bound the memory. Small ones do not wait behind large ones.
+        self._small_bodies, self._large_bodies = (ThreadPoolExecutor(1, "moeedge-parser") for _ in range(2))
         self._metrics = Metrics(model, self.worker, lambda: self._requests)
         routes = [
             Route("/v1/chat/completions", partial(self._post, ChatRequest, ChatReply), methods=["POST"]),
@@ -59,7 +70,10 @@ class Service:
         )
 
     async def _health(self, http: Http) -> Response:
-        return JSONResponse({"status": "ok"})
+        if self._batcher.failure is None:
+            return JSONResponse({"status": "ok"})
+        # This route needs no key, so the reason is only in the log.
+        return JSONResponse({"status": "error", "message": "The model's last step failed. See the log."}, 503)
 
     def _scrape(self, http: Http) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -76,71 +90,73 @@ class Service:
             raise ApiError(message, 404, param="model", code="model_not_found")
 
     async def _post(self, kind: type[Request], replier: Replier, http: Http) -> ASGIApp:
-        request = parse_request(await _read_body(http), kind)
-        self._check_name(request.model)
-        return partial(self._answer, request, replier)
+        with new_spool() as body:
+            await receive_body(http, body)
+            if self._requests >= self._most_requests:
+                message = f"The queue is full, with {self._requests} requests. Try again, or raise --queue."
+                raise ApiError(message, 429, code="queue_full")
+            place, arrived = ExitStack(), time.monotonic()
+            self._requests += 1
+            place.callback(self._leave_queue)
+            with place:
+                parser = self._small_bodies if body.tell() <= _SMALL_BODY_BYTES else self._large_bodies
+                started = await asyncio.wrap_future(parser.submit(self._start, body, kind, replier))
+                if isinstance(started, Response):
+                    return started
+                return partial(self._answer, *started, place.pop_all(), arrived)
+
+    def _leave_queue(self) -> None:
+        self._requests -= 1
+
+    def _start(self, body: IO[bytes], kind: type[Request], replier: Replier) -> tuple[Reply, bool] | Response:
+        """The reply, and whether its stream ends with the usage.
+
+        A refusal is returned and not raised, as its traceback would keep the parsed body alive.
+        """
+        try:
+            body.seek(0)
+            request = parse_request(body.read(), kind, self._model.context_length)
+            self._check_name(request.model)
+            with_usage = bool(request.stream_options and request.stream_options.include_usage)
+            return replier(self._model, self._name, request), with_usage
+        except ApiError as error:
+            return error.response()
+        except (BadSchema, OutOfRoom) as error:
+            return from_failure(error).response()
+        except MoeEdgeError as error:
+            code = "context_length_exceeded" if isinstance(error, TooLong) else None
+            return ApiError(str(error), code=code).response()
+        except RecursionError:
+            return ApiError("The request is nested too deeply. Flatten it.").response()
+        except BaseException as error:  # A panic in a Rust library is not an Exception.
+            return from_failure(error).response()
 
     async def _answer(
-        self, request: Request, replier: Replier, scope: Scope, receive: Receive, send: Send
+        self,
+        reply: Reply,
+        with_usage: bool,
+        place: ExitStack,
+        arrived: float,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
-        if self._requests >= self._most_requests:
-            message = f"The queue is full, with {self._requests} requests. Try again, or raise --queue."
-            raise ApiError(message, 429, code="queue_full")
-        self._requests, arrived = self._requests + 1, time.monotonic()
+        """Its place in the queue is free once the model has finished, however slowly the client reads."""
+        ticket = Ticket(reply.generation, stream=reply.stream, on_end=place.close)
+        watcher = asyncio.create_task(_close_on_disconnect(receive, ticket))
         try:
-            reply = await run_in_threadpool(self._start, request, replier)
-            ticket = Ticket(reply.generation, stream=request.stream)
-            watcher = asyncio.create_task(_close_on_disconnect(receive, ticket))
-            try:
-                self.worker.add(ticket)
-                await ticket.news.wait()
-                if ticket.generation.stop_reason != "closed":
-                    self._metrics.first_token.observe(time.monotonic() - arrived)
-                if request.stream and not ticket.generation.error:
-                    await _stream(
-                        reply,
-                        ticket,
-                        bool(request.stream_options and request.stream_options.include_usage),
-                        send,
-                    )
-                else:
-                    await (await _whole(reply, ticket))(scope, receive, send)
-            finally:
-                watcher.cancel()
-                reply.generation.close()
+            self.worker.add(ticket)
+            await ticket.news.wait()
+            if ticket.generation.stop_reason != "closed":
+                self._metrics.first_token.observe(time.monotonic() - arrived)
+            if reply.stream and not ticket.generation.error:
+                await _stream(reply, ticket, with_usage, send)
+            else:
+                await (await _whole(reply, ticket))(scope, receive, send)
         finally:
-            self._requests -= 1
-
-    def _start(self, request: Request, replier: Replier) -> Reply:
-        try:
-            return replier(self._model, self._name, request)
-        except MoeEdgeError as error:
-            raise ApiError(
-                str(error), code="context_length_exceeded" if isinstance(error, TooLong) else None
-            ) from None
-        except RecursionError:
-            raise ApiError("The request is nested too deeply. Flatten it.") from None
-
-
-async def _read_body(http: Http) -> bytes:
-    too_large = ApiError(
-        f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", 413, code="body_too_large"
-    )
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-
-    async def read() -> bytes:
-        body = bytearray()
-        async for chunk in http.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
-        return bytes(body)
-
-    try:
-        return await asyncio.wait_for(read(), _BODY_SECONDS)
-    except (asyncio.TimeoutError, ClientDisconnect):
-        raise ApiError(f"The body did not arrive whole within {_BODY_SECONDS} seconds.", 408) from None
+            watcher.cancel()
+            reply.generation.close()
+            place.close()
 
 
 async def _close_on_disconnect(receive: Receive, ticket: Ticket) -> None:
@@ -155,7 +171,7 @@ async def _whole(reply: Reply, ticket: Ticket) -> Response:
         ticket.news.clear()
         await ticket.news.wait()
     if error := ticket.generation.error:
-        raise ApiError(str(error), 500)
+        raise from_failure(error)
     body = reply.usage() | reply.part(ticket.generation.take(), last=True)
     return Response(msgspec.json.encode(body), media_type="application/json")
 
@@ -170,9 +186,7 @@ async def _stream(reply: Reply, ticket: Ticket, with_usage: bool, send: Send) ->
         parts: list[Json] = [reply.part(generation.take(), last=last and not generation.error)]
         if last:
             parts += (
-                [ApiError(str(generation.error), 500).body]
-                if generation.error
-                else [reply.usage()] * with_usage
+                [from_failure(generation.error).body] if generation.error else [reply.usage()] * with_usage
             )
         events = [*map(msgspec.json.encode, parts), *[b"[DONE]"] * last]
         body = b"".join(b"data: %b\n\n" % event for event in events)

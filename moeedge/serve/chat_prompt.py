@@ -10,9 +10,12 @@ import msgspec
 from moeedge.model.template import Verbatim
 from moeedge.runtime.grammar import Rule, json_rule
 from moeedge.runtime.model import Model
+from moeedge.runtime.schema import check_schemas
 from moeedge.serve.dialect import END_THINK, THINK, Dialect, State
 from moeedge.serve.errors import ApiError, unsupported
 from moeedge.serve.requests import ChatRequest, Function, Message, Tool
+
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
 class Prompt(NamedTuple):
@@ -25,15 +28,20 @@ class Prompt(NamedTuple):
 def make_prompt(model: Model, dialect: Dialect, request: ChatRequest) -> Prompt:
     if request.tools and not dialect.opener:
         raise unsupported("tools", "Tool calls work with the Granite and Qwen templates.")
+    check_schemas(tool.function.parameters or {} for tool in request.tools)
     options: dict[str, Any] = dict(request.chat_template_kwargs)
     if request.tools and request.tool_choice != "none":
         options["tools"] = msgspec.to_builtins(request.tools)
-    messages = [_turn(message, dialect) for message in request.messages]
+    if taken := request.chat_template_kwargs.keys() & _OWN_VARIABLES:
+        raise unsupported(f"chat_template_kwargs.{min(taken)}", "The request's own fields set that.")
+    messages = [turn for message in request.messages for turn in _turns(message, dialect)]
     tokens = model.template.encode(messages, model.context_length, options=options)
     thinking = model.tokenizer.decode(tokens[-4:], skip_special_tokens=False).rstrip().endswith(THINK)
     functions, schema = _functions(request), _schema(request)
     forced = request.tool_choice not in ("auto", "none")
 
+    if functions and schema is not None:
+        raise unsupported("response_format", "It cannot go with tools that the model may call.")
     if forced or schema is not None:  # The answer is held to its form from the first token, so cannot reason.
         opening = f"\n{END_THINK}\n\n" * thinking + (dialect.opener or "") * forced
         tokens += model.tokenizer.encode(opening, add_special_tokens=False).ids
@@ -44,8 +52,6 @@ def make_prompt(model: Model, dialect: Dialect, request: ChatRequest) -> Prompt:
                 functions,
                 Rule(dialect.call_rules(functions, several=request.parallel_tool_calls)),
             )
-        if functions:
-            raise unsupported("response_format", "It cannot go with tools that the model may choose to call.")
         return Prompt(tokens, "content", [], Rule(json_rule("body", schema or {})))
 
     rule, strict = None, any(each.strict for each in functions)
@@ -78,8 +84,11 @@ def _schema(request: ChatRequest) -> dict[str, Any] | None:
     return wanted.json_schema.schema
 
 
-def _turn(message: Message, dialect: Dialect) -> dict[str, Any]:
-    content = message.content or ""
+def _turns(message: Message, dialect: Dialect) -> list[dict[str, Any]]:
+    for field in ("function_call", "audio"):
+        if getattr(message, field):
+            raise unsupported(field, "A message may have text and tool_calls.")
+    content = message.content or message.refusal or ""
     if isinstance(content, list):
         if other := next((part.type for part in content if part.type != "text"), None):
             raise unsupported(other[:100], "A message's parts must all be text.")
@@ -100,7 +109,9 @@ def _turn(message: Message, dialect: Dialect) -> dict[str, Any]:
                 {"id": c.id, "type": c.type, "function": f} for c, f in zip(calls, made, strict=True)
             ]
         elif dialect.opener:
-            turn["content"] = Verbatim(dialect.spell(made))
+            spelled = turn | {"content": Verbatim(dialect.spell(made))}
+            # A call must start its turn, so any text goes in a turn before it.
+            return [turn, spelled] if content.strip() else [spelled]
         else:
             raise unsupported("tool_calls", "Tool calls work with the Granite and Qwen templates.")
-    return turn
+    return [turn]

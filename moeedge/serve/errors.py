@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import Any
 
 from starlette.responses import JSONResponse
+
+from moeedge.errors import MoeEdgeError, say
+from moeedge.runtime.grammar import OutOfRoom
+from moeedge.runtime.schema import BadSchema
 
 
 class ApiError(Exception):
@@ -30,3 +35,17 @@ class ApiError(Exception):
 
 def unsupported(field: str, remedy: str = "Leave it out.") -> ApiError:
     return ApiError(f"moeedge cannot honour '{field}'. {remedy}", param=field, code="unsupported_parameter")
+
+
+def from_failure(error: BaseException) -> ApiError:
+    """For what ended an answer. A fault of the server's own is logged."""
+    if isinstance(error, BadSchema):
+        return ApiError(str(error), code="invalid_schema")
+    if isinstance(error, OutOfRoom):
+        return ApiError(str(error), 429, code="out_of_memory")
+    if isinstance(error, MoeEdgeError):
+        say(f"A request failed: {error}")
+        return ApiError(str(error), 500)
+    # Only its place is logged, as its message could quote a prompt.
+    say(f"A request failed:\n{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}")
+    return ApiError(f"The request failed with {type(error).__name__}. See the server's log.", 500)

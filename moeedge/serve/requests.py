@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from codecs import BOM_UTF8
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -13,7 +14,7 @@ from moeedge.serve.errors import ApiError, unsupported
 
 R = TypeVar("R", bound="Request")
 
-MAX_MESSAGES, MAX_TOOLS = 4096, 128
+MAX_MESSAGES, MAX_TOOLS, MAX_VALUES = 4096, 128, 100_000
 # These change nothing in an answer.
 _IGNORED = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
 # Each is taken only at the value that asks for nothing.
@@ -49,6 +50,9 @@ class Message(Struct):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+    function_call: Any = None
+    audio: Any = None
 
 
 class Function(Strict):
@@ -118,9 +122,12 @@ class ChatRequest(Request, kw_only=True):
     chat_template_kwargs: dict[str, bool | int | str] = {}
 
 
-def parse_request(body: bytes, kind: type[R]) -> R:
+def parse_request(body: bytes, kind: type[R], context: int) -> R:
+    # A value takes far more memory once it is parsed. A prompt of token ids may have one for each position.
+    if sum(map(body.count, b",[{")) > (most := MAX_VALUES + context):
+        raise ApiError(f"The body has over {most:,} commas and brackets. Send less.", code="body_too_complex")
     try:
-        fields = msgspec.json.decode(body.decode("utf-8-sig"), type=dict[str, Any])
+        fields = msgspec.json.decode(body.removeprefix(BOM_UTF8), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(f"The body is not a JSON object in UTF-8: {error}.", code="invalid_json") from None
     given = {name: value for name, value in fields.items() if value is not None and name not in _IGNORED}

@@ -9,6 +9,7 @@ import uvicorn
 
 from moeedge.errors import MoeEdgeError
 from moeedge.serve.app import Service
+from moeedge.serve.connection import Connection
 from moeedge.serve.guard import is_loopback
 
 _MOST_CONNECTIONS = 1024
@@ -38,6 +39,7 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
             service.app,
+            http=Connection,
             ws="none",
             lifespan="off",
             log_level="warning",

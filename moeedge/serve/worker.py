@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import threading
-import traceback
+from collections.abc import Callable
 from time import monotonic
 
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.runtime.batching import Batcher
 from moeedge.runtime.generation import Generation
 
@@ -16,9 +16,9 @@ _GATHER_SECONDS = 0.04
 
 
 class Ticket:
-    def __init__(self, generation: Generation, *, stream: bool) -> None:
+    def __init__(self, generation: Generation, *, stream: bool, on_end: Callable[[], None]) -> None:
         self.generation, self.news, self.loop = generation, asyncio.Event(), asyncio.get_running_loop()
-        self.stream, self.begun = stream, False
+        self.stream, self.begun, self.on_end = stream, False, on_end
 
 
 class Worker(threading.Thread):
@@ -31,7 +31,7 @@ class Worker(threading.Thread):
         self._tickets.add(ticket)
         self._work.set()
         if self.closing:  # The thread may be gone.
-            self._end([ticket], "The server is shutting down.")
+            self._end([ticket], _shutting_down())
 
     def close(self) -> None:
         self.closing = True
@@ -42,7 +42,7 @@ class Worker(threading.Thread):
             self._work.wait()
             self._work.clear()
             self._serve()
-        self._end(list(self._tickets), "The server is shutting down.")
+        self._end(list(self._tickets), _shutting_down())
 
     def _serve(self) -> None:
         sent = since = monotonic()
@@ -50,9 +50,9 @@ class Worker(threading.Thread):
         while (self._tickets or self._batcher.running) and not self.closing:
             try:
                 self._batcher.step()
-            except Exception as error:  # Only its place is logged, as its message could quote a prompt.
-                say(f"{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}")
-                self._end(list(self._tickets), f"The model failed with {type(error).__name__}. See the log.")
+            except Exception as error:  # The batch's own bookkeeping failed, and not any one request.
+                self._batcher.failure = error
+                self._end(list(self._tickets), error)
             now = monotonic()
             if due := now - sent >= _GATHER_SECONDS:
                 sent = now
@@ -67,15 +67,21 @@ class Worker(threading.Thread):
                 since, counted = now, self._batcher.generated
         self.tokens_per_second = 0.0
 
-    def _end(self, tickets: list[Ticket], reason: str) -> None:
+    def _end(self, tickets: list[Ticket], error: Exception) -> None:
         for ticket in tickets:
             if not ticket.generation.stop_reason:
-                ticket.generation.fail(MoeEdgeError(reason))
+                ticket.generation.fail(error)
             self._wake(ticket)
 
     def _wake(self, ticket: Ticket) -> None:
         ticket.begun = True
-        if ticket.generation.stop_reason:
+        if ended := ticket.generation.stop_reason:
             self._tickets.discard(ticket)
         if not ticket.loop.is_closed():
+            if ended:
+                ticket.loop.call_soon_threadsafe(ticket.on_end)
             ticket.loop.call_soon_threadsafe(ticket.news.set)
+
+
+def _shutting_down() -> MoeEdgeError:
+    return MoeEdgeError("The server is shutting down.")

@@ -1,14 +1,17 @@
 """Where moeedge keeps what it can make again."""
 
+import contextlib
 import os
+import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 import platformdirs
 import xxhash
 
-_DIGEST_BYTES = 16
+_DIGEST_BYTES, _BLOCK_BYTES = 16, 1 << 20
 
 
 def cache_folder() -> Path:
@@ -19,10 +22,27 @@ def digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(value))[:24]
 
 
-def stamps(checkpoint: Path) -> list[tuple[str, int, int]]:
-    """What changes if the checkpoint does."""
-    files = (file for suffix in ("json", "jinja", "safetensors") for file in checkpoint.glob(f"*.{suffix}"))
-    return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+def stamp(path: Path) -> tuple[int, ...]:
+    """It changes whenever the file's contents do, and not when a folder above it is renamed."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def file_checksum(path: Path) -> str:
+    checksum = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            checksum.update(block)
+    return checksum.hexdigest()
+
+
+def remembered(key: object, compute: Callable[[], bytes]) -> bytes:
+    path = cache_folder() / "facts" / digest(key)
+    if (value := read_cached(path)) is None:
+        value = compute()
+        with contextlib.suppress(OSError):  # Without a cache that can be written, it is computed every time.
+            write_cached(path, value)
+    return value
 
 
 def read_cached(path: Path) -> bytes | None:
@@ -44,4 +64,6 @@ def write_whole(path: Path, *parts: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         with (Path(folder) / path.name).open("wb") as file:
             file.writelines(parts)
+        if path.exists():
+            shutil.copymode(path, file.name)
         Path(file.name).replace(path)

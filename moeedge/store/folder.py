@@ -36,14 +36,14 @@ def weights_file(layer: int | None) -> str:
 
 class Folder:
     def __init__(self, path: Path, manifest: Manifest | None = None) -> None:
-        self.path = path
+        self.path, self.location = path, path.absolute()  # The second still holds after a `chdir`.
         self.manifest = manifest or read_manifest(path)
 
     def size(self) -> int:
         return sum(entry.size for entry in self.manifest.files.values())
 
     def entry(self, name: str, expected_size: int | None = None) -> FileEntry:
-        entry, path = self.manifest.files.get(name), self.path / name
+        entry, path = self.manifest.files.get(name), self.location / name
         if entry is None or not path.is_file():
             raise self.damaged(name, "is missing")
         if (size := path.stat().st_size) != entry.size:
@@ -54,7 +54,7 @@ class Folder:
 
     def read_into(self, name: str, buffer: NDArray[np.uint8]) -> None:
         entry, digest = self.entry(name, len(buffer)), xxhash.xxh3_64()
-        with (self.path / name).open("rb", buffering=0) as file:
+        with (self.location / name).open("rb", buffering=0) as file:
             rest = buffer.data
             while count := file.readinto(rest[:_READ_BYTES]):
                 digest.update(rest[:count])

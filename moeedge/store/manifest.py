@@ -26,11 +26,16 @@ Tally = Annotated[int, Meta(ge=0, le=1 << 40)]
 _INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 
-class Origin(Frozen, frozen=True):
+class NewerFormat(MoeEdgeError):
+    """The folder is not damaged, and must not be replaced as if it were."""
+
+
+class Origin(Frozen, frozen=True, omit_defaults=True):
     """The original checkpoint: a Hugging Face name with its revision, or a folder."""
 
     model: str
     revision: str | None = None
+    adapter: str | None = None  # One that was given apart from the checkpoint.
 
 
 class BankReport(Frozen, frozen=True):
@@ -112,7 +117,7 @@ def read_manifest(folder: Path) -> Manifest:
     text = read_text(path)
     fields = parse_json(text, dict[str, Any], str(path), remedy)
     if isinstance(version := fields.get("version"), int) and version != VERSION:
-        raise MoeEdgeError(
+        raise NewerFormat(
             f"{folder} has format version {version}, and this moeedge reads {VERSION}. Upgrade moeedge."
         )
     manifest = parse_json(text, Manifest, str(path), remedy)

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import mmap
 import os
+import sys
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -23,19 +27,20 @@ _SCAN_BYTES = 2 << 20
 
 
 def page_aligned(size: int) -> NDArray[np.uint8]:
-    return np.frombuffer(mmap.mmap(-1, size), np.uint8)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)  # Not shared after a fork.
 
 
 class Pieces:
     """Reads pass by the system's cache, which would hold a second copy. So cuts and buffers lie on pages.
 
     A manifest has checksums only of whole files. Those of the pieces take one pass, and are then cached.
+    The file stays open, so a bundle may be built again or moved while it is in use.
     """
 
     def __init__(self, folder: Folder, name: str, cuts: Sequence[int]) -> None:
         self._folder, self._name, self._cuts = folder, name, cuts
-        self._path, self._flags = os.fspath(folder.path / name), getattr(os, "O_DIRECT", 0)
         entry = folder.entry(name, cuts[-1])
+        self._file, self._seeking = self._open(), threading.Lock()
         cached = cache_folder() / "checksums" / digest([entry, cuts])
         if known := read_cached(cached):
             self._checksums = msgspec.json.decode(known, type=list[int])
@@ -63,11 +68,7 @@ class Pieces:
         """The same, in the background. Gives a function that waits for it."""
         start, stop = self._cuts[piece : piece + 2]
         try:
-            file = self._open(self._path, os.O_RDONLY)
-            try:
-                wait = queue.start(file, start, part := buffer[: stop - start])
-            finally:
-                os.close(file)
+            wait = queue.start(self._file.fileno(), start, part := buffer[: stop - start])
         except OSError as error:
             raise self._unreadable(error) from None
 
@@ -82,27 +83,43 @@ class Pieces:
 
     def _checked(self, piece: int, part: NDArray[np.uint8]) -> NDArray[np.uint8]:
         if xxhash.xxh3_64_intdigest(part.data) != self._checksums[piece]:
-            raise self._folder.damaged(self._name, "does not match its checksum")
+            raise self._damaged("does not match its checksum")
         return part
 
     def _read(self, offset: int, rest: memoryview) -> None:
         try:
-            with open(self._path, "rb", 0, opener=self._open) as file:
-                file.seek(offset)
-                while rest and (count := file.readinto(rest)):
-                    rest = rest[count:]
+            while rest and (count := self._read_some(offset, rest)):
+                offset, rest = offset + count, rest[count:]
         except OSError as error:
             raise self._unreadable(error) from None
         if rest:
-            raise self._folder.damaged(self._name, "has been cut short")
+            raise self._damaged("has been cut short")
+
+    def _read_some(self, offset: int, buffer: memoryview) -> int:
+        file = self._file
+        if sys.platform != "win32":  # Threads and forked processes share the file's own position.
+            return os.preadv(file.fileno(), [buffer], offset)
+        with self._seeking:
+            file.seek(offset)
+            return file.readinto(buffer)
 
     def _unreadable(self, error: OSError) -> MoeEdgeError:
-        return self._folder.damaged(self._name, f"cannot be read ({error.strerror})")
+        return self._damaged(f"cannot be read ({error.strerror})")
 
-    def _open(self, path: str, flags: int) -> int:
+    def _damaged(self, fault: str) -> MoeEdgeError:
+        """The next read tries whatever has the file's name by then, which may be a good copy."""
+        with contextlib.suppress(OSError):
+            self._file = self._open()
+        return self._folder.damaged(self._name, fault)
+
+    def _open(self) -> io.FileIO:
+        path, flags = self._folder.location / self._name, os.O_RDONLY | getattr(os, "O_BINARY", 0)
         try:
-            return os.open(path, flags | self._flags)
+            handle = os.open(path, flags | getattr(os, "O_DIRECT", 0))
         except OSError as error:
             if error.errno != errno.EINVAL:  # Which says that this file system has no direct reads.
                 raise
-            return os.open(path, flags)
+            handle = os.open(path, flags)
+        file = io.FileIO(handle, closefd=False)
+        weakref.finalize(file, os.close, handle)
+        return file

@@ -38,7 +38,9 @@ class CpuBackend:
         self.description = f"cpu ({isa.name}, {describe_threads(threads)})"
         self.platform = describe_platform()
         kernels, split, room = load_kernels(isa), Split(LAYOUT, bundle.manifest), host_room()
-        self.context, pool_bytes, memory = settle(cpu_needs(split, room.taken, threads), request, room.free)
+        self.context, pool_bytes, memory = settle(
+            cpu_needs(split, room.taken_with(request.reserved), threads), request, room.free
+        )
         self.has_budget, self._weight_bytes = memory is not None, LAYOUT.bytes_per_token(bundle.manifest)
 
         weights = Weights(bundle, split, threads, with_experts=pool_bytes is None)

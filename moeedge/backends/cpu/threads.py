@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
 import threading
 import weakref
@@ -39,8 +40,13 @@ class Threads:
         )
         self._team = team.ctypes.data
         self._lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library.address("lead"))
-        self._helpers = [_Helper(library, self._heap, self._team, thread) for thread in range(1, count)]
+        self._count, self._helpers = count, list[_Helper]()
+        self._start_helpers()
         weakref.finalize(self, _dismiss, self._helpers)
+
+    def _start_helpers(self) -> None:
+        self._process = os.getpid()
+        self._helpers[:] = [_Helper(self._library, self._heap, self._team, n) for n in range(1, self._count)]
 
     def link(self, calls: Sequence[Call]) -> Callable[[], None]:
         """A function that runs these kernels, in order. The caller keeps their arguments alive."""
@@ -59,6 +65,8 @@ class Threads:
         ).ctypes.data
 
         def run() -> None:
+            if self._process != os.getpid():  # A forked process inherits no threads.
+                self._start_helpers()
             for helper in self._helpers:
                 helper.wanted.set()
             self._lead(self._team, program)

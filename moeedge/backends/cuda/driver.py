@@ -42,7 +42,9 @@ def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, request: Request) 
     )
     # On a Jetson, what passes through the host counts too.
     staging = 0 if room.discrete else READERS * max(size for cuts in split.sizes for size in [0, *cuts])
-    needs = split.needs(room.taken + fixed + staging)._replace(per_position=per_position)
+    needs = split.needs(room.taken_with(request.reserved) + fixed + staging)._replace(
+        per_position=per_position
+    )
     shares, pager = settle(needs, request, room.free), None
     if shares.pool is not None:
         in_host_memory = room.discrete and needs.all_experts < _HOST_SHARE * free_memory()

@@ -60,4 +60,4 @@ def checked_path(bundle: Folder, entry: GraphEntry) -> Path:
     """The libraries open graphs by path, to find their external data."""
     for name in entry.files:
         bundle.read(name)
-    return bundle.path / entry.files[0]
+    return bundle.location / entry.files[0]

@@ -34,5 +34,8 @@ def on_tensorrt(bundle: Folder, request: Request, *, eager: bool) -> Dispatcher:
 def _dispatch(bundle: Folder, index: Index, runner: Runner, request: Request) -> Dispatcher:
     room = room_in(runner.memory)
     return Dispatcher(
-        bundle, index, runner, settle(engine_needs(bundle, index, runner, room.taken), request, room.free)
+        bundle,
+        index,
+        runner,
+        settle(engine_needs(bundle, index, runner, room.taken_with(request.reserved)), request, room.free),
     )

@@ -35,6 +35,7 @@ class Request(NamedTuple):
     context: int
     may_shorten: bool = False  # The context is only a default.
     memory: int | None = None
+    reserved: int = 0  # Host memory that the caller will take later, such as for grammars and request bodies.
 
 
 class Shares(NamedTuple):
@@ -65,8 +66,12 @@ def settle(needs: Needs, request: Request, free: int) -> Shares:
     """Says what it decides. `free` is the most that the process could hold."""
     memory, least = request.memory, least_memory(needs, request)
     if memory is None:
-        filled = min(request.context, _USEFUL_CONTEXT) if needs.lazy_cache else request.context
+        # A context that was asked for by name may be a limit that is never reached. The default must fit.
+        lazy = needs.lazy_cache and not request.may_shorten
+        filled = min(request.context, _USEFUL_CONTEXT) if lazy else request.context
         if needs.fixed + needs.all_experts + needs.cache(filled) <= free:
+            if needs.fixed + needs.all_experts + needs.cache(request.context) > free:
+                say(f"A full context will not fit in the {_show(free)} that is free. Lower --context.")
             return Shares(request.context)
         memory = min(free, max(least, int(free * _FREE_SHARE)))
         say(

@@ -19,6 +19,10 @@ class Room(NamedTuple):
     free: int
     discrete: bool = False
 
+    def taken_with(self, host_bytes: int) -> int:
+        """A discrete GPU's budget does not count the host's memory."""
+        return self.taken + (0 if self.discrete else host_bytes)
+
 
 def host_room() -> Room:
     return Room(limits.resident_bytes() + _SLACK_BYTES, limits.free_memory())

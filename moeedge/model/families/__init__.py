@@ -14,7 +14,7 @@ from moeedge.model.spec import Spec
 
 
 class Family(Protocol):
-    """It may also have OUTER_SOURCES, where those are unusual, and the prefixes of SKIPPED tensors."""
+    """It may also have its own OUTER_SOURCES, prefixes of SKIPPED tensors, and EXPERTS_HAVE_INPUTS_FIRST."""
 
     def read_spec(self, config: Config) -> Spec: ...
 

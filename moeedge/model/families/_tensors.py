@@ -12,7 +12,7 @@ from moeedge.model.spec import EMBEDDING, FINAL_NORM, HEAD, Bank, LayerNames, Sp
 if TYPE_CHECKING:
     from torch import Tensor
 
-HEAD_TENSOR = "lm_head.weight"
+EMBEDDING_TENSOR, HEAD_TENSOR = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Part(NamedTuple):
@@ -48,7 +48,7 @@ def taps_source(tensor: str, channels: int, taps: int) -> Source:
 
 
 OUTER_SOURCES = {
-    EMBEDDING: whole("model.embed_tokens.weight"),
+    EMBEDDING: whole(EMBEDDING_TENSOR),
     FINAL_NORM: whole("model.norm.weight"),
     HEAD: whole(HEAD_TENSOR),
 }

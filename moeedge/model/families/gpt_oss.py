@@ -22,6 +22,8 @@ from moeedge.model.spec import Activation, LayerNames, Positions, Positive, Spec
 if TYPE_CHECKING:
     from torch import Tensor
 
+EXPERTS_HAVE_INPUTS_FIRST = True
+
 
 def read_spec(config: Config) -> Spec:
     bias = config.get("attention_bias", bool, True)

@@ -1,0 +1,88 @@
+"""What to make of a key in config.json that the model's family does not read.
+
+tests/test_checkpoint.py changes each key, and checks the result against transformers.
+"""
+
+# transformers acts on these in any family, or in some that moeedge has. Each with the values that do nothing.
+_READ_BY_TRANSFORMERS: dict[str, tuple[object, ...]] = {
+    "attention_chunk_size": (),
+    "clip_qkv": (),
+    "configuration_files": ([],),
+    "is_causal": (True,),
+    "kv_sharing_modes": ([],),
+    "mscale": (0,),
+    "mscale_all_dim": (0,),
+    "num_kv_shared_layers": (0,),
+    "per_layer_config": ({},),
+    "sliding_window": (0,),
+}
+
+# Other architectures change their arithmetic with these, and need no tensors to do so. So in a family with
+# no such setting, they are the only sign that the model was trained with code of its own.
+_OF_OTHER_ARCHITECTURES: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(
+        (
+            "attention_multiplier",
+            "attn_logit_softcapping",
+            "final_logit_softcapping",
+            "logit_softcap",
+            "logits_soft_cap",
+            "max_attn_value",
+            "query_pre_attn_scalar",
+            "scale_depth",
+            "swiglu_limit",
+        ),
+        (0,),
+    ),
+    **dict.fromkeys(
+        (
+            "attention_in_multiplier",
+            "attention_out_multiplier",
+            "attn_output_multiplier",
+            "embedding_multiplier",
+            "embedding_multiplier_scale",
+            "key_multiplier",
+            "lm_head_multiplier",
+            "logit_scale",
+            "logits_scaling",
+            "moe_routed_scaling_factor",
+            "n_group",
+            "output_multiplier_scale",
+            "residual_multiplier",
+            "rope_pct",
+            "rope_ratio",
+            "rotary_pct",
+            "routed_scaling_factor",
+            "scale_emb",
+            "topk_group",
+        ),
+        (1,),
+    ),
+    **dict.fromkeys(
+        (
+            "alibi",
+            "apply_residual_connection_post_layernorm",
+            "attn_temperature_tuning",
+            "parallel_attn",
+            "rope_interleave",
+            "rope_interleaved",
+            "rope_traditional",
+            "scale_attn_by_inverse_layer_idx",
+            "scale_embedding",
+            "use_alibi",
+            "use_bidirectional_attention",
+            "use_dynamic_ntk",
+            "use_logn_attn",
+            "use_parallel_residual",
+        ),
+        (False,),
+    ),
+    "no_rope_layers": ([],),
+    "position_embedding_type": ("rope", "rotary"),
+    "scale_attn_weights": (True,),
+    "scoring_func": ("softmax",),
+    "topk_method": ("greedy",),
+    "use_rope": (True,),
+}
+
+NEUTRAL_VALUES = _READ_BY_TRANSFORMERS | _OF_OTHER_ARCHITECTURES

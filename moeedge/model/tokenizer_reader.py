@@ -1,0 +1,113 @@
+"""Reading a checkpoint's tokenizer, chat template and stop tokens.
+
+transformers builds a tokenizer from several files and each family's code, so only it knows their meaning.
+A quantised model stores the result, and running one needs only the `tokenizers` library.
+"""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tokenizers import Tokenizer
+
+from moeedge.errors import MoeEdgeError, import_extra, say
+from moeedge.model.config import Config
+from moeedge.model.files import read_json, read_text
+from moeedge.model.layout import CONFIG, GENERATION_CONFIG, VOCABULARY_FILES, CheckpointFiles
+from moeedge.model.text import TOKENIZER, TextSettings, parse_tokenizer
+
+# With these, transformers' `generate` forces or forbids some tokens.
+_FORCING = (
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "force_words_ids",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "sequence_bias",
+    "suppress_tokens",
+    "token_healing",
+)
+
+
+def read_text_parts(checkpoint: CheckpointFiles) -> tuple[Tokenizer, TextSettings]:
+    files, folder = checkpoint.text_files(), checkpoint.tokenizer_folder
+    if not files.keys() & VOCABULARY_FILES:
+        raise MoeEdgeError(f"{folder} has no {TOKENIZER}. Copy the model's tokenizer files there.")
+    configs = {
+        name: Config(read_json(path, dict[str, Any]), str(path))
+        for name, path in files.items()
+        if name.endswith("config.json") or name == "chat_template.json"
+    }
+    if tokenizer_config := configs.get("tokenizer_config.json"):
+        tokenizer_config.expect("split_special_tokens", False)
+    loaded = _load(files, folder, configs[CONFIG].get("model_type", str, ""))
+    tokenizer = parse_tokenizer(loaded.backend_tokenizer.to_str(), folder / TOKENIZER)
+    special = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
+    template = loaded.chat_template
+    if template is None and (legacy := configs.get("chat_template.json")):  # A multimodal model's processor.
+        template = legacy.get("chat_template", str, None)
+    stops = _stop_tokens(tokenizer, special.get("eos_token"), configs)
+    return tokenizer, TextSettings(_one_template(template, folder), special, stops)
+
+
+def _load(files: Mapping[str, Path], folder: Path, model_type: str) -> Any:
+    """From clean copies, as transformers refuses a BOM. The folder's code is not copied, so it cannot run."""
+    transformers = import_extra("transformers", "convert", "Reading a checkpoint's tokenizer")
+    with tempfile.TemporaryDirectory() as temporary:
+        for name, path in files.items():
+            copy = Path(temporary, name)
+            copy.parent.mkdir(exist_ok=True)
+            if name.endswith(".model"):
+                shutil.copyfile(path, copy)
+            else:
+                copy.write_text(read_text(path), "utf-8")
+        if TOKENIZER in files:  # transformers' own error would not name the file.
+            parse_tokenizer(read_text(files[TOKENIZER]), files[TOKENIZER])
+        # Only the family matters here, and the rest of the config has been checked already.
+        Path(temporary, CONFIG).write_bytes(msgspec.json.encode({"model_type": model_type}))
+        try:
+            loaded = transformers.AutoTokenizer.from_pretrained(temporary, trust_remote_code=False)
+            loaded.backend_tokenizer.get_vocab_size()
+        except Exception as error:  # It raises many kinds.
+            reason = str(error).strip().partition("\n")[0].replace(temporary, str(folder))
+            raise MoeEdgeError(
+                f"transformers cannot read the tokenizer in {folder}: {reason:.300} "
+                "Download the model again, or save its tokenizer again with transformers."
+            ) from None
+    return loaded
+
+
+def _one_template(template: object, folder: Path) -> str | None:
+    """Of several named templates, transformers takes `tool_use` when there are tools, and else `default`."""
+    if template is None or isinstance(template, str):
+        return template
+    if not isinstance(template, dict) or not isinstance(template.get("default"), str):
+        say(f"The tokenizer in {folder} has no default chat template, so the model can only continue text.")
+        return None
+    # Jinja drops one newline after a tag, and one at a template's end.
+    default, tools = (template.get(name, "").removesuffix("\n") for name in ("default", "tool_use"))
+    return f"{{% if tools is not none %}}\n{tools}{{% else %}}\n{default}{{% endif %}}" if tools else default
+
+
+def _stop_tokens(tokenizer: Tokenizer, eos: str | None, configs: Mapping[str, Config]) -> tuple[int, ...]:
+    """Checkpoints often list the end of a turn in only one of three places, so all of them count."""
+    stops = {tokenizer.token_to_id(eos)} if eos else set()
+    generation = configs.get(GENERATION_CONFIG, configs[CONFIG])
+    for config in (generation, configs[CONFIG], configs[CONFIG].section("text_config")):
+        ids = config.get("eos_token_id", int | list[int], [])
+        stops.update(ids if isinstance(ids, list) else [ids])
+    for key in _FORCING:
+        if generation.get(key, Any, None) not in (None, [], {}) and generation.get(key, Any) is not False:
+            generation.refuse(key, "moeedge does not force or forbid tokens")
+    strings = generation.get("stop_strings", str | list[str], [])
+    added = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items()}
+    for string in [strings] if isinstance(strings, str) else strings:
+        if string not in added:
+            generation.refuse("stop_strings", "each must be one of the tokenizer's added tokens. Use --stop")
+        stops.add(added[string])
+    return tuple(sorted(stop for stop in stops if stop is not None and 0 <= stop < 1 << 32))

@@ -1,0 +1,104 @@
+"""From a name or a path to what it stands for: a stored folder, or a checkpoint with any adapter."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from moeedge.errors import MoeEdgeError, require_torch
+from moeedge.model import hub
+from moeedge.model.architecture import read_config, read_spec
+from moeedge.model.config import Config
+from moeedge.model.files import read_json
+from moeedge.model.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    TOKENIZER_FILES,
+    CheckpointFiles,
+    with_own_adapter,
+)
+from moeedge.store.folder import Folder
+from moeedge.store.manifest import MANIFEST, Origin
+
+_CHECKPOINT_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, "model*.safetensors", ADAPTER_WEIGHTS)
+
+
+def open_stored(model: str) -> Folder | None:
+    """The quantised model or the bundle that `model` names, or None if it names neither."""
+    return Folder(Path(model)) if (Path(model) / MANIFEST).exists() else None
+
+
+def find_checkpoint(
+    model: str, revision: str | None = None, adapter: str | None = None
+) -> tuple[CheckpointFiles, Origin]:
+    require_torch("Reading a Hugging Face checkpoint")
+    folder, origin = _find_folder(model, revision)
+    files = with_own_adapter(folder)
+    if (folder / CONFIG).exists():
+        if origin.revision:
+            config = read_config(folder)
+            read_spec(config)  # A model that cannot be used is refused before its weights are fetched.
+            named = config.get("transformers_weights", str, INDEX)
+            hub.download(model, [*_CHECKPOINT_FILES, named], origin.revision)
+    else:
+        _fetch_adapter(model, origin)
+        files = CheckpointFiles(find_checkpoint(*_base_of(folder))[0].base, folder)
+    if adapter is None:
+        return files, origin
+    if files.adapter:
+        raise MoeEdgeError(f"{model} has an adapter of its own. Give its base model, or leave out --adapter.")
+    adapter_folder, adapter_origin = _find_folder(adapter, None)
+    if not (adapter_folder / ADAPTER_CONFIG).exists():
+        raise MoeEdgeError(f"{adapter} has no {ADAPTER_CONFIG}. Give the folder that PEFT saved.")
+    _fetch_adapter(adapter, adapter_origin)
+    return files._replace(adapter=adapter_folder), replace(origin, adapter=adapter_origin.model)
+
+
+def find_config(model: str) -> Path:
+    """A folder that has at least the checkpoint's config.json."""
+    folder, _ = _find_folder(model, None)
+    return folder if (folder / CONFIG).exists() else _find_folder(*_base_of(folder))[0]
+
+
+def _find_folder(model: str, revision: str | None) -> tuple[Path, Origin]:
+    """One that has a model's config or an adapter's."""
+    configs = CONFIG, ADAPTER_CONFIG
+    if hub.is_hub_name(model):
+        folder = hub.download(model, configs, revision)
+        origin = Origin(model, folder.name)
+    elif stored := open_stored(model):
+        raise MoeEdgeError(
+            f"{model} is already quantised: it is a {stored.manifest.kind}. Give the original model."
+        )
+    else:
+        folder, origin = Path(model), Origin(os.path.realpath(model))
+    if not any((folder / name).is_file() for name in configs):
+        fault = f"is not a folder with a {CONFIG} or a {MANIFEST}" if folder.exists() else "does not exist"
+        raise MoeEdgeError(
+            f"{model} {fault}. Give a model's folder, or a Hugging Face name such as owner/model."
+        )
+    return folder, origin
+
+
+def _base_of(adapter: Path) -> tuple[str, str | None]:
+    """The name and revision of the model that a folder with only an adapter stands on."""
+    config = Config(read_json(adapter / ADAPTER_CONFIG, dict[str, Any]), str(adapter / ADAPTER_CONFIG))
+    base, revision = config.get("base_model_name_or_path", str, ""), config.get("revision", str, None)
+    folder = _find_folder(base, revision)[0] if hub.is_hub_name(base) else Path(base)
+    if not base or not (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).exists():
+        raise MoeEdgeError(
+            f"{adapter} is an adapter for '{base}', which is not a plain checkpoint here. "
+            f"Run: moeedge quantize BASE --adapter {adapter}"
+        )
+    return base, revision
+
+
+def _fetch_adapter(name: str, origin: Origin) -> None:
+    if origin.revision:
+        hub.download(name, [*TOKENIZER_FILES, GENERATION_CONFIG, ADAPTER_WEIGHTS], origin.revision)

@@ -1,0 +1,116 @@
+"""The folder that a command will write: where to stage its files, and how to put them in place."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from moeedge.errors import MoeEdgeError
+from moeedge.model.files import LITTER
+from moeedge.store.manifest import MANIFEST, Kind, NewerFormat, read_manifest
+
+_INNER_WORK = ".moeedge.partial"
+_LEFT_ALONE = _INNER_WORK, "lost+found"  # A new volume has the second.
+# What moeedge calls its files, for a folder whose manifest can no longer list them.
+_OUR_NAMES = re.compile(
+    r"(moeedge|tokenizer|calibration)\.json|(self-check|trace)\.safetensors"
+    r"|(weights|cpu|cuda)/(outer|layer-\d+)\.(safetensors|bin)|cuda/((plan|cubins)\.json|sm\d+/\w+-\w+\.cubin)"
+    r"|(onnx|tensorrt)/((trunk-\d+|group|layer-\d+/expert-\d+)\.(onnx|onnx\.data|engine))"
+    r"|onnx/(graphs\.json|tables\.safetensors)|tensorrt/stamp\.json"
+)
+
+
+class Destination:
+    """A folder that exists stays, and only its contents change. It may be a mount point, or the working
+    folder, or have permissions that someone chose."""
+
+    def __init__(self, path: Path, kind: Kind) -> None:
+        self.path, self._kind = Path(os.path.realpath(path)), kind
+        with contextlib.suppress(FileNotFoundError):
+            self.path.stat()  # It raises for a loop of links.
+        if self.path.exists() and not self.path.is_dir():
+            raise self._foreign()
+        self.work = self._make_work_folder()
+        self._old, self._ready = self.work / "old", self.work / "ready"
+
+    def refuse_to_lose(self) -> None:
+        """Only an empty folder, or an earlier output of the same kind, may be replaced."""
+        entries = [path for top in self._entries(self.path) for path in (top, *top.rglob("*"))]
+        if all(path.name in LITTER for path in entries):
+            return
+        if not (self.path / MANIFEST).is_file():
+            raise self._foreign()
+        names = [path.relative_to(self.path).as_posix() for path in entries if not path.is_dir()]
+        try:
+            manifest = read_manifest(self.path)
+            kind, listed = manifest.kind, {MANIFEST, *manifest.files}
+        except NewerFormat:
+            raise
+        except MoeEdgeError:  # A damaged output is just what should be made again.
+            kind = "quantised model" if (self.path / "weights").is_dir() else "bundle"
+            listed = set(filter(_OUR_NAMES.fullmatch, names))
+        if kind != self._kind:
+            raise MoeEdgeError(f"{self.path} holds a {kind}, which this would replace. Choose another -o.")
+        for name in names:
+            if name not in listed and Path(name).name not in LITTER:
+                raise MoeEdgeError(
+                    f"Replacing {self.path} would delete {self.path / name}. Move that, or choose another -o."
+                )
+
+    def replace_with(self, staged: Path) -> None:
+        self.refuse_to_lose()
+        if not self.path.exists():
+            staged.rename(self.path)
+            return
+        try:
+            self._old.mkdir()
+            for entry in reversed(self._entries(self.path)):
+                entry.rename(self._old / entry.name)
+            staged.rename(self._ready)
+        finally:
+            self.settle()
+
+    def settle(self) -> None:
+        """Finishes a replacement if the new files were ready, and otherwise puts the old ones back."""
+        for entry in self._entries(self._ready if self._ready.exists() else self._old):
+            self.path.mkdir(exist_ok=True)
+            entry.rename(self.path / entry.name)
+        for folder in (self._old, self._ready):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _make_work_folder(self) -> Path:
+        """Beside the destination if files can be renamed from there into it, and otherwise inside it.
+
+        Only its owner may read it, as the destination may be private.
+        """
+        beside = self.path.parent / f".{self.path.name}.partial"
+        try:
+            beside.mkdir(0o700, parents=True, exist_ok=True)
+            handle, probe = tempfile.mkstemp(dir=beside)
+            os.close(handle)
+            try:
+                Path(probe).replace(self.path / _INNER_WORK if self.path.exists() else probe)
+            finally:
+                Path(probe).unlink(missing_ok=True)
+            (self.path / _INNER_WORK).unlink(missing_ok=True)
+            return beside
+        except OSError:
+            with contextlib.suppress(OSError):
+                beside.rmdir()
+            if not self.path.exists():
+                raise
+        (self.path / _INNER_WORK).mkdir(0o700, exist_ok=True)
+        return self.path / _INNER_WORK
+
+    @staticmethod
+    def _entries(folder: Path) -> list[Path]:
+        """The manifest comes last, so that a folder never has one while it is incomplete."""
+        found = (path for path in folder.glob("*") if path.name not in _LEFT_ALONE)
+        return sorted(found, key=lambda path: path.name == MANIFEST)
+
+    def _foreign(self) -> MoeEdgeError:
+        return MoeEdgeError(f"{self.path} exists, and moeedge did not write it. Choose another -o.")

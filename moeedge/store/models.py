@@ -1,0 +1,68 @@
+"""The cache's quantised models and bundles."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from moeedge.errors import MoeEdgeError, say
+from moeedge.store.cache import cache_folder, file_checksum, remembered, stamp
+from moeedge.store.folder import Folder
+from moeedge.store.manifest import MANIFEST, NewerFormat
+
+
+def cached_folder(subject: str, path: Path, make: Callable[[Path], object]) -> Folder:
+    """The entry at this path, which is made if it is missing or damaged. A second process waits for it."""
+    if not (found := open_whole(path)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _waiting_for(FileLock(path.with_name(f".{path.name}.lock")), subject):
+            if not (found := open_whole(path)):
+                state = f"The cached {subject} is damaged" if path.exists() else f"There is no {subject} yet"
+                say(f"{state}. Making one in {path}")
+                shutil.rmtree(path, ignore_errors=True)
+                make(path)
+                return Folder(path)
+    say(f"Using the {subject} cached in {path}")
+    return found
+
+
+def models_folder() -> Path:
+    return cache_folder() / "models"
+
+
+def _waiting_for(lock: FileLock, subject: str) -> ExitStack:
+    stack = ExitStack()
+    try:
+        stack.enter_context(lock.acquire(timeout=0))
+    except Timeout:
+        say(f"Waiting for another moeedge command, which is making the {subject}.")
+        stack.enter_context(lock)
+    return stack
+
+
+def open_whole(path: Path) -> Folder | None:
+    """The files are read through only when one has changed since the last time."""
+    if not (path / MANIFEST).exists():
+        return None
+    try:
+        folder = Folder(path)
+        for name in folder.manifest.files:
+            folder.entry(name)
+        stamps = [stamp(path / name) for name in folder.manifest.files]
+        remembered(["whole", folder.manifest.files, stamps], lambda: _read_through(folder))
+    except NewerFormat:
+        raise
+    except MoeEdgeError:
+        return None
+    return folder
+
+
+def _read_through(folder: Folder) -> bytes:
+    for name, entry in folder.manifest.files.items():
+        if file_checksum(folder.path / name) != entry.xxh3:
+            raise folder.damaged(name, "does not match its checksum")
+    return b"whole"
