@@ -8,7 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -108,9 +108,10 @@ def time_moeedge(backend: CudaBackend, prompt: int, answer: int) -> dict[str, fl
 def time_kernels(
     backend: CudaBackend, programs: Sequence[str], tokens: int, position: int, repeats: int
 ) -> dict[str, float]:
-    """The seconds that a step saves when each kernel is left out.
+    """Each kernel's seconds in a step.
 
-    A kernel replayed alone would find its weights in the L2 cache. Among the others, it reads from DRAM.
+    A token's kernel replayed alone would find its weights in the L2 cache, so its time is what the step saves
+    without it. A prompt's kernels are replayed alone, as leaving one out would change the routes of the rest.
     """
     launches = [launch for name in programs for launch in backend.plan.programs[name]]
     prompt = np.random.default_rng(0).integers(backend.spec.vocab, size=tokens).tolist()
@@ -119,10 +120,10 @@ def time_kernels(
         function, bank = backend.plan.kernels[launch.kernel].function, launch.arguments.get("bank")
         return f"{function} {bank.buffer.split()[0].split('.')[-1]}" if isinstance(bank, Place) else function
 
-    def without(left_out: str | None) -> float:
+    def time_only(kept: Collection[str]) -> float:
         backend.read_and_draw(prompt, position, Draw())  # Leaves real routes and inputs behind.
         backend.read(prompt, position, 1)
-        enqueue = backend.link([launch for launch in launches if label(launch) != left_out])
+        enqueue = backend.link([launch for launch in launches if label(launch) in kept])
         replay = backend.launcher.capture(lambda: enqueue(tokens))
 
         def replay_and_wait() -> None:
@@ -132,8 +133,11 @@ def time_kernels(
 
         return seconds(replay_and_wait) / repeats
 
-    whole = without(None)
-    return {"all": whole} | {name: whole - without(name) for name in dict.fromkeys(map(label, launches))}
+    names = list(dict.fromkeys(map(label, launches)))
+    whole = time_only(names)
+    return {"all": whole} | {
+        name: time_only([name]) if tokens > 1 else whole - time_only(set(names) - {name}) for name in names
+    }
 
 
 def time_transformers(shape: str, limit: float) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from moeedge.backends.experts.budget import Request
 from moeedge.device.detect import find_gpu
 from moeedge.errors import MoeEdgeError, require_torch, say
 from moeedge.model.tokenizer_reader import read_text_parts
-from moeedge.runtime.grammar import grammar_bytes
+from moeedge.runtime.grammar import MemoryCap, grammar_bytes
 from moeedge.runtime.model import Model
 from moeedge.runtime.passes import check_unless_passed
 from moeedge.runtime.settings import BACKENDS, MAX_SEQUENCES, MAX_THREADS, check_range, parse_size
@@ -78,8 +78,10 @@ def load_reserving(
         opened = open_backend(bundle, name, threads, context, budget, eager, reserved)
         check_unless_passed(bundle, opened)
         gpu = None if name == "cpu" else find_gpu()
-        host_cap = None if gpu and not gpu.integrated else budget
-        return Model(opened, tokenizer, bundle.manifest.text, sequences, host_cap)
+        cap = None
+        if budget and (gpu is None or gpu.integrated):  # A discrete GPU's budget is not the host's.
+            cap = MemoryCap(budget, max(0, reserved - grammar_bytes(opened.spec.vocab)))
+        return Model(opened, tokenizer, bundle.manifest.text, sequences, cap)
 
     *preferred, last = [backend] if backend else bundle.manifest.default_backends
     for name, following in pairwise([*preferred, last]):

@@ -108,6 +108,11 @@ class Driver:
             hStream, lambda: ctypes.memmove(dstHost, self.check(srcDevice, ByteCount), ByteCount)
         )
 
+    def cuMemcpyDtoDAsync(self, dstDevice, srcDevice, ByteCount, hStream):
+        self.calls["copied bytes"] += ByteCount
+        to, at = (self.check(address, ByteCount) for address in (dstDevice, srcDevice))
+        return self.submit(hStream, lambda: ctypes.memmove(to, at, ByteCount))
+
     def cuMemcpy2DAsync(self, pCopy, hStream):
         assert pCopy.srcMemoryType == pCopy.dstMemoryType == real.CUmemorytype.CU_MEMORYTYPE_DEVICE
         width = pCopy.WidthInBytes

@@ -90,12 +90,13 @@ def test_eval_against_the_quantised_model_leaves_only_the_back_end_s_error(comma
         ("quantize {checkpoint} --calibration x", "Cannot read x"),
         ("quantize {checkpoint} --rtn -o {checkpoint}/config.json/x", "config.json"),
         ("eval {bundle} --text x", "Cannot read x"),
-        ("eval {bundle} --text {checkpoint}/config.json --original {other}", "not the model"),
+        ("eval {bundle} --text {text} --original {other}", "not the model"),
     ],
 )
-def test_mistakes_get_a_message(command, made, words, named):
+def test_mistakes_get_a_message(command, made, calibration, words, named):
     folders = {stage: made(stage) for stage in ("checkpoint", "quantised", "bundle")} | {
-        "other": made("checkpoint", "llama")
+        "other": made("checkpoint", "llama"),
+        "text": calibration,
     }
     result = command(*(word.format(**folders) for word in words.split()), status=1)
     assert named in result.err and not result.out
@@ -123,3 +124,25 @@ def test_running_needs_neither_torch_nor_transformers(made):
 
     assert without_torch("run", made("quantised"), "-p", "Hi", "--max-tokens", 3).returncode == 0
     assert "pip install" in without_torch("quantize", made("checkpoint")).stderr
+
+
+@pytest.mark.parametrize(
+    "saved", [b"Motor 7 is hot.\nMotor 8 is not.\n", b"\xef\xbb\xbfMotor 7 is hot.\r\nMotor 8 is not.\r\n"]
+)
+def test_piped_text_goes_before_the_prompt(made, command, monkeypatch, saved):
+    def answer(prompt):
+        result = json.loads(command("run", made("bundle"), "-p", prompt, "--max-tokens", 9, "--json").out)
+        return result["prefill_tokens"], result["token_ids"]
+
+    expected = answer("Motor 7 is hot.\nMotor 8 is not.\n\nWhich?")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(saved), "ascii"))
+    assert answer("Which?") == expected
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xff")))
+    assert "not UTF-8" in command("run", made("bundle"), "-p", "Which?", status=1).err
+
+
+def test_plan_gives_no_more_memory_than_the_device_has(made, command):
+    done = command("plan", made("bundle"), "--target", "orin-nano", "--memory", "30GiB", "--json")
+    assert (
+        json.loads(done.out)["targets"][0]["available_bytes"] == int(5.2 * 2**30) and "--memory" in done.err
+    )

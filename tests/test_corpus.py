@@ -57,15 +57,59 @@ def test_the_command_takes_several_files(command, made, calibration, tmp_path, m
         ("a.txt", b"", r"a\.txt holds 0 tokens"),
         ("a.txt", b"Too short.", "at least 128"),
         ("a.txt", "UTF-16".encode("utf-16"), "UTF-8"),
-        ("a.json", b'[\n {"text": "x"}]', "Save it as .jsonl"),
+        ("a.txt", b'[\n {"title": "x"}]', "Record 1.*only title"),
+        ("a.txt", b'{"text": "x"},', "Line 1.*not valid JSON"),
+        ("a.json", b'{"train": [{"text": "x"}]}', "only train"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "surrogates"),
+        ("a.jsonl", b'{"messages": [{"role": "narrator"}, 3]}', "no role"),
+        ("a.json", b"[" * 10**5, "too deep"),
+        ("a.CSV", b"id,text", "is a table"),
         ("a.jsonl", b'{"text": "x"}\n{"text": ', "Line 2"),
-        ("a.jsonl", b'\n\n{"prompt": "x"}', "Line 3.*either 'text' or 'messages'"),
+        ("a.jsonl", b'\n\n{"prompt": "x"}', "Line 3.*only prompt"),
     ],
 )
 def test_a_bad_file_is_explained(read, tmp_path, name, content, named):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(MoeEdgeError, match=named):
         read(tmp_path / name)
+
+
+ASKED, SAID = "Où va la rivière ?\n\nSee the map.", tiny.TEXT
+CHAT = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": SAID}]
+SHAPES = {
+    "strings": (SAID, {"text": SAID}),
+    "text": ({"id": 1, "Text": SAID}, {"text": SAID}),
+    "ShareGPT": (
+        {"conversations": [{"from": "human", "value": ASKED}, {"from": "GPT", "value": SAID}]},
+        None,
+    ),
+    "Alpaca": ({"instruction": "Où va la rivière ?", "input": "See the map.", "output": SAID}, None),
+    "completions": ({"prompt": ASKED, "completion": SAID, "messages": None}, None),
+    "parts": ({"messages": [CHAT[0] | {"content": [{"type": "text", "text": ASKED}]}, CHAT[1]]}, None),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", ["a.json", "a.JSONL", "data.jsonl.txt", "data"])
+def test_a_data_set_is_read_as_its_text(read, tmp_path, capsys, shape, name):
+    record, plain = SHAPES[shape]
+    (tmp_path / "plain.jsonl").write_text(f"{json.dumps(plain or {'messages': CHAT})}\n" * 2)
+    saved = f"{json.dumps(record)}\n\n" * 2 if "jsonl" in name.lower() else json.dumps([record] * 2, indent=1)
+    (tmp_path / name).write_bytes(("\ufeff" + saved.replace("\n", "\r\n")).encode())
+    assert read(tmp_path / name).sequences == read(tmp_path / "plain.jsonl").sequences
+    assert ("are not used: id" in capsys.readouterr().err) == (shape == "text")
+
+
+@pytest.mark.parametrize("start", ["[Chapter 1] ", "{draft} ", '"Hello," she said. ', "[1] "])
+def test_prose_that_starts_like_json_is_prose(read, tmp_path, start):
+    (tmp_path / "a.txt").write_text(start + tiny.TEXT * 2, encoding="utf-8")
+    assert tiny.make_tokenizer().decode(read(tmp_path / "a.txt").sequences[0]).startswith(start)
+
+
+def test_eval_scores_a_data_set_s_text(command, made, tmp_path):
+    (tmp_path / "a.txt").write_text(tiny.TEXT, encoding="utf-8")
+    (tmp_path / "a.json").write_text(json.dumps([{"text": tiny.TEXT}]))
+    assert len({command("eval", made("bundle"), "--text", name).out for name in ("a.txt", "a.json")}) == 1
 
 
 def test_an_empty_folder_is_named(read, tmp_path):

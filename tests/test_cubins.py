@@ -105,7 +105,7 @@ def test_unpacked_weights_give_the_same_logits(made, tmp_path, family):
 def test_run_starts_on_cuda_and_a_failure_is_named_and_not_remembered(orin, finished, capsys):
     orin.driver.skipped = "route"
     assert moeedge.load(finished, context=4).backend.startswith("tensorrt")
-    assert re.search("cuda.*failed its self-check.*router's \\w+ of layer 0", capsys.readouterr().err)
+    assert re.search("cuda.*failed its self-check.*router's choices of layer 0", capsys.readouterr().err)
     orin.driver.skipped = None
     orin.calls.clear()
     assert moeedge.load(finished, context=4).backend.startswith("cuda") and not orin.calls["load"]

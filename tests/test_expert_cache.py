@@ -1,6 +1,7 @@
 """Running within a memory budget gives the resident run's logits, or an error."""
 
 import json
+import multiprocessing
 import re
 import subprocess
 import sys
@@ -142,21 +143,46 @@ def test_the_gpu_s_slots(made, squeeze, share):
     np.testing.assert_array_equal(all_logits(paged, ids, 50), all_logits(resident, ids, 50))
 
 
-@pytest.mark.parametrize("damage", ["flip", "truncate", "delete"])
+@pytest.mark.parametrize("damage", ["flip", "truncate"])
 def test_a_file_that_changes_gives_an_error_until_it_is_restored(copied, squeeze, damage):
     bundle, ids = copied("bundle"), tiny.tokens(40)
     expected, path = moeedge.load(bundle).logits(ids), bundle / "cpu/layer-001.bin"
     squeeze(0)
     model, whole = moeedge.load(bundle), path.read_bytes()
-    path.unlink()
-    if damage != "delete":
-        path.write_bytes(bytes(np.frombuffer(whole, np.uint8) ^ 1) if damage == "flip" else whole[:4096])
+    path.write_bytes(bytes(np.frombuffer(whole, np.uint8) ^ 1) if damage == "flip" else whole[:4096])
     with pytest.raises(MoeEdgeError, match="layer-001"):
         [model.logits(ids) for _ in range(2)]
     with pytest.raises(MoeEdgeError, match="layer-001"):
         moeedge.load(bundle)
     path.write_bytes(whole)
     np.testing.assert_array_equal(model.logits(ids), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_paged_model_outlasts_a_rebuild_a_chdir_and_a_fork(made, copied, squeeze, monkeypatch):
+    bundle, ids = copied("bundle"), tiny.tokens(40)
+    expected = moeedge.load(bundle).logits(ids)
+    squeeze(0)
+    monkeypatch.chdir(bundle.parent)
+    model = moeedge.load(bundle.name, threads=2)
+    tiny.build(made("quantised", "llama"), bundle)
+    monkeypatch.chdir(bundle)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: [np.testing.assert_array_equal(model.logits(ids), expected) for _ in range(20)]
+    )
+    child.start()
+    for _ in range(20):
+        np.testing.assert_array_equal(model.logits(ids), expected)
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_the_default_context_is_one_that_fits():
+    needs = budget.Needs(100 << 20, (5 << 30) // 16384, [[1 << 20] * 8] * 4, lazy_cache=True)
+    shares = budget.settle(needs, budget.Request(16384, may_shorten=True), free=int(2.4 * 2**30))
+    assert shares.pool is None and shares.context > 4096
+    assert needs.fixed + needs.all_experts + needs.cache(shares.context) <= 2.4 * 2**30
 
 
 @pytest.mark.parametrize("family", tiny.COVERING)

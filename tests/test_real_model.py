@@ -22,6 +22,8 @@ from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cuda.driver import open_plan
 from moeedge.backends.cuda.plan import PLAN, Plan
 from moeedge.backends.experts.budget import Request
+from moeedge.backends.reference.backend import dequantising
+from moeedge.backends.reference.operations import Reference
 from moeedge.device import detect
 from moeedge.device.target import find_target
 from moeedge.runtime.context import Context
@@ -120,11 +122,13 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
         model = Model(backend, bundle.read_tokenizer(), bundle.manifest.text)
 
     # Each token's logits are read where the step that drew it left them, which spares a second pass.
-    backend, rows = model.context.backend, []
+    backend, rows, routes = model.context.backend, [], []
     draw = backend.read_and_draw
 
-    def draw_and_note(*arguments):
-        token = draw(*arguments)
+    def draw_and_note(tokens, *rest):
+        token = draw(tokens, *rest)
+        backend._wanted = range(len(tokens))
+        routes.append(backend.routes())
         rows.append(backend.launcher.memory.download(backend.buffers["logits"])[: model.spec.vocab])
         return token
 
@@ -135,7 +139,13 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
     ]
     answer = model.chat(messages, max_tokens=48 if gpu else 5)
     text = "".join(token.text for token in answer)
-    expected = moeedge.load(granite.path, "reference").logits(answer.tokens)[answer.prompt_length - 1 :]
-    kl = tiny.divergence(expected[: len(rows)], np.stack(rows))
-    print(f"{model.backend}: {text!r} after {answer.prompt_length} tokens, KL {kl.tolist()}")
-    assert len(rows) >= 5 and kl.max() < 0.005
+    ids, first = answer.tokens[: answer.prompt_length + len(rows) - 1], answer.prompt_length - 1
+    free = tiny.divergence(moeedge.load(granite.path, "reference").logits(ids)[first:], np.stack(rows))
+    # One near tie in a router can cost a token KL 0.1, so the worst is bounded on the kernels' own routes.
+    ops = Reference(model.spec, dequantising(granite.weight_reader()), [ids])
+    taken = [np.concatenate(layer) for layer in zip(*routes, strict=True)]
+    [expected], keys = parity.follow(ops, taken)
+    forced = tiny.divergence(expected[first:], np.stack(rows))
+    print(f"{model.backend}: {text!r}, mean KL {free.mean():.5f}, worst on its routes {forced.max():.5f}")
+    assert len(rows) >= 5 and free.mean() < 0.005 and forced.max() < 0.005
+    assert max(parity.shortfall(*layer).max() for layer in zip(keys, taken, strict=True)) < 0.01

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 TEST_SECONDS, ALL_SECONDS = 240, 440
 PROCESS_BYTES = 3 << 30  # A test process holds torch, Triton's compiler and a CUDA context.
 SANITIZER_TOOLS = "memcheck", "racecheck", "synccheck"
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", "-p", "no:benchmark"]
 
 
 def checks(processes: int) -> dict[str, list[str]]:
@@ -30,9 +31,12 @@ def checks(processes: int) -> dict[str, list[str]]:
     if not (sanitizer := shutil.which("compute-sanitizer")):
         print("compute-sanitizer is not on the PATH, so it will not run.")
         return commands
+    # The tests import torch before their first CUDA call. cuda-bindings asks the driver for functions that it
+    # may not have, which would count as errors, and moeedge checks its own calls.
+    options = ["--error-exitcode=1", "--launch-timeout=600", "--report-api-errors=no"]
     for tool in SANITIZER_TOOLS:
-        options = [f"--tool={tool}", "--error-exitcode=1", "--target-processes=application-only"]
-        commands[tool] = [sanitizer, *options, *PYTEST, "tests/test_cuda.py", "-k", "test_every_kernel_runs"]
+        test = "tests/test_cuda.py::test_every_kernel_runs"
+        commands[tool] = [sanitizer, f"--tool={tool}", *options, *PYTEST, test]
     return commands
 
 
@@ -54,6 +58,7 @@ def run(name: str, command: list[str], seconds: float) -> str:
 
 def main() -> int:
     detect.require_gpu("cuda", "run `make test`")
+    os.environ["TQDM_DISABLE"] = "1"
     started, processes = perf_counter(), max(1, min(default_threads(), free_memory() // PROCESS_BYTES))
     commands = checks(processes)
     # A small machine takes the checks one at a time, and needs longer for each.

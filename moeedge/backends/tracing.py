@@ -19,6 +19,8 @@ from moeedge.model.spec import Spec
 from moeedge.store.trace import SKETCH_WIDTH, Trace
 
 Floats = NDArray[np.float32]
+# The error of a router that chooses too few or too many experts, or one twice. No rounding does that.
+_IMPOSSIBLE = 100.0
 
 
 class Operation(NamedTuple):
@@ -74,10 +76,10 @@ class Comparison:
         experts = self._trace.experts[self._tokens, columns]
         gates = self._trace.gates[self._tokens, columns].astype(np.float32)
         if own.experts.shape != experts.shape:  # Its buffers cannot hold the trace's choices.
-            self.errors += [np.ones(len(experts))] * 2
+            self.errors += [np.full(len(experts), _IMPOSSIBLE)] * 2
             return own
         matches = experts[:, :, None] == own.experts[:, None, :]
-        missed = 1 - matches.any(2).mean(1)
+        missed = np.where(np.diff(np.sort(own.experts)).all(1), 1 - matches.any(2).mean(1), _IMPOSSIBLE)
         own_gates = (matches * own.gates[:, None, :]).sum(2)
         # Where the choices differ, renormalising changes all the gates.
         gate_errors = np.where(missed, 0, np.abs(own_gates - gates).max(1) / (gates.max(1) + 1e-30))

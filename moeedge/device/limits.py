@@ -1,11 +1,14 @@
 """How many cores and how much memory this process may use."""
 
+import ctypes
 import os
+import platform
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -22,6 +25,16 @@ def default_threads() -> int:
 
 def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
+
+
+def return_freed_memory(*, from_now_on: bool = False) -> None:
+    """glibc keeps freed memory for reuse, in each thread's own heap, which a budget cannot allow for."""
+    if platform.libc_ver()[0] == "glibc":
+        library = ctypes.CDLL(None)
+        library.malloc_trim(0)
+        if from_now_on:
+            library.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+            library.mallopt(_M_TRIM_THRESHOLD, 2 << 20)
 
 
 def free_memory() -> int:

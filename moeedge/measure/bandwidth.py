@@ -51,13 +51,13 @@ class BandwidthProbe:
 
 def gpu_bandwidth(mebibytes: int = 256, passes: int = 32) -> float:
     """Bytes per second that a copy reads and writes, as it needs no kernel of ours."""
-    cuda, shape = Cuda("cuda"), (mebibytes, 1, 1 << 20)
+    cuda, shape = Cuda("cuda"), (mebibytes << 20,)
     source, target = (cuda.allocate(shape, np.dtype(np.uint8)) for _ in range(2))
     cuda.upload(source, np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
     for count in (1, passes):  # The first is a warm-up.
         cuda.wait()
         started = perf_counter()
         for _ in range(count):
-            cuda.copy_positions(target, 0, source, 1)
+            cuda.copy(target, source)
     cuda.wait()
     return 2 * source.nbytes * passes / (perf_counter() - started)

@@ -19,6 +19,7 @@ from moeedge.model.text import TextSettings, encode_start
 
 Message = Mapping[str, Any]
 MAX_DEPTH = 64
+_PROBE_CHARACTERS = 200
 # Many templates pass over a role that they do not know. These are tried in turn, until the message shows.
 _OTHER_ROLES = {
     "tool": ("tool_response", "ipython", "user"),
@@ -101,7 +102,9 @@ class ChatTemplate:
         """Templates rewrite what they are given, so each message is marked, and the marks are looked for."""
         mark, turns = secrets.token_hex(8), variables["messages"]
         marked = [
-            turn | {"content": f"{turn['content']}{mark}{index}x"} if turn["content"].strip() else turn
+            turn | {"content": f"{turn['content'][-_PROBE_CHARACTERS:]}{mark}{index}x"}
+            if _says_something(turn)
+            else turn
             for index, turn in enumerate(turns)
         ]
         text = self._render(variables | {"messages": marked})
@@ -112,7 +115,7 @@ class ChatTemplate:
         return [
             index
             for index, turn in enumerate(turns)
-            if index not in shown and turn["content"].strip() and not turn.get("tool_calls")
+            if index not in shown and _says_something(turn) and not turn.get("tool_calls")
         ]
 
     def _encode_as_text(self, control: str) -> list[int]:
@@ -165,6 +168,10 @@ def _check(messages: Sequence[Message]) -> None:
     for message in messages:
         if not re.fullmatch(r"\w+", message["role"]):
             raise MoeEdgeError(f"{message['role']!r} is not a role. Use 'system', 'user' or 'assistant'.")
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"]) and not message["content"].isspace()
 
 
 def _reject(message: str) -> NoReturn:

@@ -10,19 +10,24 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from moeedge.device.limits import resident_bytes
+from moeedge.device.limits import resident_bytes, return_freed_memory
 from moeedge.errors import MoeEdgeError, import_extra
 from moeedge.runtime.schema import BadSchema, check_schemas
 
 # Free whitespace would let a model that is lost fill its answer with it.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Measured with llguidance 1.9: its tables take about 1,000 bytes for each token, and a grammar 1 to 10 MiB.
-_BYTES_PER_TOKEN, _OPEN_GRAMMARS_BYTES, _ONE_GRAMMAR_BYTES = 1000, 32 << 20, 12 << 20
+# With llguidance 1.9, making its tables takes about 900 bytes for each token, and a wide grammar 1 MiB.
+_BYTES_PER_TOKEN, _OPEN_GRAMMARS_BYTES, _GROWTH_BYTES = 900, 12 << 20, 4 << 20
 
 
 def grammar_bytes(vocab: int) -> int:
     """What a memory budget sets aside for JSON output."""
     return _BYTES_PER_TOKEN * vocab + _OPEN_GRAMMARS_BYTES
+
+
+class MemoryCap(NamedTuple):
+    total: int
+    kept_free: int  # The part that is set aside for other things than grammars.
 
 
 class OutOfRoom(MoeEdgeError):
@@ -44,7 +49,9 @@ def json_rule(name: str, schema: Mapping[str, Any], *, lenient: bool = False) ->
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, size: int, ends: Sequence[int], memory_cap: int | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, size: int, ends: Sequence[int], memory_cap: MemoryCap | None
+    ) -> None:
         self.library = import_extra("llguidance", "serve", "JSON output")
         self.size, self._memory_cap = size, memory_cap
         try:
@@ -54,10 +61,12 @@ class Vocabulary:
             raise MoeEdgeError(
                 f"llguidance cannot use this tokenizer ({error}). Ask for plain text."
             ) from None
+        return_freed_memory()
 
-    def require_room(self) -> None:
+    def require_room(self, *, new: bool) -> None:
         """A grammar grows as it is used, by an amount that cannot be known beforehand."""
-        if self._memory_cap and resident_bytes() + _ONE_GRAMMAR_BYTES > self._memory_cap:
+        cap = self._memory_cap
+        if cap and resident_bytes() + _GROWTH_BYTES + cap.kept_free * new > cap.total:
             raise OutOfRoom("There is no room for this schema under --memory. Try again, or raise that.")
 
     def bytes_of(self, token: int) -> bytes:
@@ -68,7 +77,7 @@ class Constraint:
     def __init__(self, vocabulary: Vocabulary, rule: Rule) -> None:
         self._rule, self._size, self._active = rule, vocabulary.size, rule.after is None
         self._require_room = vocabulary.require_room
-        self._require_room()
+        self._require_room(new=True)
         grammar = f"start: GAP? body\nGAP: /\\n\\n?| /\n{rule.body}"
         self._matcher = vocabulary.library.LLMatcher(vocabulary.tokens, grammar, log_level=0)
         self._check()
@@ -76,7 +85,7 @@ class Constraint:
     def allowed(self) -> NDArray[np.intp] | None:
         if not self._active:
             return None
-        self._require_room()
+        self._require_room(new=False)
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, self._size)
         self._check()
         return np.flatnonzero(mask != 0)

@@ -17,7 +17,7 @@ from moeedge.model.text import TextSettings, encode_start
 from moeedge.runtime.batching import Batcher
 from moeedge.runtime.context import Context
 from moeedge.runtime.generation import Generation
-from moeedge.runtime.grammar import Constraint, Rule, Vocabulary, json_rule
+from moeedge.runtime.grammar import Constraint, MemoryCap, Rule, Vocabulary, json_rule
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.settings import Settings
 from moeedge.runtime.streaming import TextStream
@@ -30,7 +30,7 @@ class Model:
         tokenizer: Tokenizer,
         text: TextSettings,
         sequences: int | None = None,
-        memory_cap: int | None = None,
+        memory_cap: MemoryCap | None = None,
     ) -> None:
         self.backend, self._memory_cap = backend.description, memory_cap
         self.spec, self.context_length, self.tokenizer = backend.spec, backend.context, tokenizer

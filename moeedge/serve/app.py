@@ -34,8 +34,8 @@ from moeedge.serve.requests import ChatRequest, CompletionRequest, Request, pars
 from moeedge.serve.worker import Ticket, Worker
 
 _SMALL_BODY_BYTES = 256 << 10
-# Measured: the worst body of 4 MiB while it is parsed and rendered, beside a full queue of ordinary ones.
-_REQUESTS_BYTES = 64 << 20
+# One wide character makes Python keep a 4 MiB text in 16 MiB, and rendering it takes two more copies.
+_REQUESTS_BYTES = 56 << 20
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 Replier = Callable[[Model, str, Any], Reply]

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from moeedge.backends.experts.heat import Heat, Sizes, smallest_pool
+from moeedge.device.limits import return_freed_memory
 from moeedge.errors import MoeEdgeError, say
 from moeedge.store.manifest import Manifest
 from moeedge.store.weights import round_up
@@ -83,6 +84,7 @@ def settle(needs: Needs, request: Request, free: int) -> Shares:
         raise MoeEdgeError(
             f"{_show(memory)} is too little memory for this model. It needs --memory {enough}{remedy}."
         )
+    return_freed_memory(from_now_on=True)
     shares = share_out(needs, request, memory)
     held = f"{math.floor(100 * shares.pool / needs.all_experts)}% of the" if shares.pool else "all the"
     say(f"Within {_show(memory)}: {held} experts, and a context of {shares.context:,} tokens.")

@@ -25,6 +25,7 @@ class Room(NamedTuple):
 
 
 def host_room() -> Room:
+    limits.return_freed_memory()
     return Room(limits.resident_bytes() + _SLACK_BYTES, limits.free_memory())
 
 

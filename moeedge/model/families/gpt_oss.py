@@ -26,6 +26,8 @@ EXPERTS_HAVE_INPUTS_FIRST = True
 
 
 def read_spec(config: Config) -> Spec:
+    if not config.section("rope_scaling"):  # Without either, transformers assumes the published model's YaRN.
+        config.get("rope_parameters", dict)
     bias = config.get("attention_bias", bool, True)
     mixer = read_attention(config, theta=150_000.0, bias=bias, output_bias=bias, sinks=True)
     kinds = {FULL: mixer, SLIDING: replace(mixer, window=config.get("sliding_window", Positions, 128))}

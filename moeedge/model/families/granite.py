@@ -18,9 +18,12 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
 
 def with_bank(config: Config, bank: Bank) -> Spec:
     fold_residual(config, {})  # Only checks the setting.
+    scale = config.get("attention_multiplier", Positive, 1.0)
     return assemble(
         config,
-        read_attention(config, scale=config.get("attention_multiplier", Positive, 1.0)),
+        read_attention(config)
+        if config.is_null("attention_multiplier")
+        else read_attention(config, scale=scale),
         bank,
         embedding_scale=config.get("embedding_multiplier", Positive, 1.0),
         logit_scale=1 / config.get("logits_scaling", Positive, 1.0),

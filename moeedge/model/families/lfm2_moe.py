@@ -3,6 +3,8 @@
 from collections.abc import Container
 from operator import itemgetter
 
+from msgspec.structs import replace
+
 from moeedge.model.config import Config
 from moeedge.model.families._settings import (
     FULL,
@@ -52,8 +54,10 @@ def read_spec(config: Config) -> Spec:
     )
     mixers, dense = read_mixers(config, kinds), config.get("num_dense_layers", int, 2)
     banks = [read_dense_bank(config) if index < dense else sparse for index in range(len(mixers))]
-    eps, tied = config.get("norm_eps", Positive, 1e-5), config.get("tie_embedding", bool, True)
-    return assemble(config, mixers, banks, eps=eps, tied=tied)
+    spec = assemble(config, mixers, banks, tied=True)
+    # This family has its own names for these two, and they win.
+    eps, tied = config.get("norm_eps", Positive, 1e-5), config.get("tie_embedding", bool, spec.tied_head)
+    return replace(spec, norm_eps=eps, tied_head=tied)
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:

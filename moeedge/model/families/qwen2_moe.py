@@ -19,11 +19,11 @@ _SHARED_WIDTH = "shared_expert_intermediate_size"
 def read_spec(config: Config) -> Spec:
     mixer = read_attention(config, bias=config.get("qkv_bias", bool, True))
     mixers = read_qwen_mixers(config, mixer, slides=lambda index, bound: index < bound and index % 2 == 0)
-    return assemble(config, mixers, read_banks(config, renormalise=False))
+    return assemble(config, mixers, read_banks(config, renormalise=config.get("norm_topk_prob", bool, False)))
 
 
 def read_banks(config: Config, *, renormalise: bool) -> list[Bank]:
-    shared, renormalise = config.get(_SHARED_WIDTH, Width), config.get("norm_topk_prob", bool, renormalise)
+    shared = config.get(_SHARED_WIDTH, Width)
     sparse = read_sparse_bank(
         config, "moe_intermediate_size", shared, renormalise=renormalise, shared_gate=True
     )

@@ -25,7 +25,7 @@ OUTER_SOURCES = {FINAL_NORM: converted("model.norm.weight", _plus_one)}
 SKIPPED = ("model.visual.", "mtp.")
 
 
-def read_spec(config: Config, tied: bool = False) -> Spec:
+def read_spec(config: Config, tied: bool = False, renormalise: bool = True) -> Spec:
     config.expect("attn_output_gate", True)
     config.expect("output_gate_type", "swish", "silu")
     sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
@@ -36,7 +36,7 @@ def read_spec(config: Config, tied: bool = False) -> Spec:
     }
     interval = config.get("full_attention_interval", Count, 4)
     mixers = read_mixers(config, kinds, lambda index: _LINEAR if (index + 1) % interval else FULL)
-    return assemble(config, mixers, qwen2_moe.read_banks(config, renormalise=True), tied=tied)
+    return assemble(config, mixers, qwen2_moe.read_banks(config, renormalise=renormalise), tied=tied)
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:

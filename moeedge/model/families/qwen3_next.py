@@ -1,4 +1,4 @@
-"""Qwen3-Next. It differs from Qwen3.5 only in how it stores DeltaNet's inputs."""
+"""Qwen3-Next. It differs from Qwen3.5 in how it stores DeltaNet's inputs, and in one setting."""
 
 from collections.abc import Container
 
@@ -7,7 +7,11 @@ from moeedge.model.families import qwen3_5_moe_text as successor
 from moeedge.model.families._tensors import Source, Sources
 from moeedge.model.spec import DeltaNet, LayerNames, Spec
 
-OUTER_SOURCES, SKIPPED, read_spec = successor.OUTER_SOURCES, ("mtp.",), successor.read_spec
+OUTER_SOURCES, SKIPPED = successor.OUTER_SOURCES, ("mtp.",)
+
+
+def read_spec(config: Config) -> Spec:
+    return successor.read_spec(config, renormalise=config.get("norm_topk_prob", bool, True))
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
