@@ -41,7 +41,7 @@ def test_compare_with_dense(run, made, calibration):
 
 
 def test_deploy_to_jetson(run, made, tmp_path):
-    for name, body in {"rsync": 'cp -r "$4" copied', "ssh": 'echo "on $2: $3"'}.items():  # Stand-ins.
+    for name, body in {"rsync": 'cp -r "$4" copied', "ssh": 'echo "on $3: $4"'}.items():  # Stand-ins.
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     printed = run(SAMPLES / "deploy_to_jetson.sh", made("quantised", "llama"), "me@jetson")

@@ -67,9 +67,9 @@ def stop_at(monkeypatch, moment):
         monkeypatch.setattr(module, "write_cached", stopping)
 
 
-# Two notes open a run. Each layer then writes two going up, one going down, and two as it is rounded.
+# One note opens a run. Each layer then writes two going up, one going down, and two as it is rounded.
 @pytest.mark.parametrize(
-    ("moment", "left"), [(1, 3), (4, 3), (5, 3), (9, 3), (11, 3), (13, 2), (14, 2), (16, 1)]
+    ("moment", "left"), [(0, 3), (3, 3), (4, 3), (8, 3), (10, 3), (12, 2), (13, 2), (15, 1)]
 )
 def test_a_stopped_run_carries_on_to_the_same_bytes(again, expected, tmp_path, monkeypatch, moment, left):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -99,7 +99,7 @@ def test_saved_work_that_does_not_fit_is_done_again(
     again, made, expected, tmp_path, monkeypatch, calibration, change
 ):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        stop_at(patch, 16)
+        stop_at(patch, 15)
         if change == "settings":
             tiny.quantize(made("checkpoint", FAMILY), tmp_path / "out", calibration=calibration)
         again()
@@ -111,7 +111,7 @@ def test_saved_work_that_does_not_fit_is_done_again(
 
 def test_a_full_disk_is_found_before_the_work(again, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        stop_at(patch, 16)
+        stop_at(patch, 15)
         again()
     used = sum(map(len, tiny.contents(tmp_path).values()))
     shutil.rmtree(tmp_path / ".out.partial")
