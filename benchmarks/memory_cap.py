@@ -33,6 +33,7 @@ def loads() -> Iterator[tuple[str, list[bytes]]]:
     yield "sixteen 4 MB bodies", [chat("word " * (_BODY // 5))] * 16
     yield "the same with an emoji, which widens every character", [chat("word " * (_BODY // 5) + "🌊")] * 16
     yield "the same of spaces, which make few tokens", [chat(" " * _BODY + "🌊")] * 16
+    yield "the same of control tokens", [chat("<|end_of_text|><|end|>" * (_BODY // 22) + "🌊")] * 16
     yield "sixteen of 49,000 objects", [chat("Hi", metadata=[{"a": "x" * 60}] * 49_000)] * 16
     yield "a full queue of wide schemas", [chat("Hi", response_format=schema(wide))] * 72
     yield "a full context in every slot", [chat(f"{n} " + "word " * 400) for n in range(8)]

@@ -59,6 +59,8 @@ def test_the_command_takes_several_files(command, made, calibration, tmp_path, m
         ("a.txt", "UTF-16".encode("utf-16"), "UTF-8"),
         ("a.txt", b'[\n {"title": "x"}]', "Record 1.*only title"),
         ("a.txt", b'{"text": "x"},', "Line 1.*not valid JSON"),
+        ("a.txt", b'# My data\n{"text": "x"}\n', "Line 1.*not valid JSON"),
+        ("a.txt", b'"caf\\u00e9"\n3', "Line 2.*is not text"),
         ("a.json", b'{"train": [{"text": "x"}]}', "only train"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogates"),
         ("a.jsonl", b'{"messages": [{"role": "narrator"}, 3]}', "no role"),

@@ -54,7 +54,7 @@ def main(arguments: Namespace) -> None:
         adapter = None if arguments.original else origin.adapter
         checkpoint = Checkpoint(sources.find_checkpoint(name, revision, adapter)[0])
         original = Original(name, checkpoint.spec, checkpoint.read, quantised=False)
-    model = load(arguments.model, arguments.backend, arguments.threads, eager=arguments.eager)
+    model = load(stored.path, arguments.backend, arguments.threads, eager=arguments.eager)
     quality = evaluate(model, original, read_windows(model, text, arguments.windows))
 
     lines = {

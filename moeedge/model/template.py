@@ -8,18 +8,19 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import count
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from moeedge.errors import MoeEdgeError
+from moeedge.errors import MoeEdgeError, TooLong
 from moeedge.model.text import TextSettings, encode_start
 
 Message = Mapping[str, Any]
 MAX_DEPTH = 64
-_PROBE_CHARACTERS = 200
+_PROBE_CHARACTERS, _SPARE_CONTROLS = 200, 4096
 # Many templates pass over a role that they do not know. These are tried in turn, until the message shows.
 _OTHER_ROLES = {
     "tool": ("tool_response", "ipython", "user"),
@@ -55,7 +56,13 @@ class ChatTemplate:
             self._settings.chat_template or ""
         ):
             raise MoeEdgeError("The model's chat template would drop tool_calls. Write them in the content.")
-        fence = secrets.token_hex(16)
+        fence, spelled_out = secrets.token_hex(16), count()
+
+        def fence_off(control: re.Match[str]) -> str:
+            # Fences take memory, and this many could not fit unless the template dropped nearly all of them.
+            if next(spelled_out) > limit + _SPARE_CONTROLS:
+                raise TooLong(f"The messages do not fit in {limit:,} tokens. Shorten them.")
+            return f"{fence}{control[0]}{fence}"
 
         def fenced(value: Any, depth: int = 0) -> Any:
             if depth > MAX_DEPTH:
@@ -65,7 +72,7 @@ class ChatTemplate:
             if isinstance(value, list | tuple):
                 return [fenced(each, depth + 1) for each in value]
             plain = isinstance(value, str) and not isinstance(value, Verbatim)
-            return self._control.sub(rf"{fence}\g<0>{fence}", value) if plain else value
+            return self._control.sub(fence_off, value) if plain else value
 
         turns = [{**message, "role": message["role"].lower()} for message in messages]
         # transformers always defines the first two, and templates rely on that.

@@ -16,8 +16,14 @@ _FORMS = (
     '"instruction" and "output" (Alpaca), or "prompt" and "completion".'
 )
 _JSON_SUFFIXES, _TABLE_SUFFIXES = {".json", ".jsonl", ".ndjson"}, {".csv", ".tsv", ".parquet", ".arrow"}
-# An object's first key, in any number of lists; or a list of strings.
-_JSON_START = re.compile(r'[\s\[]*{\s*"[^"\n]*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*[,\]]')
+# After any comments or a code fence: an object's first key, a list of strings, or a string with escapes.
+_JSON_START = re.compile(
+    r"""(?:\s*(?:\#|//|```).*\n){0,3}
+    (?: [\s\[]* { \s* "[^"\n]*" \s* :
+      | \s* \[ \s* "(?:[^"\\\n]|\\.){0,100000}" \s* [,\]]
+      | \s* "[^"\n]* \\[nu"] .* " \s*? \n )""",
+    re.VERBOSE,
+)
 _SPACE = re.compile(r"\s*")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROLES |= {"observation": "tool", "function_call": "assistant", "developer": "system"}

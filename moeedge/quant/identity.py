@@ -8,12 +8,15 @@ from typing import Any
 
 import msgspec
 
+from moeedge.errors import say
 from moeedge.model.architecture import read_config, read_spec
 from moeedge.model.files import read_json
 from moeedge.model.layout import ADAPTER_CONFIG, CheckpointFiles
 from moeedge.model.text import TextSettings
 from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.store.cache import digest, file_checksum, remembered, stamp
+
+_SLOW_BYTES = 1 << 30
 
 
 def weights_identity(checkpoint: CheckpointFiles) -> str:
@@ -41,4 +44,6 @@ def text_identity(checkpoint: CheckpointFiles) -> tuple[str, TextSettings]:
 
 
 def _checksum(path: Path) -> bytes:
+    if path.stat().st_size > _SLOW_BYTES:
+        say(f"Reading {path.name} once, to know it by its contents.")
     return file_checksum(path).encode()

@@ -70,13 +70,18 @@ class ExpertPool:
         """Returns once the chosen experts are in their slots. The guess is at a later layer's choices."""
         needed = self._heat.use(layer, choices)
         places = zip(needed, self._heat.places[needed].tolist(), strict=True)
-        missing = [self._start(expert) for expert, place in places if self._holding.get(place) != expert]
+        missing = {
+            self._start(expert): expert for expert, place in places if self._holding.get(place) != expert
+        }
         if guess:
             for expert in self._heat.expect(guess[0], *_surest(guess[1])):
                 self._start(expert)
         self._uses, self._misses = self._uses + len(needed), self._misses + len(missing)
-        for place in missing:
-            self._finish(place)
+        for place, expert in missing.items():
+            try:
+                self._finish(place)
+            except MoeEdgeError:  # It may have been read long ago on a guess, from a file that is now mended.
+                self._finish(self._start(expert))
 
     def _start(self, expert: int) -> int:
         place = int(self._heat.places[expert])
