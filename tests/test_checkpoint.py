@@ -155,6 +155,9 @@ EXPERTS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "
         ("llama", {"target_modules": ["embed_tokens", "lm_head"]}),
         ("qwen3", {"target_modules": ["lm_head"]}),
         ("qwen3", ATTENTION | {"modules_to_save": ["lm_head", "norm"]}),
+        ("qwen3", ATTENTION | {"modules_to_save": ["embed_tokens"]}),
+        ("qwen3", ATTENTION | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("qwen3", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         ("qwen2", ATTENTION | {"bias": "all"}),
         *((family, EXPERTS) for family in ("granitemoe", "qwen3_moe", "mixtral", "gpt_oss")),
         ("olmoe", {"target_modules": "all-linear"}),
@@ -166,6 +169,11 @@ def test_an_adapter_in_the_folder_is_merged_as_peft_runs_it(made, copied, family
     expected = train(folder, folder, **settings)
     torch.testing.assert_close(ours(folder), expected, atol=5e-4, rtol=0)
     assert not torch.allclose(expected, ours(made("checkpoint", family)), atol=0.02)
+
+
+def test_transformers_loads_the_same_model_from_a_folder_with_an_adapter(copied):
+    train(folder := copied("checkpoint"), folder, **ATTENTION)
+    torch.testing.assert_close(ours(folder), theirs(folder), atol=5e-4, rtol=0)
 
 
 def test_an_adapter_may_be_given_apart_or_alone(made, command, tmp_path, calibration):

@@ -182,6 +182,7 @@ def test_every_message_reaches_the_prompt_or_is_refused(serve):
             {"messages": [{"role": "assistant", "function_call": {"name": "a", "arguments": "{}"}}]},
             "function_call",
         ),
+        ({"response_format": as_format({}) | {"type": "json_object"}}, "json_schema"),
         ({"extra_body": {"chat_template_kwargs": {"add_generation_prompt": False}}}, "add_generation_prompt"),
         ({"tools": [{"type": "function", "function": {"name": "a", "parameters": chain(3000)}}]}, "refs"),
     ],

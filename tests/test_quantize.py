@@ -145,12 +145,12 @@ def test_scales_are_per_expert_unless_shared(made, calibration, tmp_path):
 
 
 def test_starved_and_super_experts_are_handled_and_reported(tmp_path, calibration):
-    original = tiny.make_model("qwen3_moe")
+    original = tiny.make_model("qwen3_moe", num_experts_per_tok=4)  # So all the other experts get tokens.
     original.model.embed_tokens.weight[:, 0] = (
-        30  # Every token has this channel, so a router can favour or shun an expert.
+        30  # Every token has this channel, so a router can shun an expert.
     )
     mlp = original.model.layers[0].mlp
-    mlp.gate.weight[:, 0] = torch.tensor([0, 5, 0, -50, 0])
+    mlp.gate.weight[:, 0] = torch.tensor([0, 0, 0, -50, 0])
     mlp.experts.down_proj[1] *= 500
     folder = tiny.quantize(tiny.save(original, tmp_path / "in"), tmp_path / "out", calibration=calibration)
     report, read, names = folder.manifest.recipe.banks[0], folder.weight_reader(), LayerNames(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -35,6 +36,8 @@ class Model:
         self.backend, self._memory_cap = backend.description, memory_cap
         self.spec, self.context_length, self.tokenizer = backend.spec, backend.context, tokenizer
         self.context, self.text = Context(backend), text
+        self._vocabulary: Vocabulary | None = None
+        self._making_vocabulary = threading.Lock()
         self.batcher = Batcher(self.context, sequences) if sequences else None
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
@@ -80,9 +83,13 @@ class Model:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.text)
 
-    @cached_property
+    @property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.tokenizer, self.spec.vocab, self.text.stop_tokens, self._memory_cap)
+        with self._making_vocabulary:  # Two at once would take twice what a budget has set aside.
+            self._vocabulary = self._vocabulary or Vocabulary(
+                self.tokenizer, self.spec.vocab, self.text.stop_tokens, self._memory_cap
+            )
+            return self._vocabulary
 
     def _checked(self, token_ids: Sequence[int], room: int) -> list[int]:
         try:

@@ -23,7 +23,7 @@ from moeedge.errors import MoeEdgeError, TooLong
 from moeedge.runtime.grammar import OutOfRoom, grammar_bytes
 from moeedge.runtime.model import Model
 from moeedge.runtime.schema import BadSchema
-from moeedge.serve.body import new_spool, receive_body
+from moeedge.serve.body import SMALL_BODY_BYTES, new_spool, receive_body
 from moeedge.serve.chat import ChatReply
 from moeedge.serve.completion import CompletionReply
 from moeedge.serve.errors import ApiError, from_failure
@@ -33,7 +33,6 @@ from moeedge.serve.reply import Json, Reply
 from moeedge.serve.requests import ChatRequest, CompletionRequest, Request, parse_request
 from moeedge.serve.worker import Ticket, Worker
 
-_SMALL_BODY_BYTES = 256 << 10
 # One wide character makes Python keep a 4 MiB text in 16 MiB, and rendering it takes two more copies.
 _REQUESTS_BYTES = 56 << 20
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -52,8 +51,9 @@ class Service:
         self._model, self._name, self._started = model, name, int(time.time())
         self._requests, self._most_requests = 0, model.batcher.sequences + queue
         self._batcher, self.worker = model.batcher, Worker(model.batcher)
-        # Bodies are parsed one at a time, to bound the memory. Small ones do not wait behind large ones.
-        self._small_bodies, self._large_bodies = (ThreadPoolExecutor(1, "moeedge-parser") for _ in range(2))
+        # Large bodies are parsed one at a time, to bound the memory. Small ones do not wait behind them.
+        self._small_bodies = ThreadPoolExecutor(4, "moeedge-parser")
+        self._large_bodies = ThreadPoolExecutor(1, "moeedge-parser")
         self._metrics = Metrics(model, self.worker, lambda: self._requests)
         routes = [
             Route("/v1/chat/completions", partial(self._post, ChatRequest, ChatReply), methods=["POST"]),
@@ -99,7 +99,7 @@ class Service:
             self._requests += 1
             place.callback(self._leave_queue)
             with place:
-                parser = self._small_bodies if body.tell() <= _SMALL_BODY_BYTES else self._large_bodies
+                parser = self._small_bodies if body.tell() <= SMALL_BODY_BYTES else self._large_bodies
                 started = await asyncio.wrap_future(parser.submit(self._start, body, kind, replier))
                 if isinstance(started, Response):
                     return started

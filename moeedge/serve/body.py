@@ -11,13 +11,13 @@ from starlette.requests import ClientDisconnect, Request
 from moeedge.serve.errors import ApiError
 
 MAX_BODY_BYTES = 4 << 20
-_IN_MEMORY_BYTES = 32 << 10
+SMALL_BODY_BYTES = 32 << 10
 _BODY_SECONDS = 30
 
 
 def new_spool() -> IO[bytes]:
     """A large body waits in a file that has no name, and that only this process can read."""
-    return SpooledTemporaryFile(_IN_MEMORY_BYTES)
+    return SpooledTemporaryFile(SMALL_BODY_BYTES)
 
 
 async def receive_body(http: Request, spool: IO[bytes]) -> None:

@@ -75,6 +75,8 @@ def _functions(request: ChatRequest) -> list[Function]:
 
 def _schema(request: ChatRequest) -> dict[str, Any] | None:
     wanted = request.response_format
+    if wanted and wanted.json_schema and wanted.type != "json_schema":
+        raise unsupported("response_format.json_schema", "Set the format's type to 'json_schema'.")
     if not wanted or wanted.type == "text":
         return None
     if wanted.type == "json_object":
@@ -95,6 +97,7 @@ def _turns(message: Message, dialect: Dialect) -> list[dict[str, Any]]:
         content = "\n".join(part.text for part in content)
     role = "system" if message.role.lower() == "developer" else message.role
     turn: dict[str, Any] = {"role": role, "content": content}
+    turn |= {"reasoning_content": message.reasoning} if isinstance(message.reasoning, str) else {}
     turn |= {k: v for k in ("name", "reasoning_content", "tool_call_id") if (v := getattr(message, k))}
     if calls := message.tool_calls:
         try:

@@ -50,6 +50,7 @@ class Message(Struct):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning: Any = None  # Some servers' name for `reasoning_content`, which clients send back.
     refusal: str | None = None
     function_call: Any = None
     audio: Any = None

@@ -39,12 +39,13 @@ class Destination:
 
     def refuse_to_lose(self) -> None:
         """Only an empty folder, or an earlier output of the same kind, may be replaced."""
-        entries = [path for top in self._entries(self.path) for path in (top, *top.rglob("*"))]
+        entries = self._entries(self.path)
         if all(path.name in LITTER for path in entries):
             return
         if not (self.path / MANIFEST).is_file():
             raise self._foreign()
-        names = [path.relative_to(self.path).as_posix() for path in entries if not path.is_dir()]
+        inside = (path for top in entries for path in (top, *top.rglob("*")))
+        names = [path.relative_to(self.path).as_posix() for path in inside if not path.is_dir()]
         try:
             manifest = read_manifest(self.path)
             kind, listed = manifest.kind, {MANIFEST, *manifest.files}
