@@ -6,14 +6,34 @@ from typing import TYPE_CHECKING, Any
 from moeedge.errors import MoeEdgeError
 
 if TYPE_CHECKING:
+    from moeedge.api.build import build, export
+    from moeedge.api.evaluate import evaluate
+    from moeedge.api.plan import plan
+    from moeedge.api.quantize import quantize
     from moeedge.loading import load
     from moeedge.runtime.generation import Generation, Token
     from moeedge.runtime.model import Model
 
-__all__ = ["Generation", "Model", "MoeEdgeError", "Token", "load"]
+__all__ = [
+    "Generation",
+    "Model",
+    "MoeEdgeError",
+    "Token",
+    "build",
+    "evaluate",
+    "export",
+    "load",
+    "plan",
+    "quantize",
+]
 
 # Imported on first use, so that `moeedge --help` need not wait for NumPy.
 _HOMES = {
+    "plan": "api.plan",
+    "quantize": "api.quantize",
+    "export": "api.build",
+    "build": "api.build",
+    "evaluate": "api.evaluate",
     "load": "loading",
     "Generation": "runtime.generation",
     "Token": "runtime.generation",

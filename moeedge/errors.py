@@ -1,6 +1,8 @@
 """What users are told: errors that they can fix, and notes on what is happening."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -19,6 +21,16 @@ class NotFinite(MoeEdgeError):
 
 class TooLong(MoeEdgeError):
     """A prompt does not fit in the context."""
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # Whatever was reading the messages has gone, which is no fault to explain.
+        raise
+    except OSError as error:
+        raise MoeEdgeError(f"{error}. Check the path, its permissions and the free space.") from error
 
 
 def say(message: str) -> None:

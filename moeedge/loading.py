@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import gc
-import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from itertools import pairwise
 from numbers import Integral
 
 from moeedge import sources, stages
+from moeedge.arguments import AnyPath, as_path, one_of
 from moeedge.backends import Backend
 from moeedge.backends.engines.index import MAX_CAPACITY
 from moeedge.backends.experts.budget import Request
 from moeedge.device.detect import find_gpu
-from moeedge.errors import MoeEdgeError, require_torch, say
+from moeedge.errors import MoeEdgeError, explaining_os_errors, require_torch, say
 from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.runtime.grammar import MemoryCap, grammar_bytes
 from moeedge.runtime.model import Model
@@ -26,7 +26,7 @@ DEFAULT_CONTEXT = 16384
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: AnyPath,
     backend: str | None = None,
     threads: int | None = None,
     context: int | None = None,
@@ -47,9 +47,10 @@ def load(
     return load_reserving(reserve, path, backend, threads, context, eager, memory, sequences)
 
 
+@explaining_os_errors()
 def load_reserving(
     reserve: Callable[[int], int],
-    path: str | os.PathLike[str],
+    path: AnyPath,
     backend: str | None,
     threads: int | None,
     context: int | None,
@@ -58,9 +59,8 @@ def load_reserving(
     sequences: int | None,
 ) -> Model:
     """`reserve` gives the bytes that a budget must leave for the caller, from the size of the vocabulary."""
-    model, backend = os.fspath(path), backend and backend.lower()
-    if backend and backend not in BACKENDS:
-        raise MoeEdgeError(f"There is no back end '{backend}'. Choose from: {', '.join(BACKENDS)}.")
+    model = as_path("path", path)
+    backend = None if backend is None else one_of("backend", backend, BACKENDS)
     if threads is not None:
         check_range("threads", threads, Integral, 1, MAX_THREADS)
     if sequences is not None:

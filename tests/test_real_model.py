@@ -139,7 +139,7 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
     ]
     answer = model.chat(messages, max_tokens=48 if gpu else 5)
     text = "".join(token.text for token in answer)
-    ids, first = answer.tokens[: answer.prompt_length + len(rows) - 1], answer.prompt_length - 1
+    ids, first = answer.tokens[: answer.prompt_tokens + len(rows) - 1], answer.prompt_tokens - 1
     free = tiny.divergence(moeedge.load(granite.path, "reference").logits(ids)[first:], np.stack(rows))
     # One near tie in a router can cost a token KL 0.1, so the worst is bounded on the kernels' own routes.
     ops = Reference(model.spec, dequantising(granite.weight_reader()), [ids])

@@ -7,13 +7,13 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from moeedge.arguments import short_name
 from moeedge.cli.shared import (
     ANY_MODEL,
     add_backend_arguments,
     add_memory_argument,
     default_output,
     report,
-    short_name,
 )
 from moeedge.errors import MoeEdgeError, say
 from moeedge.runtime.settings import BUNDLE_BACKENDS, check_range

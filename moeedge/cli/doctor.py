@@ -16,7 +16,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    import msgspec
 
     from moeedge.measure.doctor import diagnose
 
@@ -28,7 +27,7 @@ def main(arguments: Namespace) -> None:
             for name, each in abilities.items()
         }
         sections.append(f"{title}\n{table(rows)}")
-    report(arguments, msgspec.to_builtins(found), "\n\n".join(sections))
+    report(arguments, found, "\n\n".join(sections))
 
 
 def describe_machine(found: Diagnosis) -> dict[str, str]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from moeedge.cli.shared import default_output, report
+import moeedge
+from moeedge.cli.shared import report
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,20 +17,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    from moeedge import stages
-    from moeedge.backends.engines.index import INDEX, read_index
-    from moeedge.device.target import Target
-    from moeedge.store.output import check_output
-
-    out = arguments.output or default_output(arguments.model, "onnx")
-    check_output(out, "bundle")
-    folder = stages.build(
-        stages.as_quantised(arguments.model), out, Target("any"), ["onnxruntime"], arguments.precision
-    )
-    graphs = len(read_index(folder).graphs)
-    result = {"output": str(out), "bytes": folder.size(), "graphs": graphs, "index": str(out / INDEX)}
-    report(
-        arguments,
-        result,
-        f"Wrote {out}: {folder.size() / 1e6:,.1f} MB, {graphs:,} graphs, listed in {INDEX}.",
-    )
+    made = moeedge.export(arguments.model, arguments.output, precision=arguments.precision)
+    summary = f"{made.bytes / 1e6:,.1f} MB, {made.graphs:,} graphs, listed in {made.index}"
+    report(arguments, made, f"Wrote {made.output}: {summary}.")

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moeedge.cli import bench, build, doctor, evaluate, export, plan, quantize, report, run, serve, verify
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError, explaining_os_errors, say
 
 _COMMANDS = {
     "plan": plan,
@@ -76,8 +76,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half-written files are cleared away.
     try:
         arguments = make_parser().parse_args(argv)
-        arguments.command(arguments)
-        sys.stdout.flush()
+        with explaining_os_errors():
+            arguments.command(arguments)
+            sys.stdout.flush()
     except KeyboardInterrupt:
         say("\nmoeedge: interrupted.")
         return 130
@@ -86,8 +87,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except MoeEdgeError as error:
         say(f"moeedge: {error}")
-    except OSError as error:
-        say(f"moeedge: {error}. Check the path, its permissions and the free space.")
     except MemoryError:
         say("moeedge: out of memory. Close other programs, or use a smaller model.")
     else:

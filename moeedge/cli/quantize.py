@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moeedge.cli.shared import byte_size, default_output, report
+import moeedge
+from moeedge.cli.shared import byte_size, report
 from moeedge.errors import MoeEdgeError
 
 if TYPE_CHECKING:
-    from moeedge.store.folder import Folder
+    from moeedge.api.quantize import QuantisedModel
 
 _METHODS = {
     "per-expert-awq": "give every expert its own AWQ scales (the default)",
@@ -49,58 +49,28 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    from moeedge import sources
-    from moeedge.quant.settings import Settings
-    from moeedge.store.folder import Folder
-    from moeedge.store.output import check_output
-
     if arguments.model is None:  # It came after --calibration, which took it for one of its own.
         if len(arguments.calibration) < 2:
             raise MoeEdgeError("Name the model to quantise: a Hugging Face name or a checkpoint's folder.")
         arguments.model = arguments.calibration.pop()
-    paths = tuple(map(Path, arguments.calibration))
-    settings = Settings(arguments.method, arguments.bits, paths, arguments.max_size, arguments.max_read)
-    out = arguments.output or default_output(arguments.model, f"int{arguments.bits}")
-    if os.environ.get("RANK", "0") == "0":  # Under torchrun, only the first rank writes.
-        check_output(out, "quantised model")
-    checkpoint, origin = sources.find_checkpoint(arguments.model, adapter=arguments.adapter)
-    from moeedge.quant.quantize import quantize
-    from moeedge.quant.team import gather_team
-
-    with gather_team(arguments.device, ranks=True) as team:
-        quantize(checkpoint, origin, out, settings, team)
-    if team.leads:
-        _summarise(arguments, Folder(out))
+    names = "method", "bits", "calibration", "max_size", "max_read", "adapter", "device"
+    options = {name: getattr(arguments, name) for name in names}
+    if made := moeedge.quantize(arguments.model, arguments.output, **options):
+        report(arguments, made, _summarise(made))
 
 
-def _summarise(arguments: Namespace, folder: Folder) -> None:
-    from moeedge.backends.cpu.layout import LAYOUT
-
-    out, read = folder.path, LAYOUT.bytes_per_token(folder.manifest)
-    recipe = folder.manifest.recipe
-    supers = [(layer, expert) for layer, bank in enumerate(recipe.banks) for expert in bank.super_experts]
-    starved = [(layer, expert) for layer, bank in enumerate(recipe.banks) for expert in bank.starved_experts]
+def _summarise(made: QuantisedModel) -> str:
     lines = [
-        f"Wrote {out}: {folder.size() / 1e6:,.1f} MB, INT{recipe.bits}, {recipe.method}, "
-        f"{recipe.calibration_tokens:,} calibration tokens.",
-        f"{len(folder.manifest.int8):,} matrices are INT8, and a token reads about {read / 1e6:,.1f} MB.",
+        f"Wrote {made.output}: {made.bytes / 1e6:,.1f} MB, INT{made.bits}, {made.method}, "
+        f"{made.calibration_tokens:,} calibration tokens.",
+        f"{made.int8_matrices:,} matrices are INT8, "
+        f"and a token reads about {made.bytes_per_token / 1e6:,.1f} MB.",
     ]
-    if supers:
-        lines.append(f"Super experts, kept in INT8: {_listed(supers)}.")
-    if starved:
+    if made.super_experts:
+        lines.append(f"Super experts, kept in INT8: {_listed(made.super_experts)}.")
+    if starved := made.starved_experts:
         lines.append(f"Experts with too few tokens, which used their layer's statistics: {_listed(starved)}.")
-    result = {
-        "output": str(out),
-        "bytes": folder.size(),
-        "bytes_per_token": read,
-        "int8_matrices": len(folder.manifest.int8),
-        "method": recipe.method,
-        "bits": recipe.bits,
-        "calibration_tokens": recipe.calibration_tokens,
-        "super_experts": supers,
-        "starved_experts": starved,
-    }
-    report(arguments, result, "\n".join(lines))
+    return "\n".join(lines)
 
 
 def _listed(experts: list[tuple[int, int]], most: int = 8) -> str:

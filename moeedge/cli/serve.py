@@ -6,7 +6,8 @@ import os
 from argparse import ArgumentParser, Namespace
 from numbers import Integral
 
-from moeedge.cli.shared import ANY_MODEL, add_loading_arguments, load_model, report, short_name
+from moeedge.arguments import short_name
+from moeedge.cli.shared import ANY_MODEL, add_loading_arguments, load_model, report
 from moeedge.errors import import_extra, say
 from moeedge.runtime.settings import check_range
 

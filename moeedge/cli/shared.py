@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from moeedge.arguments import short_name
 from moeedge.errors import MoeEdgeError
 from moeedge.runtime.settings import BACKENDS, parse_size
 
@@ -65,13 +65,11 @@ def default_output(model: str, suffix: str) -> Path:
     return Path(f"{short_name(model)}-{suffix}")
 
 
-def short_name(model: str) -> str:
-    return Path(os.path.realpath(model)).name
-
-
 def table(rows: dict[str, str]) -> str:
     return "\n".join(f"{name:22}{value}" for name, value in rows.items())
 
 
-def report(arguments: Namespace, result: dict[str, Any], text: str) -> None:
-    print(json.dumps(result) if arguments.json else text, flush=True)
+def report(arguments: Namespace, result: object, text: str) -> None:
+    import msgspec
+
+    print(json.dumps(msgspec.to_builtins(result)) if arguments.json else text, flush=True)

@@ -23,7 +23,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    import msgspec
 
     from moeedge import stages
     from moeedge.measure.trial import Setup
@@ -40,7 +39,7 @@ def main(arguments: Namespace) -> None:
 
     bundle_lines = {"Model": found.model, "Built for": found.target}
     sections = [table(describe_machine(found.machine) | bundle_lines), *map(_describe, found.backends)]
-    report(arguments, msgspec.to_builtins(found), "\n\n".join(sections))
+    report(arguments, found, "\n\n".join(sections))
     if failed := [each.backend for each in found.backends if each.status == "failed"]:
         raise MoeEdgeError(f"{' and '.join(failed)} failed. If the report names no remedy, please share it.")
     if not any(each.status == "passed" for each in found.backends):

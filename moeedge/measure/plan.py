@@ -55,6 +55,13 @@ class Fit(Struct):
     projected_tokens_per_second_at_full_context: float | None
     paged: Paged | None
 
+    def verdict(self) -> str:
+        needs = f"It needs about {self.needed_bytes / 1e6:,.0f} MB"
+        if self.available_bytes is None:
+            return f"{needs}. Add memory_gb to the target to see whether that fits."
+        available = f"{self.available_bytes / 1e6:,.0f} MB"
+        return f"{needs} of the {available} on '{self.target}'. {self.remedy or ''}".strip()
+
 
 def count_parameters(spec: Spec) -> tuple[int, int]:
     """In all, and those that a token is multiplied by."""

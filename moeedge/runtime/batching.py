@@ -29,7 +29,8 @@ class Batcher:
 
     def __init__(self, context: Context, sequences: int) -> None:
         self._context, self._slots = context, Slots(context, sequences)
-        self.sequences = len(self._slots.all)
+        self.contexts = self._slots.all
+        self.sequences = len(self.contexts)
         self._waiting = deque[weakref.ref[Generation]]()
         self._running: dict[Context, weakref.ref[Generation]] = {}  # The oldest comes first.
         self.failure: BaseException | None = None  # What the back end last raised, until it next works.
@@ -97,7 +98,7 @@ class Batcher:
 
     def _read_prompts(self, running: Running) -> Running:
         """Gives those that lack only their last token."""
-        ready, decoding = [], any(len(each.tokens) > each.prompt_length for each, _ in running)
+        ready, decoding = [], any(len(each.tokens) > each.prompt_tokens for each, _ in running)
         left = _PIECE if decoding else self._context.backend.chunk
         for generation, slot in running:
             with _failing(generation), self._watching():

@@ -5,16 +5,24 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import NoReturn, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import SAVED_STATES, Backend, Batching, Drawing
-from moeedge.errors import NotFinite
+from moeedge.errors import MoeEdgeError, NotFinite
 from moeedge.runtime.sampling import Sampler
 
 # A recurrent state is saved this far before a prompt's end, as a chat's next turn may spell that otherwise.
 _MARGIN = 8
+
+
+class _Closed:
+    """Takes the place of a back end that has been given back."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise MoeEdgeError("This model has been closed. Load it again.")
 
 
 class Context:
@@ -127,6 +135,10 @@ class Context:
                     logits[stop - wanted - first : stop - first] = self.finite(self.backend.logits())
                     routes.append([layer.astype(np.int32) for layer in self.backend.routes()])
         return logits, [np.concatenate(layer) for layer in zip(*routes, strict=True)]
+
+    def close(self) -> None:
+        with self.lock:
+            self.backend, self.batching, self._drawing, self._saved = cast(Backend, _Closed()), None, None, {}
 
     def clear(self) -> None:
         with self.lock:

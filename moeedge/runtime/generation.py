@@ -50,7 +50,7 @@ class Generation(Iterator[Token]):
         advance: Callable[[Generation], None] | None = None,
     ) -> None:
         """`advance` brings its next token nearer, if that is not for it to do alone."""
-        self.tokens, self.prompt_length, self.sampler = list(prompt), len(prompt), sampler
+        self.tokens, self.prompt_tokens, self.sampler = list(prompt), len(prompt), sampler
         self.timing, self.logprobs = Timing(), sampler.logprobs
         self.error: BaseException | None = None
         self._context, self._stream, self._advance = context, stream, advance or Generation._step_alone
@@ -65,6 +65,23 @@ class Generation(Iterator[Token]):
         if self._ready:
             return self._ready.popleft()
         raise self.error or StopIteration
+
+    def __aiter__(self) -> Generation:
+        return self
+
+    async def __anext__(self) -> Token:
+        """The model runs on another thread, so the event loop goes on meanwhile."""
+        import asyncio  # Only a caller that has already imported it gets here.
+
+        token = await asyncio.to_thread(next, self, None)
+        if token is None:
+            raise StopAsyncIteration
+        return token
+
+    @property
+    def completion_tokens(self) -> int:
+        """So far. A stop token that ended the answer counts, as it does for OpenAI."""
+        return len(self.tokens) - self.prompt_tokens + (self.stop_reason == "end")
 
     def close(self) -> None:
         """Ends it now, which frees its place in a batch."""
@@ -81,7 +98,7 @@ class Generation(Iterator[Token]):
     @property
     def bytes_per_token(self) -> int:
         """What decoding read from memory for each token, on average."""
-        return self._context.backend.bytes_per_token((self.prompt_length + len(self.tokens)) // 2)
+        return self._context.backend.bytes_per_token((self.prompt_tokens + len(self.tokens)) // 2)
 
     @property
     def paging(self) -> Paging | None:
@@ -92,13 +109,13 @@ class Generation(Iterator[Token]):
         return Paging(traffic.hit_rate, traffic.bytes_read / self.timing.decode_tokens)
 
     def note_prefill(self, cached: int, seconds: float) -> None:
-        if len(self.tokens) == self.prompt_length:
+        if len(self.tokens) == self.prompt_tokens:
             self.timing.prefill_seconds += seconds
             if not self.timing.prefill_tokens:
-                self.timing.cached_tokens, self.timing.prefill_tokens = cached, self.prompt_length - cached
+                self.timing.cached_tokens, self.timing.prefill_tokens = cached, self.prompt_tokens - cached
 
     def accept(self, token: int, seconds: float) -> None:
-        if len(self.tokens) == self.prompt_length:
+        if len(self.tokens) == self.prompt_tokens:
             self.timing.prefill_seconds += seconds
         else:
             self.timing.decode_tokens += 1
@@ -107,7 +124,7 @@ class Generation(Iterator[Token]):
             self._traffic[1:] = [pool.traffic]
         self.sampler.note(token)
         if token in self._ends:
-            del self.logprobs[len(self.tokens) - self.prompt_length :]
+            del self.logprobs[len(self.tokens) - self.prompt_tokens :]
             return self._finish("end")
         self.tokens.append(token)
         self._ready += self._held
@@ -137,6 +154,6 @@ class Generation(Iterator[Token]):
     def _limit_reached(self) -> StopReason | None:
         if self._stream.stopped:
             return "stop"
-        if len(self.tokens) - self.prompt_length >= self.sampler.settings.max_tokens:
+        if len(self.tokens) - self.prompt_tokens >= self.sampler.settings.max_tokens:
             return "max_tokens"
         return "context" if len(self.tokens) >= self._context.backend.context else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Sequence
 from functools import cached_property
@@ -40,6 +41,18 @@ class Model:
         self._making_vocabulary = threading.Lock()
         self.batcher = Batcher(self.context, sequences) if sequences else None
 
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Gives its memory and threads back now. Using it, or an answer that is still open, then raises."""
+        for context in self.batcher.contexts if self.batcher else [self.context]:
+            context.close()
+        gc.collect()
+
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocab], from an empty cache."""
         return self.context.score(self._checked(token_ids, room=0))[0]
@@ -48,14 +61,14 @@ class Model:
         self, prompt: str | Sequence[int], max_tokens: int = Settings.max_tokens, **settings: Any
     ) -> Generation:
         """Continues the text or the token ids. The keywords are the fields of `Settings`."""
-        return self.start(self.encode(prompt), Settings(max_tokens, **settings), continuing=True)
+        return self.start(self.encode(prompt), Settings.named(max_tokens, settings), continuing=True)
 
     def chat(
         self, messages: Sequence[Message], max_tokens: int = Settings.max_tokens, **settings: Any
     ) -> Generation:
         """Answers the messages. Whatever they share with the last call is not computed again."""
         return self.start(
-            self.template.encode(messages, self.context_length), Settings(max_tokens, **settings)
+            self.template.encode(messages, self.context_length), Settings.named(max_tokens, settings)
         )
 
     def encode(self, prompt: str | Sequence[int]) -> Sequence[int]:

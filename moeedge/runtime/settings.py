@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
+from moeedge.arguments import as_list
 from moeedge.errors import MoeEdgeError
 
 BUNDLE_BACKENDS = ("cpu", "cuda", "onnxruntime", "tensorrt")
@@ -42,10 +43,12 @@ class Settings:
         check_range("top_p", self.top_p, Real, 0, 1)
         check_range("min_p", self.min_p, Real, 0, 1)
         check_range("repetition_penalty", self.repetition_penalty, Real, 0.01, 100)
-        check_range("seed", self.seed or 0, Integral, 0)
+        check_range("seed", 0 if self.seed is None else self.seed, Integral, 0)
         check_range("presence_penalty", self.presence_penalty, Real, -2, 2)
         check_range("frequency_penalty", self.frequency_penalty, Real, -2, 2)
         check_range("logprobs", self.logprobs or 0, Integral, 0, 20)
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise MoeEdgeError("logit_bias must be a dict from token ids to what is added to their logits.")
         for bias in (self.logit_bias or {}).values():
             check_range("logit_bias", bias, Real, -100, 100)
         usable = (isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stops)
@@ -54,9 +57,16 @@ class Settings:
                 f"Give at most {MAX_STOPS} stop strings, each of 1 to {MAX_STOP_LENGTH} characters."
             )
 
+    @classmethod
+    def named(cls, max_tokens: int, given: Mapping[str, Any]) -> Settings:
+        known = [field.name for field in fields(cls)]
+        if unknown := given.keys() - known:
+            raise MoeEdgeError(f"There is no setting '{min(unknown)}'. Choose from: {', '.join(known)}.")
+        return cls(max_tokens, **given)
+
     @property
     def stops(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        return () if self.stop is None else as_list(self.stop)
 
 
 def check_range(name: str, value: Any, kind: type, lowest: float, highest: float = math.inf) -> None:

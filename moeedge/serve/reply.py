@@ -41,8 +41,12 @@ class Reply:
 
     def usage(self) -> Json:
         generation = self.generation
-        prompt, total = generation.prompt_length, len(generation.tokens) + (generation.stop_reason == "end")
-        counts = {"prompt_tokens": prompt, "completion_tokens": total - prompt, "total_tokens": total}
+        prompt, completion = generation.prompt_tokens, generation.completion_tokens
+        counts = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
         details = {"prompt_tokens_details": {"cached_tokens": generation.timing.cached_tokens}}
         return self._envelope | {"choices": [], "usage": counts | details}
 

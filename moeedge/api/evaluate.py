@@ -1,0 +1,64 @@
+"""`moeedge.evaluate`"""
+
+from __future__ import annotations
+
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from moeedge import stages
+from moeedge.arguments import AnyPath, as_path
+from moeedge.errors import MoeEdgeError, explaining_os_errors, require_torch
+from moeedge.loading import load
+from moeedge.quant.documents import read_prose
+from moeedge.runtime.settings import check_range
+from moeedge.sources import find_checkpoint, open_stored
+from moeedge.store.manifest import Origin
+
+if TYPE_CHECKING:
+    from moeedge.measure.quality import Original, Quality
+
+
+@explaining_os_errors()
+def evaluate(
+    model: AnyPath,
+    text: AnyPath,
+    *,
+    windows: int = 12,
+    original: AnyPath | None = None,
+    backend: str | None = None,
+    threads: int | None = None,
+    eager: bool = False,
+) -> Quality:
+    """Measures how closely a model follows its original, on `windows` of 512 tokens from the file `text`.
+
+    `original` is the checkpoint that was quantised, by default. A quantised model there shows what the back
+    end alone changes.
+    """
+    require_torch("Running the original model")
+    from moeedge.measure import quality
+
+    name = as_path("model", model)
+    check_range("windows", windows, Integral, 1, 4096)
+    prose = read_prose(Path(as_path("text", text)))
+    stored = open_stored(name) or stages.as_quantised(name)
+    origin = stored.manifest.origin if original is None else Origin(as_path("original", original))
+    if original is None and not (origin.revision or Path(origin.model).exists()):
+        raise MoeEdgeError(f"The original model is no longer at {origin.model}. Name it with --original.")
+    truth = _open_original(origin)
+    with load(stored.path, backend, threads, eager=eager) as loaded:
+        return quality.evaluate(loaded, truth, quality.read_windows(loaded, prose, windows))
+
+
+def _open_original(origin: Origin) -> Original:
+    from moeedge.backends.reference.backend import dequantising
+    from moeedge.measure.quality import Original
+    from moeedge.model.checkpoint import Checkpoint
+
+    if open_stored(origin.model):
+        folder = stages.as_quantised(origin.model)
+        return Original(
+            origin.model, folder.manifest.spec, dequantising(folder.weight_reader()), quantised=True
+        )
+    checkpoint = Checkpoint(find_checkpoint(origin.model, origin.revision, origin.adapter)[0])
+    return Original(origin.model, checkpoint.spec, checkpoint.read, quantised=False)
