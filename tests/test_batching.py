@@ -46,7 +46,7 @@ def test_open_answers_share_each_step_and_a_long_prompt_comes_between_steps(made
     read = kind._read
     monkeypatch.setattr(kind, "_read", lambda *x: (reads.append((len(x[1]), len(x[2]))), read(*x)))
     answers = [model.generate([seed], 30, ignore_eos=True) for seed in range(3)]
-    next(answers[0])
+    answers[0].step()
     answers.append(model.generate(tiny.tokens(500), 2, ignore_eos=True))
     list(answers[3])
     assert reads == [(3, 3), (1, 192), (3, 3), (1, 192), (3, 3), (1, 115), (4, 4), (4, 4)]
@@ -69,7 +69,7 @@ def test_conversations_keep_their_own_caches_and_share_what_they_can(made, famil
 def test_a_closed_or_dropped_answer_gives_up_its_place(made):
     model = moeedge.load(made("bundle"), sequences=2)
     closed, dropped = (model.generate([seed], 600, ignore_eos=True) for seed in range(2))
-    next(closed)
+    closed.step()
     closed.close()
     del dropped
     assert len(list(model.generate([5], 4, ignore_eos=True))) == 4

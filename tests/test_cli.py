@@ -66,12 +66,14 @@ def test_eval_agrees_with_a_score_made_by_hand(command, made, tmp_path, family):
     assert result["routing_agreement"] is None if family == "llama" else 0.8 < result["routing_agreement"] < 1
 
 
-def test_eval_against_the_quantised_model_leaves_only_the_back_end_s_error(command, made, calibration):
+def test_eval_against_the_quantised_model_leaves_only_the_back_end_s_error(
+    command, made, calibration, float_inputs
+):
     words = "eval", made("fp32", "llama"), "--text", calibration, "--json"
     whole, alone = (
         json.loads(command(*words, *more).out) for more in ([], ["--original", made("quantised", "llama")])
     )
-    assert 0 < 10 * alone["kl"] < whole["kl"] and alone["backend"].startswith("onnxruntime")
+    assert 1000 * abs(alone["kl"]) < whole["kl"] and alone["backend"].startswith("onnxruntime")
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,10 @@ def test_the_cpu_s_logits_are_the_resident_run_s(made, squeeze, family, share):
     squeeze(share)
     paged = moeedge.load(made("bundle", family))
     np.testing.assert_array_equal(all_logits(paged, ids, 30), all_logits(resident, ids, 30))
-    assert resident.context.backend.pool is None and paged.context.backend.pool.traffic.misses > 0
+    assert resident.context.backend.pool is None
+    # A nearly full pool may lack only experts that this text never chooses.
+    assert ABSENT in paged.context.backend.pool._heat.places
+    assert share == 0.9 or paged.context.backend.pool.traffic.misses > 0
 
 
 def test_threads_read_where_there_is_no_queue(made, squeeze, monkeypatch, capsys):

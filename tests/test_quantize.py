@@ -101,14 +101,20 @@ def test_a_matrix_of_any_width_survives_storage(bits, inputs):
 def test_without_rounding_the_transforms_change_nothing(made, family):
     checkpoint, ids = Checkpoint(made("checkpoint", family)), tiny.tokens(200)
 
+    class Plain(Reference):
+        """Products are in float64 here, as DeltaNet would magnify float32's own rounding past the bound."""
+
+        def multiply(self, x, matrix, gate=None):
+            return (x.double() @ self.read(matrix).double().T).float()
+
     class Transformed(Reference):
         def multiply(self, x, matrix, gate=None):
             weight = self.read(matrix)
             energy = column_energy(weight)
             scale = awq_scale(energy, Moments.of(x, gate).hessian(energy))
-            return rotate(x / scale) @ transform_weight(weight, scale).T
+            return (rotate(x.double() / scale) @ transform_weight(weight.double(), scale).T).float()
 
-    plain, transformed = (kind(checkpoint.spec, checkpoint.read, [ids]) for kind in (Reference, Transformed))
+    plain, transformed = (kind(checkpoint.spec, checkpoint.read, [ids]) for kind in (Plain, Transformed))
     torch.testing.assert_close(
         *(ops.logits(run_body(ops, ops.spec)) for ops in (plain, transformed)), atol=1e-4, rtol=0
     )

@@ -18,7 +18,7 @@ from moeedge.device.limits import default_threads, free_memory
 from moeedge.errors import MoeEdgeError
 
 ROOT = Path(__file__).parents[1]
-TEST_SECONDS, ALL_SECONDS = 240, 440
+TEST_SECONDS, ALL_SECONDS = 240, 400
 PROCESS_BYTES = 3 << 30  # A test process holds torch, Triton's compiler and a CUDA context.
 SANITIZER_TOOLS = "memcheck", "racecheck", "synccheck"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", "-p", "no:benchmark"]

@@ -98,7 +98,7 @@ def time_model(
         started = perf_counter()
         # Greedy text can fall into a loop, whose experts would then stay in the processor's cache.
         generation = model.generate(tokens[:length], 1 + answer, temperature=1, seed=seed, ignore_eos=True)
-        next(generation)
+        generation.step()
         return generation, perf_counter() - started
 
     list(start(workload.prompt, min(8, workload.context - workload.prompt - 1))[0])  # A warm-up.
@@ -120,13 +120,10 @@ def _decode(generation: Generation, sensors: Sensors) -> tuple[list[float], floa
     latencies: list[float] = []
 
     def work() -> None:
-        then, counted = perf_counter(), generation.timing.decode_tokens
-        for _ in generation:
-            # A token that ends inside a character is given only once the next has been made.
-            if steps := generation.timing.decode_tokens - counted:
-                now = perf_counter()
-                latencies.extend([(now - then) / steps] * steps)
-                then, counted = now, counted + steps
+        while not generation.stop_reason:
+            started = perf_counter()
+            generation.step()
+            latencies.append(perf_counter() - started)
 
     return latencies, sensors.joules(work)
 

@@ -74,8 +74,10 @@ class Budget:
             if upgrade.name not in self._manifest.int8
         ]
         spent = sum((np.array([u.size, u.read]) for u in upgrades if u.name in fixed), self._floor)
-        room = self._room(spent, "with its super experts in INT8")
-        return frozenset(fixed | best_upgrades([u for u in upgrades if u.name not in fixed], *room))
+        size, read = self._room(spent, "with its super experts in INT8")
+        if self._limits[1] is not None:  # The limit must hold for all the text, and the survey saw only part.
+            read *= 0.99
+        return frozenset(fixed | best_upgrades([u for u in upgrades if u.name not in fixed], size, read))
 
     def _room(self, spent: np.typing.NDArray[np.float64], how: str) -> list[float]:
         if self._limits == (None, None):

@@ -21,7 +21,7 @@ _TARGET_RMS = 1 / 16
 def rotate(x: Tensor) -> Tensor:
     """Pads the last axis to whole groups, and mixes each group so that no outlier stands alone."""
     x = _pad_to_groups(x)
-    return (x.reshape(-1, GROUP) @ _hadamard(x.device)).reshape(x.shape)
+    return (x.reshape(-1, GROUP) @ _hadamard(x.device).to(x.dtype)).reshape(x.shape)
 
 
 def transform_weight(weight: Tensor, scale: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ class Generation(Iterator[Token]):
 
     def __next__(self) -> Token:
         while not self.has_news:
-            self._advance(self)
+            self.step()
         if self._ready:
             return self._ready.popleft()
         raise self.error or StopIteration
@@ -86,6 +86,10 @@ class Generation(Iterator[Token]):
     def close(self) -> None:
         """Ends it now, which frees its place in a batch."""
         self.stop_reason = self.stop_reason or "closed"
+
+    def step(self) -> None:
+        """Runs the model once. `next` may take several steps, as text is held back inside a character."""
+        self._advance(self)
 
     def take(self) -> list[Token]:
         """The tokens that are ready, without running the model."""
