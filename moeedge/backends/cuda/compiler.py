@@ -66,8 +66,7 @@ def compile_kernel(kernel: Kernel, sm: int) -> tuple[Cubin, bytes]:
     # Triton appends pointers to scratch memory, which these kernels do not use.
     assert sizes == expected + [8] * (len(sizes) - len(names)), f"{kernel.function} takes {sizes}"
     parameters = tuple(zip(names + [None] * len(sizes), sizes, strict=False))
-    overlaps = "griddepcontrol.wait" in compiled.asm["ptx"]
-    return Cubin(metadata.name, 32 * metadata.num_warps, metadata.shared, parameters, overlaps), image
+    return Cubin(metadata.name, 32 * metadata.num_warps, metadata.shared, parameters), image
 
 
 def inspect_cubin(image: bytes, option: str) -> str:

@@ -101,7 +101,6 @@ class Recorder:
             TILE=tile,
             BLOCK=block,
             SPLITS=splits,
-            SHARING_SPAN=span(sharing),
             **shared,
         )
         return mixed

@@ -1,5 +1,5 @@
 """The GPU kernels. Only building a bundle imports them: a device runs their cubins.
 
-They follow no loaded pointer, and only overlap.py has inline assembly, so Triton's interpreter runs them.
+They use no inline assembly and follow no loaded pointer, so Triton's interpreter runs them as they are.
 No float is ever summed by atomics, so results repeat.
 """
