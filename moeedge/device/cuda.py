@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -100,14 +101,30 @@ class Cuda:
         return function
 
     def bind(
-        self, function: Any, values: NDArray[np.uint64], threads: int, shared_bytes: int
+        self, function: Any, values: NDArray[np.uint64], threads: int, shared_bytes: int, overlaps: bool
     ) -> Callable[[tuple[int, ...]], None]:
         """A function that queues the kernel on a grid. The driver reads as much of a value as it needs."""
         pointers = np.arange(len(values), dtype=np.uint64) * 8 + np.uint64(values.ctypes.data)
-        rest = threads, 1, 1, shared_bytes, self._stream, pointers.ctypes.data, 0
+        driver = self._driver
+
+        @lru_cache(maxsize=1)
+        def configure(grid: tuple[int, ...]) -> Any:
+            config, early = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+            config.gridDimX, config.gridDimY, config.gridDimZ = grid
+            config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+            config.sharedMemBytes, config.hStream = shared_bytes, self._stream
+            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+            return config
 
         def launch(grid: tuple[int, ...], _alive: object = (values, pointers)) -> None:
-            self._call(self._driver.cuLaunchKernel, function, *grid, *rest)
+            arguments = pointers.ctypes.data, 0
+            if overlaps:
+                self._call(driver.cuLaunchKernelEx, configure(grid), function, *arguments)
+            else:
+                shape = *grid, threads, 1, 1, shared_bytes
+                self._call(driver.cuLaunchKernel, function, *shape, self._stream, *arguments)
 
         return launch
 

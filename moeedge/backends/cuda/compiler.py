@@ -66,7 +66,8 @@ def compile_kernel(kernel: Kernel, sm: int) -> tuple[Cubin, bytes]:
     # Triton appends pointers to scratch memory, which these kernels do not use.
     assert sizes == expected + [8] * (len(sizes) - len(names)), f"{kernel.function} takes {sizes}"
     parameters = tuple(zip(names + [None] * len(sizes), sizes, strict=False))
-    return Cubin(metadata.name, 32 * metadata.num_warps, metadata.shared, parameters), image
+    overlaps = "griddepcontrol.wait" in compiled.asm["ptx"]
+    return Cubin(metadata.name, 32 * metadata.num_warps, metadata.shared, parameters, overlaps), image
 
 
 def inspect_cubin(image: bytes, option: str) -> str:

@@ -75,7 +75,9 @@ class DriverLauncher:
         cubin = self._cubins[kernel]
         assert set(arguments) == {name for name, _ in cubin.parameters if name}
         values = np.array([arguments[name] if name else 0 for name, _ in cubin.parameters], np.uint64)
-        return self.memory.bind(self._functions[kernel], values, cubin.threads, cubin.shared_bytes)
+        return self.memory.bind(
+            self._functions[kernel], values, cubin.threads, cubin.shared_bytes, cubin.overlaps
+        )
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         return enqueue if self._eager else self.memory.capture(enqueue)

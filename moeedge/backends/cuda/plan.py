@@ -72,12 +72,13 @@ class Plan(Frozen, frozen=True):
     routes: list[tuple[str, int]]  # For each routed layer: its buffer of choices, and how many a token has.
 
 
-class Cubin(Frozen, frozen=True):
+class Cubin(Frozen, frozen=True, omit_defaults=True):
     symbol: str
     threads: int
     shared_bytes: int
     # As read from the cubin: each one's size, with its argument's name, or None if Triton added it.
     parameters: tuple[tuple[str | None, int], ...]
+    overlaps: bool = False  # It waits for the previous kernel itself, so it may be started early.
 
 
 class Architecture(Frozen, frozen=True):

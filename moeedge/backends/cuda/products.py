@@ -86,6 +86,7 @@ class Product(NamedTuple):
             ADD=self.add,
             BIAS=self._biased(tape),
             CHUNKS=chunks,
+            JUST_ROUTED=self.routing.choices.buffer in space.routes and not self.up_at,
             **bank,
             **reading,
         )

@@ -101,6 +101,7 @@ class Recorder:
             TILE=tile,
             BLOCK=block,
             SPLITS=splits,
+            SHARING_SPAN=span(sharing),
             **shared,
         )
         return mixed

@@ -1,5 +1,5 @@
 """The GPU kernels. Only building a bundle imports them: a device runs their cubins.
 
-They use no inline assembly and follow no loaded pointer, so Triton's interpreter runs them as they are.
+They follow no loaded pointer, and only overlap.py has inline assembly, so Triton's interpreter runs them.
 No float is ever summed by atomics, so results repeat.
 """

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from moeedge.backends.cuda.kernels.overlap import wait_for_previous_kernel
 from moeedge.backends.cuda.kernels.shared import (
     CONTEXT,
     COUNT,
@@ -11,6 +12,8 @@ from moeedge.backends.cuda.kernels.shared import (
     inverse_rms,
     load_part,
 )
+
+_JOINED_VALUES = tl.constexpr(8192)  # The most that a program holds in registers.
 
 
 @triton.jit
@@ -32,6 +35,7 @@ def remember(
     TURNED: tl.constexpr,
 ) -> None:
     """Normalises and turns one query head in place. The first of each group also fills the cache."""
+    wait_for_previous_kernel()
     token, head, at = tl.program_id(0), tl.program_id(1), tl.arange(0, SPAN)
     position = tl.load(state + POSITION) + token
     angles += position * TURNED
@@ -95,9 +99,11 @@ def attend(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
+    SHARING_SPAN: tl.constexpr,
 ) -> None:
     """A program takes a TILE of the queries that share a key/value head. A single token has too few to
     fill the GPU, so its context is split among programs, and the last to finish joins their parts."""
+    wait_for_previous_kernel()
     tile, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     count, position = tl.load(state + COUNT), tl.load(state + POSITION)
     row, channel = tile * TILE + tl.arange(0, TILE), tl.arange(0, SPAN)[None, :]
@@ -130,24 +136,17 @@ def attend(
             )
             peak, total = higher, total * shrink + tl.sum(odds, 1)
         mixed /= total[:, None]
-        if SPLITS == 1:
+        used = tl.cdiv(visible - lowest, length)
+        if SPLITS == 1 or used == 1:
             tl.store(target + token[:, None] * TARGET_STRIDE + place, mixed, inside)
         else:
             # A part is its channels, and then the logarithm of its weight.
-            part = parts + ((head * SHARING + row) * SPLITS + split) * (SPAN + 4)
+            parts += head * SHARING * SPLITS * (SPAN + 4)
+            part = parts + (row * SPLITS + split) * (SPAN + 4)
             tl.store(part[:, None] + channel, mixed, inside)
             tl.store(part + SPAN, peak + tl.log(total), token < count)
-            used = tl.cdiv(visible - lowest, length)
             if arrives_last(counters + head, used):
-                for query_head in range(head * SHARING, (head + 1) * SHARING):
-                    _join(
-                        parts + query_head * SPLITS * (SPAN + 4),
-                        used,
-                        target + query_head * SIZE,
-                        SIZE,
-                        SPAN,
-                        SPLITS,
-                    )
+                _join(parts, used, target + head * SHARING * SIZE, SHARING, SHARING_SPAN, SIZE, SPAN, SPLITS)
 
 
 @triton.jit
@@ -155,15 +154,24 @@ def _join(
     parts: tl.tensor,
     used: tl.tensor,
     target: tl.tensor,
+    SHARING: tl.constexpr,
+    HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    split, channel = tl.arange(0, SPLITS), tl.arange(0, SPAN)
-    part = parts + split * (SPAN + 4)
-    logs = load_part(part + SPAN, split < used, float("-inf"))
-    odds = tl.exp(logs - tl.max(logs))
-    mixed = load_part(
-        part[:, None] + channel[None, :], (split < used)[:, None] & (channel < SIZE)[None, :], 0.0
-    )
-    tl.store(target + channel, tl.sum(mixed * odds[:, None], 0) / tl.sum(odds), channel < SIZE)
+    """All of a group's heads at once, as each trip to memory costs more than the arithmetic."""
+    AT_ONCE: tl.constexpr = max(1, min(SPLITS, _JOINED_VALUES // (HEADS * SPAN)))
+    head, channel = tl.arange(0, HEADS)[:, None], tl.arange(0, SPAN)
+    parts += tl.minimum(head, SHARING - 1) * SPLITS * (SPAN + 4)
+    every = tl.arange(0, SPLITS)[None, :]
+    logs = load_part(parts + every * (SPAN + 4) + SPAN, every < used, float("-inf"))
+    peak, mixed = tl.max(logs, 1, keep_dims=True), tl.zeros([HEADS, SPAN], tl.float32)
+    for first in range(0, used, AT_ONCE):
+        split = first + tl.arange(0, AT_ONCE)[None, :]
+        part = parts + split * (SPAN + 4)
+        values = load_part(part[:, :, None] + channel, (split < used)[:, :, None] & (channel < SIZE), 0.0)
+        odds = tl.exp(load_part(part + SPAN, split < used, float("-inf")) - peak)
+        mixed += tl.sum(values * odds[:, :, None], 1)
+    mixed /= tl.sum(tl.exp(logs - peak), 1, keep_dims=True)
+    tl.store(target + head * SIZE + channel, mixed, (head < SHARING) & (channel < SIZE))

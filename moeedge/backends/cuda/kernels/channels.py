@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from moeedge.backends.cuda.kernels.overlap import wait_for_previous_kernel
 from moeedge.backends.cuda.kernels.shared import COUNT, inverse_rms
 
 
@@ -24,6 +25,7 @@ def normalise(
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     at = tl.arange(0, SPAN)
     run = rows + tl.program_id(0) * STRIDE + tl.program_id(1) * RUN + at
     x = tl.load(run, at < RUN, 0.0)
@@ -40,6 +42,7 @@ def gate(
     BLOCK: tl.constexpr,
     CURVE: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     token, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     factor = _curved(tl.load(by + token * BY_STRIDE + at, at < WIDTH, 0.0), CURVE)
     tl.store(
@@ -63,6 +66,7 @@ def convolve(
     CURVE: tl.constexpr,
 ) -> None:
     """A program takes a BLOCK of channels through every token, so none other touches their history."""
+    wait_for_previous_kernel()
     count, at = tl.load(state + COUNT), (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[None, :]
     for start in range(0, count, TILE):
         token, total = (start + tl.arange(0, TILE))[:, None], tl.zeros([TILE, BLOCK], tl.float32)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from moeedge.backends.cuda.kernels.inputs import find_biases, find_matrix, transform
+from moeedge.backends.cuda.kernels.overlap import wait_for_previous_kernel
 from moeedge.backends.cuda.kernels.shared import COUNT
 
 
@@ -30,6 +31,7 @@ def prepare(
     EACH: tl.constexpr,
 ) -> None:
     """Each choice's input in FP16, divided by its largest value so that it cannot overflow."""
+    wait_for_previous_kernel()
     choice, at = tl.program_id(0) * EACH + tl.program_id(1), tl.arange(0, SPAN)
     factors, _, _, _, _ = find_matrix(weights, bank + 3 * tl.load(choices + choice), INPUTS)
     x = transform(
@@ -58,6 +60,7 @@ def group(
     MOST: tl.constexpr,
 ) -> None:
     """Lists the choices of one matrix."""
+    wait_for_previous_kernel()
     matrix, total, found = tl.program_id(0), tl.load(state + COUNT) * EACH, 0
     for start in range(0, total, 1024):
         choice = start + tl.arange(0, 1024)
@@ -86,6 +89,7 @@ def matmul(
     ROWS: tl.constexpr,
 ) -> None:
     """A program takes a TILE of one matrix's choices, and ROWS of its rows."""
+    wait_for_previous_kernel()
     tile, block, matrix = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     _, codes, scales, planes, rows = find_matrix(weights, bank + 3 * matrix, INPUTS)
     count = tl.load(counts + matrix)
@@ -121,6 +125,7 @@ def combine(
     ROWS: tl.constexpr,
 ) -> None:
     """Adds a token's gated results to its row."""
+    wait_for_previous_kernel()
     token, at = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     total = tl.load(target + token * STRIDE + at)
     for slot in tl.static_range(EACH):

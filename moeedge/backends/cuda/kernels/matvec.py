@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from moeedge.backends.cuda.kernels.inputs import find_biases, find_matrix, transform
+from moeedge.backends.cuda.kernels.overlap import prefetch, wait_for_previous_kernel
 from moeedge.backends.cuda.kernels.shared import ROW, arrives_last, load_part
 
 DEPTH = tl.constexpr(8)
@@ -16,6 +17,7 @@ DEPTH = tl.constexpr(8)
 _RAISE, _RESTORE = tl.constexpr(80), tl.constexpr(2.0**69)
 # Subnormals reach up to a word's sixth nibble. The top two are shifted down to the fifth and sixth.
 _IN_PLACE = tl.constexpr(6)
+_LINE_WORDS = tl.constexpr(32)  # In a line of the L2 cache.
 
 
 @triton.jit
@@ -44,15 +46,27 @@ def matvec(
     ADD: tl.constexpr,
     BIAS: tl.constexpr,
     CHUNKS: tl.constexpr,
+    JUST_ROUTED: tl.constexpr,
 ) -> None:
     """A program takes a block of rows of one of the EACH chosen matrices.
 
     The results go to that choice's row of `target`; or with ADD, are gated and added to its only row.
     """
     block, slot = tl.program_id(0), tl.program_id(1)
+    if JUST_ROUTED:  # Otherwise the matrix is known already, and is fetched while the previous kernel runs.
+        wait_for_previous_kernel()
     factors, codes, scales, planes, rows = find_matrix(weights, bank + 3 * tl.load(choices + slot), INPUTS)
     ACROSS: tl.constexpr = 128 // CHUNKS
     first = block * DEPTH * ACROSS
+    if first < rows:
+        _prefetch_words(factors, INPUTS)
+        for plane in range(planes):
+            start = plane * rows + first
+            _prefetch_words(codes + start * (INPUTS // 8), DEPTH * ACROSS * INPUTS // 8)
+            block_scales = (scales + start * (INPUTS // 64)).to(tl.pointer_type(tl.int32))
+            _prefetch_words(block_scales, DEPTH * ACROSS * INPUTS // 128)
+    if not JUST_ROUTED:
+        wait_for_previous_kernel()
     if first < rows:
         source += (slot if UP_AT else tl.load(state + ROW)) * SOURCE_STRIDE
         staging += slot * (SPAN + SPAN // 8)
@@ -72,6 +86,12 @@ def matvec(
                 for each in tl.static_range(EACH):
                     total += load_part(parts + each * STRIDE + row, row >= 0, 0.0) * tl.load(gates + each)
                 tl.store(target + row, total)
+
+
+@triton.jit
+def _prefetch_words(start: tl.tensor, COUNT: tl.constexpr) -> None:
+    for first in tl.static_range(0, COUNT, 128 * _LINE_WORDS):
+        prefetch(start + tl.minimum(first + _LINE_WORDS * tl.arange(0, 128), COUNT - 1))
 
 
 @triton.jit

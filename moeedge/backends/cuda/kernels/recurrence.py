@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from moeedge.backends.cuda.kernels.overlap import wait_for_previous_kernel
 from moeedge.backends.cuda.kernels.shared import COUNT
 
 
@@ -26,6 +27,7 @@ def recur(
     EPS: tl.constexpr,
 ) -> None:
     """A program takes a STRIP of one head's value channels, and holds their memory in registers."""
+    wait_for_previous_kernel()
     head = tl.program_id(0)
     channel = tl.program_id(1) * STRIP + tl.arange(0, STRIP)
     at = tl.arange(0, KEY_SPAN)

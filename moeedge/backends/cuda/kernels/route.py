@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from moeedge.backends.cuda.kernels.overlap import wait_for_previous_kernel
 from moeedge.backends.cuda.kernels.shared import arrives_last, inverse_rms, load_part
 
 
@@ -36,10 +37,11 @@ def route(
     ROWS: tl.constexpr = ROUTED + SHARED_GATE
     token, at = tl.program_id(0), tl.arange(0, SPAN)
     row = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
-    x = tl.load(source + token * STRIDE + at, at < WIDTH, 0.0)
     weights = tl.load(
         router + row[:, None] * WIDTH + at[None, :], (row < ROWS)[:, None] & (at < WIDTH)[None, :], 0.0
     )
+    wait_for_previous_kernel()
+    x = tl.load(source + token * STRIDE + at, at < WIDTH, 0.0)
     scores += token * ROWS
     products = tl.sum(weights.to(tl.float32) * x[None, :], 1)
     tl.store(scores + row, products * inverse_rms(tl.sum(x * x), WIDTH, EPS), row < ROWS)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from moeedge.backends.cuda.kernels.overlap import wait_for_previous_kernel
 from moeedge.backends.cuda.kernels.shared import (
     MIN_P,
     SEED,
@@ -47,6 +48,7 @@ def narrow(
     BOUND: tl.constexpr,
 ) -> None:
     """Finds five more bits of the highest rank that enough tokens reach: by count, or for top-p by weight."""
+    wait_for_previous_kernel()
     program, programs, step = tl.program_id(0), tl.num_programs(0), tl.arange(0, 32)
     token = program * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(logits + token, token < VOCAB, 0.0)
@@ -93,6 +95,7 @@ def draw(
     PROGRAM_SPAN: tl.constexpr,
 ) -> None:
     """The largest of the log-odds plus Gumbel noise is a fair draw. Gives -1 if a logit is not finite."""
+    wait_for_previous_kernel()
     program, programs = tl.program_id(0), tl.num_programs(0)
     token = program * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(logits + token, token < VOCAB, 0.0)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from moeedge.backends.cuda.kernels.overlap import wait_for_previous_kernel
 from moeedge.backends.cuda.kernels.sampling import LOWEST, PEAK, SHORTLIST, TOP_K_BOUND, TOP_P_BOUND, rank
 from moeedge.backends.cuda.kernels.shared import (
     PENALTY,
@@ -37,6 +38,7 @@ def embed(
     STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     token, at = tl.program_id(0), tl.arange(0, SPAN)
     x = _look_up(table, tl.load(state + TOKENS + token), VOCAB, WIDTH, SPAN)
     tl.store(target + token * STRIDE + at, x * SCALE, at < WIDTH)
@@ -62,6 +64,7 @@ def rescore(
     PROGRAM_SPAN: tl.constexpr,
 ) -> None:
     """Also readies the logits for sampling: applies the repetition penalty, and finds their peak."""
+    wait_for_previous_kernel()
     program, programs, at = tl.program_id(0), tl.num_programs(0), tl.arange(0, SPAN)
     x = tl.load(source + tl.load(state + ROW) * STRIDE + at, at < WIDTH, 0.0)
     x *= inverse_rms(tl.sum(x * x), WIDTH, EPS) * tl.load(gains + at, at < WIDTH, 0.0)
