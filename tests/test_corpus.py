@@ -30,7 +30,7 @@ def test_a_folder_is_its_files_in_order(read, tmp_path):
     for name in ["b.txt", "a/c.md", ".git/config", "Thumbs.db"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name + tiny.TEXT, encoding="utf-8")
-    (tmp_path / "chat.jsonl").write_text('{"messages": [{"role": "User", "content": "Hello"}]}')
+    (tmp_path / "chat.jsonl").write_text('{"messages": [{"role": " User ", "content": "Hello"}]}')
     (tmp_path / "a/loop").symlink_to(tmp_path)
     found = read(tmp_path, tmp_path / "b.txt")
     assert found == read(tmp_path / "a/c.md", tmp_path / "b.txt", tmp_path / "chat.jsonl")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -160,7 +161,8 @@ def _message(turn: Any, unused: set[str]) -> Message:
     content = fields.pop("content", None) or fields.pop("value", "")
     if isinstance(content, list):
         content = "\n".join(_text(part.get("text") if isinstance(part, dict) else part) for part in content)
-    message = {"role": _ROLES.get(role.lower(), role.lower()), "content": _text(content)}
+    role = unicodedata.normalize("NFKC", role).strip().lower()
+    message = {"role": _ROLES.get(role, role), "content": _text(content)}
     for key in ("name", "reasoning_content", "thinking", "tool_calls", "tool_call_id"):
         if key in fields:
             message[key] = fields.pop(key)
