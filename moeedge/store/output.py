@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from moeedge.errors import Interrupted, MoeEdgeError, say
-from moeedge.store.cache import read_cached, write_cached
+from moeedge.store.cache import file_checksum, read_cached, write_cached
 from moeedge.store.destination import Destination
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import MANIFEST, FileEntry, Kind, Manifest, encode_manifest
@@ -81,7 +81,7 @@ class Output:
 
     def _is_whole(self, file: tuple[str, FileEntry]) -> bool:
         path = self.staging / file[0]
-        return path.is_file() and xxhash.xxh3_64_hexdigest(path.read_bytes()) == file[1].xxh3
+        return path.is_file() and file_checksum(path) == file[1].xxh3
 
 
 def check_output(path: Path, kind: Kind) -> None:
