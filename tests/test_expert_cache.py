@@ -82,15 +82,17 @@ def test_a_hot_expert_outlasts_a_scan_and_cools_in_the_end():
 
 @pytest.mark.parametrize("share", [0, 0.4, 0.9])
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "lfm2_moe", "qwen3_next", "gpt_oss"])
-def test_the_cpu_s_logits_are_the_resident_run_s(made, squeeze, family, share):
+def test_the_cpu_s_logits_are_the_resident_run_s(made, squeeze, monkeypatch, family, share):
+    def coldest_first(manifest, sizes, pool):
+        return Heat(sizes, [1 - each for layer in manifest.expert_shares() for each in layer], pool)
+
     ids, resident = tiny.tokens(560), moeedge.load(made("bundle", family))
+    if share == 0.9:  # Otherwise so full a pool may lack only experts that this text never chooses.
+        monkeypatch.setattr("moeedge.backends.cpu.paging.starting_heat", coldest_first)
     squeeze(share)
     paged = moeedge.load(made("bundle", family))
     np.testing.assert_array_equal(all_logits(paged, ids, 30), all_logits(resident, ids, 30))
-    assert resident.context.backend.pool is None
-    # A nearly full pool may lack only experts that this text never chooses.
-    assert ABSENT in paged.context.backend.pool._heat.places
-    assert share == 0.9 or paged.context.backend.pool.traffic.misses > 0
+    assert resident.context.backend.pool is None and paged.context.backend.pool.traffic.misses > 0
 
 
 def test_threads_read_where_there_is_no_queue(made, squeeze, monkeypatch, capsys):

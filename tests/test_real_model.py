@@ -148,4 +148,5 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
     forced = tiny.divergence(expected[first:], np.stack(rows))
     print(f"{model.backend}: {text!r}, mean KL {free.mean():.5f}, worst on its routes {forced.max():.5f}")
     assert len(rows) >= 5 and free.mean() < 0.005 and forced.max() < 0.005
+    assert gpu or free.max() < 0.005  # The five tokens of the interpreter meet no such tie.
     assert max(parity.shortfall(*layer).max() for layer in zip(keys, taken, strict=True)) < 0.01
