@@ -15,24 +15,24 @@ from moeedge.measure.bench import Contender, run_benchmark
 from moeedge.measure.random_model import SHAPES, RandomModel
 from moeedge.measure.trial import Setup, Workload
 from moeedge.model.spec import (
-    Activation,
     Attention,
-    Bank,
     Convolution,
     DeltaNet,
     Layer,
     LayerNames,
     Mixer,
+    Mlp,
     Router,
     Spec,
+    SwiGlu,
 )
 from moeedge.quant.corpus import default_prose
 from moeedge.sources import open_stored
 
 
-def shape(hidden: int, bank: Bank, *mixers: Mixer) -> Spec:
+def shape(hidden: int, mlp: Mlp, *mixers: Mixer) -> Spec:
     """Four layers. A real vocabulary's head would outweigh so few."""
-    return Spec(4096, hidden, 4096, 1e-6, True, tuple(Layer(x, bank) for x in mixers * (4 // len(mixers))))
+    return Spec(4096, hidden, 4096, 1e-6, True, tuple(Layer(x, mlp) for x in mixers * (4 // len(mixers))))
 
 
 def attention(heads: int, kv_heads: int, size: int, **more: int) -> Attention:
@@ -41,24 +41,24 @@ def attention(heads: int, kv_heads: int, size: int, **more: int) -> Attention:
 
 _SINKS = attention(64, 8, 64, bias=True, output_bias=True, sinks=True)
 _FILTER, _DELTA = Convolution(2048, 3), DeltaNet(16, 32, 128, 128, 4)
-_HYBRID = _DELTA, _DELTA, attention(16, 2, 256, qk_norm=True, unturned=192, gated=True), _DELTA
+_HYBRID = _DELTA, _DELTA, attention(16, 2, 256, qk_norm=True, pass_through_dim=192, gated=True), _DELTA
 FAMILIES = {
-    "Mixtral-8x7B": shape(4096, Bank(8, 14336, Router(2, True)), attention(32, 8, 128)),
-    "OLMoE-1B-7B": shape(2048, Bank(64, 1024, Router(8, False)), attention(16, 16, 128, row_norm=True)),
+    "Mixtral-8x7B": shape(4096, Mlp(8, 14336, Router(2, True)), attention(32, 8, 128)),
+    "OLMoE-1B-7B": shape(2048, Mlp(64, 1024, Router(8, False)), attention(16, 16, 128, row_norm=True)),
     "Qwen1.5-MoE-A2.7B": shape(
-        2048, Bank(64, 1408, Router(4, False, shared=4, shared_gate=True)), attention(16, 16, 128, bias=True)
+        2048, Mlp(64, 1408, Router(4, False, shared=4, shared_gate=True)), attention(16, 16, 128, bias=True)
     ),
-    "Granite-7B-A1B-shared": shape(1536, Bank(64, 512, Router(6, True, shared=2)), attention(12, 4, 128)),
+    "Granite-7B-A1B-shared": shape(1536, Mlp(64, 512, Router(6, True, shared=2)), attention(12, 4, 128)),
     "LFM2-8B-A1B": shape(
         2048,
-        Bank(32, 1792, Router(4, True, "sigmoid", "selection")),
+        Mlp(32, 1792, Router(4, True, "sigmoid", "selection")),
         *(_FILTER, _FILTER, attention(32, 8, 64, qk_norm=True), _FILTER),
     ),
-    "Qwen3.5-35B-A3B": shape(2048, Bank(257, 512, Router(8, True, shared=1, shared_gate=True)), *_HYBRID),
-    "Qwen3-Next-80B-A3B": shape(2048, Bank(513, 512, Router(10, True, shared=1, shared_gate=True)), *_HYBRID),
+    "Qwen3.5-35B-A3B": shape(2048, Mlp(257, 512, Router(8, True, shared=1, shared_gate=True)), *_HYBRID),
+    "Qwen3-Next-80B-A3B": shape(2048, Mlp(513, 512, Router(10, True, shared=1, shared_gate=True)), *_HYBRID),
     "gpt-oss-20b": shape(
         2880,
-        Bank(32, 2880, Router(4, True, bias="logit"), True, Activation(1.702, 7.0, 1.0)),
+        Mlp(32, 2880, Router(4, True, bias="logit"), True, SwiGlu(1.702, 7.0, 1.0)),
         *(replace(_SINKS, window=128), _SINKS),
     ),
 }

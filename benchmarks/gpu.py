@@ -33,9 +33,9 @@ from moeedge.measure.bandwidth import gpu_bandwidth
 from moeedge.measure.plan import count_parameters
 from moeedge.measure.random_model import SHAPES, manifest_for, random_weight
 from moeedge.model.spec import LayerNames, Spec
+from moeedge.store.head import COARSE_HEAD
 from moeedge.store.manifest import Manifest
 from moeedge.store.output import Output
-from moeedge.store.weights import DRAFT_HEAD
 
 HERE = Path(__file__).parent
 PROMPT, ANSWER, ROUNDS = 2048, 128, 5
@@ -59,7 +59,7 @@ def random_backend(
     """As the quantiser would leave it. Layers have the same values, each at its own address."""
     manifest = manifest_for(spec, (LayerNames(index).value for index in range(len(spec.layers))))
     weights, random = spec.layer_weights(0) | spec.outer_weights(), np.random.default_rng(0)
-    weights[DRAFT_HEAD] = weights[spec.head]._replace(role="output")
+    weights[COARSE_HEAD] = weights[spec.head]._replace(role="output")
 
     @cache
     def packed(layer: int | None) -> NDArray[np.uint8]:

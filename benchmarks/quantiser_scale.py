@@ -21,7 +21,7 @@ from moeedge.model import hub
 from moeedge.model.layout import INDEX, TOKENIZER_FILES
 
 SPEC = SHAPES["qwen3-30b-a3b"]
-MIXER, BANK = SPEC.attentions[0], SPEC.layers[0].bank
+MIXER, BANK = SPEC.attentions[0], SPEC.layers[0].mlp
 
 
 def tensor_shapes(layer: int | None) -> dict[str, tuple[int, ...]]:

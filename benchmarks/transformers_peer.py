@@ -16,16 +16,16 @@ from moeedge.model.spec import Spec
 
 
 def make_model(spec: Spec, device: str) -> Any:
-    mixer, bank = spec.attentions[0], spec.layers[0].bank
+    mixer, mlp = spec.attentions[0], spec.layers[0].mlp
     family: dict[str, Any] = (
         {
             "model_type": "qwen3_moe",
-            "moe_intermediate_size": bank.width,
-            "num_experts": bank.experts,
+            "moe_intermediate_size": mlp.width,
+            "num_experts": mlp.experts,
             "head_dim": mixer.head_dim,
         }
         if mixer.qk_norm
-        else {"model_type": "granitemoe", "intermediate_size": bank.width, "num_local_experts": bank.experts}
+        else {"model_type": "granitemoe", "intermediate_size": mlp.width, "num_local_experts": mlp.experts}
     )
     config = transformers.AutoConfig.for_model(
         **family,
@@ -34,7 +34,7 @@ def make_model(spec: Spec, device: str) -> Any:
         num_hidden_layers=len(spec.layers),
         num_attention_heads=mixer.heads,
         num_key_value_heads=mixer.kv_heads,
-        num_experts_per_tok=bank.active,
+        num_experts_per_tok=mlp.active,
         max_position_embeddings=spec.max_positions,
         tie_word_embeddings=spec.tied_head,
     )

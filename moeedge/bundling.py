@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from moeedge.backends.engines.trt_build import add_engines
 from moeedge.backends.engines.trt_library import TensorRt
 from moeedge.device import detect
 from moeedge.device.target import Target
-from moeedge.errors import MoeEdgeError, import_extra, say
+from moeedge.errors import MoeEdgeError, import_extra
 from moeedge.model.text import TOKENIZER
 from moeedge.store.folder import SELF_CHECK, Folder
 from moeedge.store.output import Output, new_output
 from moeedge.store.record import RECORD
 from moeedge.store.trace import TRACE, Trace
+
+logger = logging.getLogger(__name__)
 
 # Past this many experts, an engine for each takes too long to build and to load.
 MOST_ENGINES = 2048
@@ -31,10 +34,10 @@ def default_backends(source: Folder, target: Target) -> list[str]:
             return ["tensorrt"]
     elif target.engines == "tensorrt":
         return ["cuda"]  # Only the device can build its engines, and it can make their graphs from this.
-    experts = sum(layer.bank.experts for layer in source.manifest.spec.layers)
+    experts = sum(layer.mlp.experts for layer in source.manifest.spec.layers)
     if experts <= MOST_ENGINES:
         return ["cuda", "tensorrt"]
-    say(
+    logger.warning(
         f"Leaving TensorRT out: it needs an engine for each of {experts:,} experts, which is slow to "
         "build and to load. --backend tensorrt builds them anyway."
     )
@@ -70,7 +73,7 @@ def build(
         usable = tuple(dict.fromkeys([*backends, *["onnxruntime"] * ("tensorrt" in backends)]))
         output.finish(msgspec.structs.replace(stored, kind="bundle", backends=usable, target=target))
     if "tensorrt" in backends and not trt:
-        say(
+        logger.info(
             f"Engines for '{target.name}' can be built only on that device, so this holds their graphs. "
             "Copy it there: the first `moeedge build` or `moeedge run` finishes it, and needs no torch."
         )

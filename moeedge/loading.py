@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 from collections.abc import Callable
 from importlib.util import find_spec
 from itertools import pairwise
@@ -14,13 +15,15 @@ from moeedge.backends import Backend
 from moeedge.backends.engines.index import MAX_CAPACITY
 from moeedge.backends.experts.budget import Request
 from moeedge.device.detect import find_gpu
-from moeedge.errors import MoeEdgeError, explaining_os_errors, require_torch, say
+from moeedge.errors import MoeEdgeError, explaining_os_errors, require_torch
 from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.runtime.grammar import MemoryCap, grammar_bytes
 from moeedge.runtime.model import Model
 from moeedge.runtime.passes import check_unless_passed
 from moeedge.runtime.settings import BACKENDS, MAX_SEQUENCES, MAX_THREADS, check_range, parse_size
 from moeedge.store.folder import Folder
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 16384
 
@@ -88,7 +91,7 @@ def load_reserving(
         try:
             return open_checked(name)
         except MoeEdgeError as error:
-            say(f"The {name} back end cannot be used: {error}\nTrying {following} instead.")
+            logger.warning(f"The {name} back end cannot be used: {error}\nTrying {following} instead.")
         gc.collect()  # The GPU may not hold two at once.
     return open_checked(last)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from moeedge import bundling
 from moeedge.backends.engines.index import Precision
 from moeedge.device.detect import detect_target
 from moeedge.device.target import Target, find_target
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.model.architecture import read_config, read_spec
 from moeedge.model.layout import (
     CheckpointFiles,
@@ -31,6 +32,8 @@ from moeedge.store.folder import Folder, weights_file
 from moeedge.store.manifest import Origin, encode_manifest
 from moeedge.store.models import cached_folder, models_folder, open_whole
 from moeedge.store.trace import TRACE, Trace
+
+logger = logging.getLogger(__name__)
 
 _DEFAULTS = Settings()
 
@@ -62,7 +65,7 @@ def build(
     def make_trace() -> Trace:
         from moeedge.quant.trace import record_trace
 
-        say(f"{source.path} has no trace for the self-check, so the bundle gets a new one.")
+        logger.info(f"{source.path} has no trace for the self-check, so the bundle gets a new one.")
         return record_trace(source, source.read_tokenizer())[0]
 
     files = source.manifest.files

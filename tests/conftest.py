@@ -10,7 +10,7 @@ import tiny
 import moeedge
 from moeedge.backends.engines import trt_library
 from moeedge.backends.engines.ort_runner import OrtRunner
-from moeedge.cli.main import main
+from moeedge.cli.main import main, show_log
 from moeedge.device import detect
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
@@ -21,6 +21,7 @@ LAPTOP = detect.Gpu("GeForce RTX 4060 Laptop GPU", 89, 8 << 30, (13, 0))
 
 
 def pytest_configure(config):
+    show_log()
     # Triton reads this as it is imported, so a process either interprets or compiles.
     os.environ["TRITON_INTERPRET"] = "0" if config.option.markexpr == "gpu" else "1"
 

@@ -50,11 +50,11 @@ def in_router(**changes):
     def plant(patch, spec):
         route = Recorder.route
 
-        def faulty(self, x, bank, names):
+        def faulty(self, x, mlp, names):
             router = replace(
-                bank.router, **{k: change(getattr(bank.router, k)) for k, change in changes.items()}
+                mlp.router, **{k: change(getattr(mlp.router, k)) for k, change in changes.items()}
             )
-            return route(self, x, replace(bank, router=router), names)
+            return route(self, x, replace(mlp, router=router), names)
 
         patch.setattr(Recorder, "route", faulty)
 
@@ -66,7 +66,7 @@ def in_middle_experts(rename):
 
     def plant(patch, spec):
         matrices, names = Recorder._matrices, LayerNames(middle(spec))
-        count = spec.layers[names.index].bank.experts
+        count = spec.layers[names.index].mlp.experts
         swapped = {
             name(e): name(rename(e) % count) for name in (names.gate_up, names.down) for e in range(count)
         }
@@ -80,10 +80,10 @@ def in_middle_experts(rename):
 def skip_middle_experts(patch, spec):
     accumulate, add_experts = Recorder._accumulate, Recorder.add_experts
 
-    def faulty(self, x, routing, bank, names):
+    def faulty(self, x, routing, mlp, names):
         if names.index == middle(spec):  # Their sum goes to a buffer that nothing reads.
             self._accumulate = lambda _, product: accumulate(self, self.rows("lost", spec.hidden), product)
-        add_experts(self, x, routing, bank, names)
+        add_experts(self, x, routing, mlp, names)
         vars(self).pop("_accumulate", None)
         return x
 

@@ -17,7 +17,7 @@ from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_body
 from moeedge.model.spec import FINAL_NORM
 from moeedge.store.folder import Folder
-from moeedge.store.weights import DRAFT_HEAD, RESCORED_ROWS
+from moeedge.store.head import COARSE_HEAD, RESCORED_ROWS
 
 
 class Run(NamedTuple):
@@ -78,7 +78,7 @@ def assert_follows(quantised, ran, *, within=None, slack=1):
     """
     folder = quantised if isinstance(quantised, Folder) else Folder(quantised)
     spec, read = folder.manifest.spec, folder.weight_reader()
-    [exact, draft], keys = follow(Reference(spec, dequantising(read), [ran.ids]), ran.routes, [DRAFT_HEAD])
+    [exact, draft], keys = follow(Reference(spec, dequantising(read), [ran.ids]), ran.routes, [COARSE_HEAD])
     errors = token_errors(ran.logits, exact, draft)
     if within:
         worst, key_errors = within, [within] * len(keys)

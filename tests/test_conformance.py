@@ -11,18 +11,19 @@ from moeedge.measure.random_model import manifest_for, random_weight
 from moeedge.model.decoder import run_mixer
 from moeedge.model.spec import (
     FINAL_NORM,
-    Activation,
     Attention,
-    Bank,
     Convolution,
     DeltaNet,
     Layer,
     LayerNames,
+    Mlp,
     Router,
     Spec,
+    SwiGlu,
     Weight,
 )
-from moeedge.store.weights import DRAFT_HEAD, GROUP, HADAMARD, RESCORED_ROWS, dequantise
+from moeedge.store.head import COARSE_HEAD, RESCORED_ROWS
+from moeedge.store.weights import GROUP, HADAMARD, dequantise
 
 HARNESSES = [
     *map(CpuHarness, ISAS),
@@ -39,7 +40,7 @@ SHAPES = [
 ]
 ATTENTIONS = [
     {},
-    {"qk_norm": True, "unturned": 20, "window": 4},
+    {"qk_norm": True, "pass_through_dim": 20, "window": 4},
     {"bias": True, "output_bias": True, "sinks": True, "window": 37},
     {"sinks": True},
 ]
@@ -59,11 +60,11 @@ class Bench:
         kv_heads, sharing, size, experts, active, width, hidden, self.count = SHAPES[number]
         self.mixer = mixer or Attention(kv_heads * sharing, kv_heads, size, 0.3, 900.0, **ATTENTIONS[number])
         router = Router(active, renormalise=number < 2, **ROUTERS[number])
-        activation = Activation(1.7, 1.0, 1.0) if number == 2 else Activation()
-        self.bank = Bank(experts + router.shared, width, router, bias=number == 2, activation=activation)
-        self.spec = Spec(30 + 1500 * number, hidden, 512, 1e-5, True, (Layer(self.mixer, self.bank),))
+        activation = SwiGlu(1.7, 1.0, 1.0) if number == 2 else SwiGlu()
+        self.mlp = Mlp(experts + router.shared, width, router, bias=number == 2, activation=activation)
+        self.spec = Spec(30 + 1500 * number, hidden, 512, 1e-5, True, (Layer(self.mixer, self.mlp),))
         shapes = self.spec.layer_weights(0) | self.spec.outer_weights()
-        shapes[DRAFT_HEAD] = Weight("output", (self.spec.vocab, hidden))
+        shapes[COARSE_HEAD] = Weight("output", (self.spec.vocab, hidden))
         self.int8 = {name for at, name in enumerate(shapes) if (at + number) % 3 == 0}
         self.stored = {
             name: random_weight(each, 8 if name in self.int8 else 4, self.random)
@@ -85,7 +86,7 @@ class Bench:
         return self.harness.run(manifest, self.stored.__getitem__, self.folder, operation, inputs, head)
 
     def experts(self, ops, x):
-        return ops.add_experts(x, ops.route(x, self.bank, NAMES), self.bank, NAMES)
+        return ops.add_experts(x, ops.route(x, self.mlp, NAMES), self.mlp, NAMES)
 
 
 @pytest.fixture(params=HARNESSES, ids=lambda harness: harness.name)
@@ -155,7 +156,7 @@ def test_ties_go_to_the_first_experts_and_leave_the_rest_unused(harness, tmp_pat
     ours, [choices] = bench.run(bench.experts, x)
     assert (choices == [0, 1]).all()
     routing = torch.tensor(choices).long(), torch.full(choices.shape, 0.5)
-    expected = bench.reference.add_experts(torch.tensor(x), routing, bench.bank, NAMES).numpy()
+    expected = bench.reference.add_experts(torch.tensor(x), routing, bench.mlp, NAMES).numpy()
     assert np.linalg.norm(ours - expected) < harness.tolerance * np.linalg.norm(expected - x)
 
 
@@ -163,7 +164,7 @@ def test_the_head_rescores_its_best_rows_and_few_others(bench):
     x = bench.rows(bench.spec.hidden)[:2]
     draft, exact = (
         each.numpy()
-        for each in bench.reference.linear(torch.tensor(x), FINAL_NORM, [DRAFT_HEAD, bench.spec.head])
+        for each in bench.reference.linear(torch.tensor(x), FINAL_NORM, [COARSE_HEAD, bench.spec.head])
     )
     ours, _ = bench.run(lambda ops, x: ops.logits(x), x, head=True)
     rescored = np.abs(ours - exact) < 1e-5 * exact.std()

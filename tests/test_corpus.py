@@ -23,7 +23,7 @@ def test_every_calibration_token_is_used_and_counted(made, tmp_path):
     path.write_bytes(("\ufeff" + "\r\n\r\n".join(json.dumps({"text": text}) for text in texts)).encode())
     recipe = tiny.quantize(made("checkpoint"), tmp_path / "out", calibration=path).manifest.recipe
     assert recipe.calibration_tokens == sum(len(tiny.make_tokenizer().encode(text).ids) for text in texts)
-    assert sum(recipe.banks[0].tokens) == 3 * recipe.calibration_tokens
+    assert sum(recipe.mlps[0].tokens) == 3 * recipe.calibration_tokens
 
 
 def test_a_folder_is_its_files_in_order(read, tmp_path):

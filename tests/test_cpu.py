@@ -102,7 +102,7 @@ def test_vnni_compiles_to_its_own_instruction():
 def test_an_expert_is_one_aligned_run_of_bytes(made):
     manifest, names = Folder(made("bundle")).manifest, LayerNames(1)
     in_file = LAYOUT.regions(manifest, 1)
-    for expert in range(manifest.spec.layers[1].bank.experts):
+    for expert in range(manifest.spec.layers[1].mlp.experts):
         gate_up, down = in_file[names.gate_up(expert)], in_file[names.down(expert)]
         assert gate_up.offset % PAGE_BYTES == 0
         assert 0 <= down.offset - gate_up.offset - gate_up.size < 256

@@ -27,7 +27,7 @@ from moeedge.backends.experts.room import Room
 from moeedge.bundling import build
 from moeedge.device.target import find_target
 from moeedge.measure.random_model import RandomModel
-from moeedge.model.spec import Attention, Bank, Layer, Router, Spec
+from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
 from moeedge.runtime.model import Model
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output
@@ -201,7 +201,7 @@ def test_the_buffers_are_no_larger_than_a_budget_allows_for(made, monkeypatch, f
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    layer = Layer(Attention(4, 2, 64, 0.1, 1e4), Bank(24, 1024, Router(2, True)))
+    layer = Layer(Attention(4, 2, 64, 0.1, 1e4), Mlp(24, 1024, Router(2, True)))
     spec, out = Spec(95, 512, 2048, 1e-6, True, (layer,) * 8), tmp_path_factory.mktemp("large") / "bundle"
     return build(RandomModel(spec), out, find_target("cpu"), ["cpu"]).path
 

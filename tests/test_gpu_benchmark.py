@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from interpreter import Interpreter
 
-from moeedge.model.spec import Attention, Bank, Layer, Router, Spec
+from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -18,7 +18,7 @@ def tiny_shape(qk_norm):
         64,
         1e-6,
         not qk_norm,
-        (Layer(Attention(2, 1, 16, 0.25, 1e4, qk_norm), Bank(3, 16, Router(1, True))),),
+        (Layer(Attention(2, 1, 16, 0.25, 1e4, qk_norm), Mlp(3, 16, Router(1, True))),),
     )
 
 

@@ -30,7 +30,7 @@ from moeedge.cli.main import main
 from moeedge.device.target import find_target
 from moeedge.measure.random_model import RandomModel
 from moeedge.model.decoder import run_body
-from moeedge.model.spec import Attention, Bank, Layer, LayerNames, Spec
+from moeedge.model.spec import Attention, Layer, LayerNames, Mlp, Spec
 from moeedge.store.folder import Folder
 from moeedge.store.weights import GROUP, pad_to, round_up
 
@@ -50,7 +50,7 @@ def expert_errors(quantised, export):
     reference = Reference(spec, dequantising(model.weight_reader()), [])
     x = torch.randn(3, spec.hidden, generator=torch.Generator().manual_seed(0))
     for number, layer in enumerate(spec.layers):
-        for expert in range(layer.bank.experts):
+        for expert in range(layer.mlp.experts):
             name = expert_name(number, expert)
             onnx.checker.check_model(export / "onnx" / f"{name}.onnx", full_check=True)
             [y] = runner.open(name, options).run(
@@ -104,8 +104,8 @@ def test_without_int8_inputs_the_graphs_are_exact(made, family, float_inputs):
 
 
 def test_each_layer_has_its_own_rope(tmp_path, float_inputs):
-    mixers = Attention(4, 2, 16, 0.5, 1e4), Attention(4, 2, 16, 0.5, 30.0, unturned=4)
-    model = RandomModel(Spec(95, 64, 64, 1e-6, True, tuple(Layer(mixer, Bank(1, 64)) for mixer in mixers)))
+    mixers = Attention(4, 2, 16, 0.5, 1e4), Attention(4, 2, 16, 0.5, 30.0, pass_through_dim=4)
+    model = RandomModel(Spec(95, 64, 64, 1e-6, True, tuple(Layer(mixer, Mlp(1, 64)) for mixer in mixers)))
     export = build(model, tmp_path / "export", find_target("cpu"), ["onnxruntime"]).path
     ops = Reference(model.manifest.spec, dequantising(model.weight_reader()), [list(range(40))])
     expected = ops.logits(run_body(ops, ops.spec))

@@ -135,7 +135,7 @@ def test_routers_and_norms_stay_float(made):
     read = Folder(made("quantised", "qwen3_moe")).weight_reader()
     original = Checkpoint(made("checkpoint", "qwen3_moe"))
     names = LayerNames(0)
-    for name in (names.router, names.bank_norm, names.query_norm):
+    for name in (names.router, names.mlp_norm, names.query_norm):
         np.testing.assert_array_equal(read(name), original.read(name))
     assert isinstance(read(names.gate_up(0)), Matrix)
 
@@ -159,7 +159,7 @@ def test_starved_and_super_experts_are_handled_and_reported(tmp_path, calibratio
     mlp.gate.weight[:, 0] = torch.tensor([0, 0, 0, -50, 0])
     mlp.experts.down_proj[1] *= 500
     folder = tiny.quantize(tiny.save(original, tmp_path / "in"), tmp_path / "out", calibration=calibration)
-    report, read, names = folder.manifest.recipe.banks[0], folder.weight_reader(), LayerNames(0)
+    report, read, names = folder.manifest.recipe.mlps[0], folder.weight_reader(), LayerNames(0)
     assert report.tokens[3] == 0 and 3 in report.starved_experts and report.super_experts == [1]
     assert read(names.gate_up(1)).bits == read(names.down(1)).bits == 8 and read(names.down(3)).bits == 4
     starved = mlp.experts.down_proj[3].numpy()

@@ -56,7 +56,7 @@ def test_the_page_and_the_data_describe_the_model(command, made, tmp_path):
     (tmp_path / "mine.txt").write_text(tiny.TEXT * 2, encoding="utf-8")
     data = json.loads(command("report", quantised.path, "--text", "mine.txt", "--json").out)
     first, dense, _ = data["layers"]
-    assert [expert["calibration_tokens"] for expert in first["experts"]] == quantised.manifest.recipe.banks[
+    assert [expert["calibration_tokens"] for expert in first["experts"]] == quantised.manifest.recipe.mlps[
         0
     ].tokens
     read = quantised.weight_reader()

@@ -52,7 +52,7 @@ def test_prompts_and_steps_match_transformers_past_the_window(made, opened, floa
     [exact], _ = parity.follow(
         Reference(checkpoint.spec, dequantising(folder.weight_reader()), [ids]), ran.routes
     )
-    likeliest = np.argsort(-exact)[:, :64]  # The least likely come from the INT4 draft head.
+    likeliest = np.argsort(-exact)[:, :64]  # The least likely come from the INT4 coarse head.
 
     def errors(logits):
         return np.take_along_axis(logits - expected, likeliest, 1).std(1) / expected.std(1)

@@ -13,7 +13,7 @@ from moeedge import bundling, stages
 from moeedge.device.target import find_target
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.checkpoint import Checkpoint
-from moeedge.model.spec import Attention, Bank, Layer, Spec
+from moeedge.model.spec import Attention, Layer, Mlp, Spec
 from moeedge.quant.settings import Settings
 from moeedge.store.folder import Folder
 from moeedge.store.sizes import model_size
@@ -194,7 +194,7 @@ def build(source, out, backend="cpu", target="cpu", precision=None):
 
 
 def spec_with_vocab(vocab):
-    return Spec(vocab, 4, 512, 1e-5, True, (Layer(Attention(1, 1, 2, 1.0, 1.0), Bank(1, 4)),))
+    return Spec(vocab, 4, 512, 1e-5, True, (Layer(Attention(1, 1, 2, 1.0, 1.0), Mlp(1, 4)),))
 
 
 def edit_json(path, **changes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
@@ -13,12 +14,14 @@ from moeedge.backends.engines.index import INDEX, Precision, read_index
 from moeedge.backends.experts.budget import Request
 from moeedge.device.detect import detect_target
 from moeedge.device.target import Target, find_target
-from moeedge.errors import explaining_os_errors, say
+from moeedge.errors import explaining_os_errors
 from moeedge.loading import choose_context
 from moeedge.measure.plan import Planner
 from moeedge.runtime.settings import BUNDLE_BACKENDS
 from moeedge.sources import open_stored
 from moeedge.store.output import check_output
+
+logger = logging.getLogger(__name__)
 
 
 class Bundle(Written):
@@ -58,7 +61,7 @@ def build(
             out = source.path
     else:
         device = detect_target()
-        say(f"Building for this machine, which is the target '{device.name}'.")
+        logger.info(f"Building for this machine, which is the target '{device.name}'.")
     path = output_path(out, name, Path(device.name).name)
     check_output(path, "bundle")
     if not source:  # Quantising comes first, and must not be what a missing library wastes.
@@ -68,7 +71,7 @@ def build(
     request = Request(choose_context(source.manifest.spec.max_positions, None), may_shorten=True)
     fit = Planner(source.manifest, request).fit(device)
     if fit.remedy:
-        say(f"This model may not fit. {fit.verdict()}")
+        logger.warning(f"This model may not fit. {fit.verdict()}")
     bundle = stages.build(source, path, device, asked or bundling.default_backends(source, device))
     engines = [entry.size for file, entry in bundle.manifest.files.items() if file.endswith(".engine")]
     return Bundle(str(path), bundle.size(), device.name, bundle.manifest.backends, len(engines), sum(engines))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from numbers import Real
 
 from msgspec import Struct
@@ -9,12 +10,14 @@ from msgspec import Struct
 from moeedge.arguments import AnyPath, as_path
 from moeedge.backends.experts.budget import Request
 from moeedge.device.target import find_target, known_targets
-from moeedge.errors import explaining_os_errors, say
+from moeedge.errors import explaining_os_errors
 from moeedge.loading import choose_context
 from moeedge.measure.plan import Fit, Planner, count_parameters
 from moeedge.model.architecture import read_config, read_spec
 from moeedge.runtime.settings import check_range, parse_size
 from moeedge.sources import find_config, open_stored
+
+logger = logging.getLogger(__name__)
 
 
 class Projection(Struct):
@@ -50,6 +53,8 @@ def plan(
     planner = Planner(stored.manifest if stored else spec, request)
     fits = [planner.fit(each, refill) for each in targets]
     if smaller := [fit.target for fit in fits if budget and fit.available_bytes != budget]:
-        say(f"--memory is more than {', '.join(smaller)} can give, so the device's own memory is used there.")
+        logger.warning(
+            f"--memory is more than {', '.join(smaller)} can give, so the device's own memory is used there."
+        )
     total, active = count_parameters(spec)
     return Projection(total, active, planner.quantised_bytes(), request.context, planner.cache_bytes, fits)

@@ -73,7 +73,7 @@ def quantize(
 
 def _describe(folder: Folder) -> QuantisedModel:
     recipe = folder.manifest.recipe
-    banks = list(enumerate(recipe.banks))
+    mlps = list(enumerate(recipe.mlps))
     return QuantisedModel(
         output=str(folder.path),
         bytes=folder.size(),
@@ -82,6 +82,6 @@ def _describe(folder: Folder) -> QuantisedModel:
         method=recipe.method,
         bits=recipe.bits,
         calibration_tokens=recipe.calibration_tokens,
-        super_experts=[(layer, expert) for layer, bank in banks for expert in bank.super_experts],
-        starved_experts=[(layer, expert) for layer, bank in banks for expert in bank.starved_experts],
+        super_experts=[(layer, expert) for layer, mlp in mlps for expert in mlp.super_experts],
+        starved_experts=[(layer, expert) for layer, mlp in mlps for expert in mlp.starved_experts],
     )

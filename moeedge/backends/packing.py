@@ -8,22 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from moeedge.model.spec import FINAL_NORM, LayerNames, Weight, bias_of
+from moeedge.progress import progress_bar
 from moeedge.store.folder import Folder, part_name
+from moeedge.store.head import COARSE_HEAD, RESCORED_ROWS, coarse_head_weight
 from moeedge.store.manifest import Manifest
 from moeedge.store.output import Output
-from moeedge.store.weights import (
-    DRAFT_HEAD,
-    RESCORED_ROWS,
-    Matrix,
-    Stored,
-    dequantise,
-    draft_weight,
-    pad_to,
-    round_up,
-)
+from moeedge.store.weights import Matrix, Stored, dequantise, pad_to, round_up
 
 PAGE_BYTES = 4096
 _ALIGNMENT = 256
@@ -56,12 +48,12 @@ class Layout:
         """The weights in one file, in order."""
         spec, found, offset = manifest.spec, {}, 0
         if layer is None:
-            weights = spec.outer_weights() | draft_weight(spec)
+            weights = spec.outer_weights() | coarse_head_weight(spec)
         else:
             # Two gains are folded into the weights that follow them, and a bias ends its matrix.
             weights, names = spec.layer_weights(layer), LayerNames(layer)
             biases = [bias_of(name) for name, weight in weights.items() if weight.biased]
-            for name in (names.mixer_norm, names.bank_norm, *biases):
+            for name in (names.mixer_norm, names.mlp_norm, *biases):
                 del weights[name]
         for name, weight in weights.items():
             # An expert starts a page, so that one aligned read fetches all of it.
@@ -90,7 +82,7 @@ class Layout:
 
     def write(self, model: Folder, output: Output) -> None:
         read = model.weight_reader()
-        for layer in tqdm(self.files(model.manifest), "Packing", unit="file"):
+        for layer in progress_bar(self.files(model.manifest), "Packing", unit="file"):
             output.write(self.file_name(layer), self.pack_file(model.manifest, layer, read).data)
 
     def bytes_per_token(self, manifest: Manifest) -> int:
@@ -125,9 +117,9 @@ def _gain(
     """What multiplies this weight's input, once that has been divided by its RMS."""
     if layer is None:
         scale = manifest.spec.logit_scale
-        return dequantise(read(FINAL_NORM)) * scale if name == DRAFT_HEAD else scale
+        return dequantise(read(FINAL_NORM)) * scale if name == COARSE_HEAD else scale
     if weight.role in ("query", "key", "value", "input", "rates"):
         return dequantise(read(LayerNames(layer).mixer_norm))
     if weight.role == "gate_up" or name == LayerNames(layer).router:
-        return dequantise(read(LayerNames(layer).bank_norm))
+        return dequantise(read(LayerNames(layer).mlp_norm))
     return 1.0

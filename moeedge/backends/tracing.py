@@ -37,10 +37,10 @@ def operations(spec: Spec) -> Iterator[Operation]:
     yield Operation("embedding")
     for index, layer in enumerate(spec.layers):
         yield Operation(type(layer.mixer).__name__.lower(), index)
-        if layer.bank.router:
-            yield Operation("router's choices", index, 1 / layer.bank.active)
+        if layer.mlp.router:
+            yield Operation("router's choices", index, 1 / layer.mlp.active)
             yield Operation("router's gates", index)
-        yield Operation("experts" if layer.bank.router else "MLP", index)
+        yield Operation("experts" if layer.mlp.router else "MLP", index)
     yield Operation("head")
 
 
@@ -64,7 +64,7 @@ class Comparison:
     def __init__(self, spec: Spec, trace: Trace, start: int, stop: int) -> None:
         self._trace, self._tokens = trace, slice(start, stop)
         self._sketches = iter(trace.sketches[:, start:stop])
-        widths = (layer.bank.active for layer in spec.layers if layer.bank.router)
+        widths = (layer.mlp.active for layer in spec.layers if layer.mlp.router)
         self._columns = pairwise(accumulate(widths, initial=0))
         self.errors: list[NDArray[Any]] = []
 

@@ -108,7 +108,7 @@ def main(arguments: Namespace) -> None:
         baseline = baseline_for(bundle, setup.backend, model)
         contenders.append(Contender(short_name(model), baseline, unlimited))
     workload = _workload(arguments, min(each.bundle.manifest.spec.max_positions for each in contenders))
-    sparse = any(layer.bank.router for layer in bundle.manifest.spec.layers)
+    sparse = any(layer.mlp.router for layer in bundle.manifest.spec.layers)
     if sparse and not (
         arguments.baseline or arguments.no_baseline or arguments.compare_backends or arguments.memory
     ):

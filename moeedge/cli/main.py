@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import logging
 import os
 import signal
 import sys
@@ -70,9 +71,21 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def show_log() -> None:
+    logger = logging.getLogger("moeedge")
+    logger.handlers = [_Stderr()]
+    logger.setLevel(logging.INFO)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows would otherwise refuse most languages.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    show_log()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half-written files are cleared away.
     try:
         arguments = make_parser().parse_args(argv)

@@ -58,7 +58,7 @@ def _test_routers(stored: Folder, arguments: Namespace) -> list[RouterTest | Non
     from moeedge.measure.routing import measure_routers
     from moeedge.quant.corpus import WINDOW, read_corpus, sample
 
-    if not any(layer.bank.router for layer in stored.manifest.spec.layers):
+    if not any(layer.mlp.router for layer in stored.manifest.spec.layers):
         raise MoeEdgeError(f"{arguments.model} is a dense model, with no routers to test. Leave out --text.")
     if stored.manifest.kind == "bundle":
         raise MoeEdgeError(

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from moeedge import sources, stages
 from moeedge.measure.plan import count_parameters
 from moeedge.measure.random_model import RandomModel
-from moeedge.model.spec import Bank, Spec
+from moeedge.model.spec import Mlp, Spec
 from moeedge.quant.settings import Settings
 from moeedge.store.folder import Folder
 from moeedge.store.weights import GROUP
@@ -34,7 +34,7 @@ def generated_baselines(bundle: Folder, backend: str) -> dict[str, Folder]:
 
 
 def equal_active(spec: Spec) -> Spec:
-    layers = (replace(x, bank=Bank(1, x.bank.width * x.bank.active)) for x in spec.layers)
+    layers = (replace(x, mlp=Mlp(1, x.mlp.width * x.mlp.active)) for x in spec.layers)
     return replace(spec, layers=tuple(layers))
 
 
@@ -43,9 +43,7 @@ def equal_total(spec: Spec) -> Spec:
     total = count_parameters(spec)[0]
 
     def dense(hidden: int, width: int) -> Spec:
-        return replace(
-            spec, hidden=hidden, layers=tuple(replace(x, bank=Bank(1, width)) for x in spec.layers)
-        )
+        return replace(spec, hidden=hidden, layers=tuple(replace(x, mlp=Mlp(1, width)) for x in spec.layers))
 
     hidden, step = spec.hidden, 4 * GROUP
     while count_parameters(dense(hidden + step, _USUAL_WIDENING * (hidden + step)))[0] <= total:

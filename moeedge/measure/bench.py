@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
 import signal
 from collections.abc import Callable, Sequence
@@ -16,11 +17,13 @@ from msgspec import Struct
 from moeedge.backends.engines.index import read_index
 from moeedge.device import detect
 from moeedge.device.limits import default_threads
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.measure.llama_cpp import LlamaCpp
 from moeedge.measure.plan import count_parameters
 from moeedge.measure.trial import Figures, Setup, Trial, Workload, bits_per_byte, run_trial
 from moeedge.store.folder import Folder
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -67,7 +70,7 @@ def run_benchmark(
     scores: list[Figures] = [{} for _ in contenders]
     for contender, score in zip(contenders, scores, strict=True):
         if score_text and not contender.speed_only:
-            say(f"Scoring the text: {contender.name}")
+            logger.info(f"Scoring the text: {contender.name}")
             score["bits_per_byte"] = _apart(
                 partial(bits_per_byte, contender.bundle.path, contender.setup._replace(memory=None), text)
             )
@@ -75,12 +78,12 @@ def run_benchmark(
     theirs: list[list[Figures]] = [[] for _ in peers]
     for number in range(rounds):
         for contender, own in zip(contenders, trials, strict=True):
-            say(f"Round {number + 1} of {rounds}: {contender.name}")
+            logger.info(f"Round {number + 1} of {rounds}: {contender.name}")
             bundle, setup = contender.bundle, contender.setup
             on_gpu = runs_on_gpu(bundle, setup.backend)
             own.append(_apart(partial(run_trial, bundle.path, setup, workload, text, on_gpu, number)))
         for peer, figures in zip(peers, theirs, strict=True):
-            say(f"Round {number + 1} of {rounds}: llama.cpp on {peer.gguf.name}")
+            logger.info(f"Round {number + 1} of {rounds}: llama.cpp on {peer.gguf.name}")
             threads = first.setup.threads or default_threads()
             figures.append(peer.time(workload, threads, runs_on_gpu(first.bundle, first.setup.backend)))
     entrants = list(map(_summarise, contenders, trials, scores)) + [

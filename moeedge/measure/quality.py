@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from msgspec import Struct
 from torch import Tensor
-from tqdm import tqdm
 
 from moeedge.backends.reference.operations import Reader, Reference
 from moeedge.errors import MoeEdgeError
 from moeedge.model.decoder import run_layer
 from moeedge.model.spec import Spec
 from moeedge.model.text import encode_start
+from moeedge.progress import progress_bar
 from moeedge.runtime.model import Model
 
 WINDOW = 512
@@ -104,7 +104,9 @@ def run_original(original: Original, windows: list[list[int]]) -> Iterator[Truth
     batches = [
         windows[start : start + _WINDOWS_AT_ONCE] for start in range(0, len(windows), _WINDOWS_AT_ONCE)
     ]
-    with tqdm(desc="Evaluating", total=len(batches) * len(spec.layers), unit="layer") as progress:
+    with progress_bar(
+        description="Evaluating", total=len(batches) * len(spec.layers), unit="layer"
+    ) as progress:
         for batch in batches:
             ops = Reference(spec, original.read, batch)
             residual = ops.embed()

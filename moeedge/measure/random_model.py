@@ -11,16 +11,17 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from moeedge.model.spec import Attention, Bank, Layer, Router, Spec, Weight
+from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec, Weight
 from moeedge.model.text import TOKENIZER, TextSettings
 from moeedge.store.cache import cache_folder, digest
 from moeedge.store.folder import SELF_CHECK, Folder
+from moeedge.store.head import coarse_head_weight
 from moeedge.store.manifest import Manifest, Origin, Recipe
-from moeedge.store.weights import GROUP, Matrix, Stored, Table, draft_weight, round_up
+from moeedge.store.weights import GROUP, Matrix, Stored, Table, round_up
 
-_GRANITE_LAYER = Layer(Attention(16, 8, 64, 1 / 64, 1.5e6), Bank(32, 512, Router(8, renormalise=True)))
+_GRANITE_LAYER = Layer(Attention(16, 8, 64, 1 / 64, 1.5e6), Mlp(32, 512, Router(8, renormalise=True)))
 _QWEN_LAYER = Layer(
-    Attention(32, 4, 128, 128**-0.5, 1e6, qk_norm=True), Bank(128, 768, Router(8, renormalise=True))
+    Attention(32, 4, 128, 128**-0.5, 1e6, qk_norm=True), Mlp(128, 768, Router(8, renormalise=True))
 )
 SHAPES = {
     "granite": Spec(49155, 1024, 131072, 1e-6, True, (_GRANITE_LAYER,) * 24, embedding_scale=12.0),
@@ -39,7 +40,7 @@ class RandomModel(Folder):
     """Stands for a quantised model's folder, and makes each weight as it is read."""
 
     def __init__(self, spec: Spec, bits: Literal[4, 8] = 4, tokenizer: Tokenizer | None = None) -> None:
-        self._weights = spec.weights() | draft_weight(spec)
+        self._weights = spec.weights() | coarse_head_weight(spec)
         tokenizer = tokenizer or Tokenizer(BPE({chr(32 + id): id for id in range(min(spec.vocab, 95))}, []))
         nothing = {"tokens": np.zeros(0, np.int32), "logits": np.zeros((0, spec.vocab), np.float32)}
         self._files = {TOKENIZER: tokenizer.to_str().encode(), SELF_CHECK: safetensors.numpy.save(nothing)}

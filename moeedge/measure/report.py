@@ -82,15 +82,15 @@ def make_report(stored: Folder, tests: list[RouterTest | None] | None = None) ->
         method=manifest.recipe.method,
         bytes=stored.size(),
         bytes_per_token=LAYOUT.bytes_per_token(manifest),
-        coverage=_coverage(manifest, record, layers) if manifest.recipe.banks else None,
+        coverage=_coverage(manifest, record, layers) if manifest.recipe.mlps else None,
         text_tokens=tested[0] if tested else None,
         layers=layers,
     )
 
 
 def _layer(manifest: Manifest, record: Record, index: int, test: RouterTest | None) -> LayerReport:
-    names, bank = LayerNames(index), manifest.spec.layers[index].bank
-    seen = manifest.recipe.banks[index] if manifest.recipe.banks else None
+    names, mlp = LayerNames(index), manifest.spec.layers[index].mlp
+    seen = manifest.recipe.mlps[index] if manifest.recipe.mlps else None
 
     def matrix(name: str) -> MatrixReport:
         known = record.matrices.get(name)
@@ -106,21 +106,21 @@ def _layer(manifest: Manifest, record: Record, index: int, test: RouterTest | No
             super=bool(seen and expert in seen.super_experts),
             starved=bool(seen and expert in seen.starved_experts),
         )
-        for expert in range(bank.experts)
+        for expert in range(mlp.experts)
     ]
     mixer = {name.rpartition(".")[2]: matrix(name) for name in manifest.spec.mixer_matrices(index)}
-    return LayerReport(mixer, bank.router.top_k if bank.router else 1, experts, test)
+    return LayerReport(mixer, mlp.router.top_k if mlp.router else 1, experts, test)
 
 
 def _coverage(manifest: Manifest, record: Record, layers: list[LayerReport]) -> Coverage:
-    banks = manifest.recipe.banks
-    counts = [tokens for bank in banks for tokens in bank.tokens]
+    mlps = manifest.recipe.mlps
+    counts = [tokens for mlp in mlps for tokens in mlp.tokens]
     traffic = [
         (seen < TOPPED_UP_BELOW, routed)
-        for bank, layer in zip(banks, layers, strict=True)
+        for mlp, layer in zip(mlps, layers, strict=True)
         if layer.router_test
         for seen, routed in zip(
-            bank.tokens, layer.router_test.tokens, strict=False
+            mlp.tokens, layer.router_test.tokens, strict=False
         )  # Shared experts are not routed.
     ]
     on_thin = sum(routed for thin, routed in traffic if thin)

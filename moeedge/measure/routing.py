@@ -7,22 +7,22 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference, Routing
 from moeedge.measure.report import CAPACITY_FACTOR, CONCENTRATED_ABOVE, RouterTest
 from moeedge.model.decoder import run_layer
-from moeedge.model.spec import Bank, LayerNames
+from moeedge.model.spec import LayerNames, Mlp
+from moeedge.progress import progress_bar
 from moeedge.store.folder import Folder
 
 
 class _Listener(Reference):
     heard: tuple[Tensor, Tensor] | None = None
 
-    def route(self, x: Tensor, bank: Bank, names: LayerNames) -> Routing:
-        routing = super().route(x, bank, names)
-        scores = self.router_scores(x, bank, names)[0]
+    def route(self, x: Tensor, mlp: Mlp, names: LayerNames) -> Routing:
+        routing = super().route(x, mlp, names)
+        scores = self.router_scores(x, mlp, names)[0]
         self.heard = scores / scores.sum(1, keepdim=True), self.routes[-1]
         return routing
 
@@ -32,7 +32,7 @@ def measure_routers(quantised: Folder, sequences: list[list[int]]) -> list[Route
     spec, tests = quantised.manifest.spec, list[RouterTest | None]()
     ops = _Listener(spec, dequantising(quantised.weight_reader()), sequences)
     residual = ops.embed()
-    for index in tqdm(range(len(spec.layers)), "Routing", unit="layer"):
+    for index in progress_bar(range(len(spec.layers)), "Routing", unit="layer"):
         ops.heard = None
         residual = run_layer(ops, spec, index, residual)
         tests.append(summarise(*ops.heard, list(map(len, sequences))) if ops.heard else None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 from typing import Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 from moeedge.backends import Backend
 from moeedge.backends.tracing import Floats
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.loading import open_backend
 from moeedge.measure.bench import runs_on_gpu
 from moeedge.measure.doctor import Diagnosis, diagnose
@@ -22,6 +23,8 @@ from moeedge.runtime.passes import check_and_remember
 from moeedge.runtime.self_check import CheckFailed, same_logits
 from moeedge.store.folder import Folder
 from moeedge.store.trace import TRACE_TOKENS
+
+logger = logging.getLogger(__name__)
 
 _PROMPT, _ANSWER, _REPLAYED_STEPS = 512, 64, 32
 _WITH_CUDA_GRAPHS = "cuda", "tensorrt"
@@ -57,7 +60,7 @@ def verify(bundle: Folder, setups: list[Setup], context: int | None) -> Verifica
         if not ability.usable:
             finding.status, finding.problem = "unavailable", ability.detail
             continue
-        say(f"Checking {setup.backend}.")
+        logger.info(f"Checking {setup.backend}.")
         try:
             _examine(bundle, setup, context, finding)
             finding.status = "passed"

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeVar
 
-from moeedge.model.spec import Attention, Bank, Convolution, DeltaNet, LayerNames, Spec
+from moeedge.model.spec import Attention, Convolution, DeltaNet, LayerNames, Mlp, Spec
 
 Rows = TypeVar("Rows")
 Routing = TypeVar("Routing")
-Curve = Literal["linear", "sigmoid", "silu"]
+Activation = Literal["linear", "sigmoid", "silu"]
 
 
 class Operations(Protocol[Rows, Routing]):
@@ -30,25 +30,27 @@ class Operations(Protocol[Rows, Routing]):
     def attend(self, query: Rows, key: Rows, value: Rows, mixer: Attention, names: LayerNames) -> Rows:
         """Causal attention over the cache and these tokens, after any heads' norms and rotary positions."""
 
-    def convolve(self, x: Rows, mixer: Convolution | DeltaNet, names: LayerNames, curve: Curve) -> Rows:
-        """Each channel's taps times its latest values, oldest first, through the curve."""
+    def convolve(
+        self, x: Rows, mixer: Convolution | DeltaNet, names: LayerNames, activation: Activation
+    ) -> Rows:
+        """Each channel's taps times its latest values, oldest first, through the activation."""
 
-    def recur(self, joint: Rows, rates: Rows, mixer: DeltaNet, names: LayerNames) -> Rows:
+    def delta_rule(self, qkv: Rows, beta_decay: Rows, mixer: DeltaNet, names: LayerNames) -> Rows:
         """The gated delta rule, on queries and keys of unit length."""
 
     def normalise(self, x: Rows, gain: str) -> Rows:
         """Each run of channels as long as the gain, over its RMS, times the gain."""
 
-    def gate(self, x: Rows, by: Rows, curve: Curve) -> Rows:
-        """`x` times the curve of `by`."""
+    def gate(self, x: Rows, by: Rows, activation: Activation) -> Rows:
+        """`x` times the activation of `by`."""
 
     def add_linear(self, residual: Rows, x: Rows, matrix: str) -> Rows:
         """The residual plus the matrix times `x`."""
 
-    def route(self, x: Rows, bank: Bank, names: LayerNames) -> Routing:
+    def route(self, x: Rows, mlp: Mlp, names: LayerNames) -> Routing:
         """Each token's experts and their gates, from the normalised `x`."""
 
-    def add_experts(self, x: Rows, routing: Routing | None, bank: Bank, names: LayerNames) -> Rows:
+    def add_experts(self, x: Rows, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Rows:
         """`x` plus the gated sum of its experts, which read the normalised `x`."""
 
     def logits(self, x: Rows) -> Rows:
@@ -69,8 +71,8 @@ def run_mixer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -
         key, gate, value = inputs
         mixed = ops.gate(ops.convolve(ops.gate(value, key, "linear"), mixer, names, "linear"), gate, "linear")
     else:
-        joint, gate, rates = inputs
-        mixed = ops.recur(ops.convolve(joint, mixer, names, "silu"), rates, mixer, names)
+        qkv, gate, beta_decay = inputs
+        mixed = ops.delta_rule(ops.convolve(qkv, mixer, names, "silu"), beta_decay, mixer, names)
         mixed = ops.gate(ops.normalise(mixed, names.output_norm), gate, "silu")
     return ops.add_linear(x, mixed, names.output)
 
@@ -78,8 +80,8 @@ def run_mixer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -
 def run_layer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
     layer, names = spec.layers[index], LayerNames(index)
     x = run_mixer(ops, spec, index, x)
-    routing = ops.route(x, layer.bank, names) if layer.bank.router else None
-    return ops.add_experts(x, routing, layer.bank, names)
+    routing = ops.route(x, layer.mlp, names) if layer.mlp.router else None
+    return ops.add_experts(x, routing, layer.mlp, names)
 
 
 def run_body(ops: Operations[Rows, Routing], spec: Spec) -> Rows:

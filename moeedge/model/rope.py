@@ -7,8 +7,8 @@ from moeedge.model.spec import Attention, RopeScaling
 
 
 def rope_table(mixer: Attention, start: int, stop: int) -> NDArray[np.float32]:
-    """[positions, turned]: cosines, then sines. Channel i turns with channel i + turned / 2."""
-    frequencies = mixer.rope_theta ** -(np.arange(0, mixer.turned, 2) / mixer.turned)
+    """[positions, rotary_dim]: cosines, then sines. Channel i turns with channel i + rotary_dim / 2."""
+    frequencies = mixer.rope_theta ** -(np.arange(0, mixer.rotary_dim, 2) / mixer.rotary_dim)
     if scaling := mixer.rope_scaling:
         frequencies *= 1 - _slowed_share(frequencies, mixer, scaling) * (1 - 1 / scaling.factor)
     angles = np.outer(np.arange(start, stop, dtype=np.float32), frequencies.astype(np.float32))
@@ -28,5 +28,5 @@ def _slowed_share(
     first, last = len(turns) * np.log(turns[0] / [scaling.fast, scaling.slow]) / np.log(mixer.rope_theta)
     if scaling.whole_channels:
         first, last = np.floor(first), np.ceil(last)
-    first, last = max(first, 0), min(last, mixer.turned - 1)
+    first, last = max(first, 0), min(last, mixer.rotary_dim - 1)
     return np.asarray(np.clip((np.arange(len(turns)) - first) / (last - first or 1e-3), 0, 1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 Width = Annotated[int, Meta(ge=1, le=1 << 17)]
 Count = Annotated[int, Meta(ge=1, le=1024)]
@@ -47,11 +47,11 @@ class LayerNames:
 
     def __init__(self, index: int) -> None:
         self.index, self.prefix = index, (prefix := f"layers.{index}")
-        self.mixer_norm, self.bank_norm = f"{prefix}.mixer_norm", f"{prefix}.bank_norm"
+        self.mixer_norm, self.mlp_norm = f"{prefix}.mixer_norm", f"{prefix}.bank_norm"
         self.query, self.key, self.value = f"{prefix}.query", f"{prefix}.key", f"{prefix}.value"
         self.query_norm, self.key_norm = f"{prefix}.query_norm", f"{prefix}.key_norm"
         self.gate, self.sinks, self.taps = f"{prefix}.gate", f"{prefix}.sinks", f"{prefix}.taps"
-        self.joint, self.rates, self.decay = f"{prefix}.joint", f"{prefix}.rates", f"{prefix}.decay"
+        self.qkv, self.beta_decay, self.decay = f"{prefix}.joint", f"{prefix}.rates", f"{prefix}.decay"
         self.output, self.output_norm = f"{prefix}.output", f"{prefix}.output_norm"
         self.router = f"{prefix}.router"
 
@@ -95,7 +95,8 @@ class Attention(Frozen, frozen=True, tag="attention", omit_defaults=True):
     bias: bool = False  # On queries, keys and values.
     output_bias: bool = False
     rope_scaling: RopeScaling | None = None
-    unturned: Annotated[int, Meta(ge=0)] = 0  # Each head's last channels, which have no rotary position.
+    # Each head's last channels, which RoPE leaves alone.
+    pass_through_dim: Annotated[int, Meta(ge=0)] = field(default=0, name="unturned")
     window: Positions | None = None  # A token sees this many, itself among them.
     sinks: bool = False  # A score for each head that takes part in the softmax, and has no value.
     gated: bool = False
@@ -105,17 +106,17 @@ class Attention(Frozen, frozen=True, tag="attention", omit_defaults=True):
             raise ValueError(f"{self.kv_heads} key/value heads do not divide {self.heads} attention heads")
         if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
             raise ValueError(f"the head size must be even and at most {MAX_HEAD_DIM}, not {self.head_dim}")
-        if self.turned % 2 or self.turned < 2:
-            raise ValueError(f"{self.turned} rotary channels do not make pairs")
+        if self.rotary_dim % 2 or self.rotary_dim < 2:
+            raise ValueError(f"{self.rotary_dim} rotary channels do not make pairs")
 
     @property
-    def sharing(self) -> int:
+    def gqa_group(self) -> int:
         """Query heads for each key/value head."""
         return self.heads // self.kv_heads
 
     @property
-    def turned(self) -> int:
-        return self.head_dim - self.unturned
+    def rotary_dim(self) -> int:
+        return self.head_dim - self.pass_through_dim
 
     def inputs(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -177,16 +178,18 @@ class DeltaNet(Frozen, frozen=True, tag="deltanet"):
 
     def inputs(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
         return {
-            names.joint: Weight("input", (self.channels, hidden)),
+            names.qkv: Weight("input", (self.channels, hidden)),
             names.gate: Weight("input", (self.heads * self.value_dim, hidden)),
-            names.rates: Weight("rates", (2 * self.heads, hidden)),  # Of writing, then of fading.
+            names.beta_decay: Weight("rates", (2 * self.heads, hidden)),  # Of beta, then of decay_rate.
         }
 
     def others(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
         return {
             names.output: Weight("output", (hidden, self.heads * self.value_dim)),
             names.taps: vector(self.taps * self.channels),
-            names.decay: vector(2 * self.heads),  # Each head's factor on its fading, then each one's bias.
+            names.decay: vector(
+                2 * self.heads
+            ),  # Each head's factor on its decay_rate, then each one's bias.
             names.output_norm: vector(self.value_dim),
         }
 
@@ -205,22 +208,22 @@ class Router(Frozen, frozen=True, omit_defaults=True):
     shared_gate: bool = False  # The router has one more row, whose sigmoid gates them.
 
 
-class Activation(Frozen, frozen=True):
-    """gate * sigmoid(sharpness * gate) * (up + shift), with gate under the limit and up within it."""
+class SwiGlu(Frozen, frozen=True):
+    """gate * sigmoid(alpha * gate) * (up + shift), with gate under the limit and up within it."""
 
-    sharpness: Positive = 1.0
+    alpha: Positive = field(default=1.0, name="sharpness")
     limit: Positive | None = None
     shift: float = 0.0
 
 
-class Bank(Frozen, frozen=True, omit_defaults=True):
+class Mlp(Frozen, frozen=True, omit_defaults=True):
     """Gated experts. A dense MLP is a bank of one, with no router."""
 
     experts: Count
     width: Width
     router: Router | None = None
     bias: bool = False
-    activation: Activation = Activation()
+    activation: SwiGlu = SwiGlu()
 
     def __post_init__(self) -> None:
         if self.active > self.experts or (self.router is None and self.experts > 1):
@@ -249,7 +252,7 @@ class Bank(Frozen, frozen=True, omit_defaults=True):
 
 class Layer(Frozen, frozen=True):
     mixer: Mixer
-    bank: Bank
+    mlp: Mlp = field(name="bank")
 
 
 class Spec(Frozen, frozen=True):
@@ -263,7 +266,7 @@ class Spec(Frozen, frozen=True):
     logit_scale: Positive = 1.0
 
     def __post_init__(self) -> None:
-        if (experts := sum(layer.bank.experts for layer in self.layers)) > MAX_EXPERTS:
+        if (experts := sum(layer.mlp.experts for layer in self.layers)) > MAX_EXPERTS:
             raise ValueError(f"{experts:,} experts in all are over the limit of {MAX_EXPERTS:,}")
 
     @property
@@ -309,9 +312,9 @@ class Spec(Frozen, frozen=True):
         weights = (
             {names.mixer_norm: vector(hidden)}
             | layer.mixer.inputs(names, hidden)
-            | {names.output: others.pop(names.output), names.bank_norm: vector(hidden)}
+            | {names.output: others.pop(names.output), names.mlp_norm: vector(hidden)}
             | others
-            | layer.bank.weights(names, hidden)
+            | layer.mlp.weights(names, hidden)
         )
         biased = {name: weight for name, weight in weights.items() if weight.biased}
         return weights | {

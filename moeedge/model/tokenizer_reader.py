@@ -6,6 +6,7 @@ A quantised model stores the result, and running one needs only the `tokenizers`
 
 from __future__ import annotations
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -15,11 +16,13 @@ from typing import Any
 import msgspec
 from tokenizers import Tokenizer
 
-from moeedge.errors import MoeEdgeError, import_extra, say
+from moeedge.errors import MoeEdgeError, import_extra
 from moeedge.model.config import Config
 from moeedge.model.files import read_json, read_text
 from moeedge.model.layout import CONFIG, GENERATION_CONFIG, VOCABULARY_FILES, CheckpointFiles
 from moeedge.model.text import TOKENIZER, TextSettings, parse_tokenizer
+
+logger = logging.getLogger(__name__)
 
 # With these, transformers' `generate` forces or forbids some tokens.
 _FORCING = (
@@ -87,7 +90,9 @@ def _one_template(template: object, folder: Path) -> str | None:
     if template is None or isinstance(template, str):
         return template
     if not isinstance(template, dict) or not isinstance(template.get("default"), str):
-        say(f"The tokenizer in {folder} has no default chat template, so the model can only continue text.")
+        logger.warning(
+            f"The tokenizer in {folder} has no default chat template, so the model can only continue text."
+        )
         return None
     # Jinja drops one newline after a tag, and one at a template's end.
     default, tools = (template.get(name, "").removesuffix("\n") for name in ("default", "tool_use"))

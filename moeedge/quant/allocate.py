@@ -14,9 +14,9 @@ from moeedge.errors import MoeEdgeError
 from moeedge.model.spec import LayerNames, Spec
 from moeedge.quant.settings import Settings
 from moeedge.quant.survey import LayerSurvey
+from moeedge.store.head import COARSE_HEAD
 from moeedge.store.manifest import Manifest
 from moeedge.store.sizes import DEFAULT_SPARE, model_size, stored_size
-from moeedge.store.weights import DRAFT_HEAD
 
 # A few experts write the huge activations that attention sinks rest on, and INT4 ruins them.
 _SUPER_PEAK_RATIO = 20
@@ -41,7 +41,7 @@ def fixed_int8(spec: Spec, settings: Settings) -> frozenset[str]:
     """The matrices that get INT8 whatever is measured."""
     roles = {name: weight.role for name, weight in spec.weights().items() if weight.role != "table"}
     if settings.bits == 8:
-        return frozenset(name for name, role in roles.items() if role != "float") | {DRAFT_HEAD}
+        return frozenset(name for name, role in roles.items() if role != "float") | {COARSE_HEAD}
     # Rates are few, and their errors compound. With no text to measure on, values are the best guess.
     wide = ("rates", "value") if settings.method == "rtn" else ("rates",)
     return frozenset(name for name, role in roles.items() if role in wide)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
@@ -11,11 +12,13 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.model.files import LITTER
 from moeedge.model.template import ChatTemplate
 from moeedge.model.text import TextSettings, encode_start
 from moeedge.quant.documents import Document, read_documents, read_prose
+
+logger = logging.getLogger(__name__)
 
 WINDOW = 512
 MIN_TOKENS, MAX_TOKENS = 128, 1 << 19
@@ -112,7 +115,9 @@ def _walk(folder: Path) -> Iterator[Path]:
             elif path.is_dir() and not path.is_symlink():
                 yield from _walk(path)
             else:
-                say(f"Leaving out {path}: it is not a file or a folder, or it is a link to a folder.")
+                logger.warning(
+                    f"Leaving out {path}: it is not a file or a folder, or it is a link to a folder."
+                )
 
 
 def _encode(document: Document, tokenizer: Tokenizer, template: ChatTemplate | None) -> list[int]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.model.files import read_text
+
+logger = logging.getLogger(__name__)
 
 _FORMS = (
     'A record must be a string, or have "text", "messages", "conversations" (ShareGPT), '
@@ -65,7 +68,7 @@ def read_documents(path: Path) -> Iterator[Document]:
         except ValueError as error:
             raise MoeEdgeError(f"{where} {error}. {_FORMS}") from None
     if unused:
-        say(f"These fields of {path} are not used: {', '.join(sorted(unused)):.300}.")
+        logger.warning(f"These fields of {path} are not used: {', '.join(sorted(unused)):.300}.")
 
 
 def _is_data(path: Path, text: str) -> bool:

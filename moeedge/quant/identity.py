@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from moeedge.errors import say
 from moeedge.model.architecture import read_config, read_spec
 from moeedge.model.files import read_json
 from moeedge.model.layout import ADAPTER_CONFIG, CheckpointFiles
 from moeedge.model.text import TextSettings
 from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.store.cache import digest, file_checksum, remembered, stamp
+
+logger = logging.getLogger(__name__)
 
 _SLOW_BYTES = 1 << 30
 
@@ -45,5 +47,5 @@ def text_identity(checkpoint: CheckpointFiles) -> tuple[str, TextSettings]:
 
 def _checksum(path: Path) -> bytes:
     if path.stat().st_size > _SLOW_BYTES:
-        say(f"Reading {path.name} once, to know it by its contents.")
+        logger.info(f"Reading {path.name} once, to know it by its contents.")
     return file_checksum(path).encode()

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 
 import torch
-from tqdm import tqdm
 
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
+from moeedge.progress import progress_bar
 from moeedge.quant.team import Team, Tensors, from_bytes, to_bytes
 from moeedge.store.cache import read_cached, write_cached
 from moeedge.store.output import Output
+
+logger = logging.getLogger(__name__)
 
 _DONE = "layers done"
 
@@ -32,10 +35,12 @@ class Journal:
         state = self._find(task)
         done = int(state.pop(_DONE, 0))
         if self._output and 0 < done < len(layers):
-            say(f"Resuming: {task.lower()} had finished {done} of {len(layers)} layers.")
+            logger.info(f"Resuming: {task.lower()} had finished {done} of {len(layers)} layers.")
         state = state or start()
         hidden = not self._output or done == len(layers)
-        for layer in tqdm(layers[done:], task, len(layers), unit="layer", initial=done, disable=hidden):
+        for layer in progress_bar(
+            layers[done:], task, len(layers), unit="layer", initial=done, hidden=hidden
+        ):
             state |= step(layer, state)
             done += 1
             self.save(task, state | {_DONE: torch.tensor(done, device="cpu")})

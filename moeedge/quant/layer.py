@@ -54,14 +54,14 @@ class LayerQuantiser:
     ) -> None:
         self._manifest, self._spec, self._index, self._read = manifest, manifest.spec, index, read
         self._sequences, self._residual, self._team = sequences, residual, team
-        self._names, self._bank = LayerNames(index), manifest.spec.layers[index].bank
+        self._names, self._mlp = LayerNames(index), manifest.spec.layers[index].mlp
         self._weights = manifest.spec.layer_weights(index)
 
     def run(self, heads: Tensors) -> tuple[Tensors, list[int]]:
         """The layer's tensors with each matrix's error, and how many tokens each expert got."""
         floats = {name: self._read(name) for name, weight in self._weights.items() if weight.role == "float"}
         mixer = self._quantise_mixer(heads)
-        experts, tokens = self._quantise_bank()
+        experts, tokens = self._quantise_mlp()
         return floats | mixer | experts, tokens
 
     def _quantise_mixer(self, heads: Tensors) -> Tensors:
@@ -80,12 +80,12 @@ class LayerQuantiser:
         ]
         return {key: value for done in self._team.deal(self._round, jobs) for key, value in done.items()}
 
-    def _quantise_bank(self) -> tuple[Tensors, list[int]]:
+    def _quantise_mlp(self) -> tuple[Tensors, list[int]]:
         """Each expert is read, run and rounded in one go, so only a few are ever in memory."""
-        ops, names, bank = Reference(self._spec, self._read, []), self._names, self._bank
-        routing = ops.route(self._residual, bank, names) if bank.router else None
-        tokens, gates = sort_by_expert(self._residual, routing, bank)
-        inputs = ops.normalise(self._residual, names.bank_norm)
+        ops, names, mlp = Reference(self._spec, self._read, []), self._names, self._mlp
+        routing = ops.route(self._residual, mlp, names) if mlp.router else None
+        tokens, gates = sort_by_expert(self._residual, routing, mlp)
+        inputs = ops.normalise(self._residual, names.mlp_norm)
         shared = self._shared_scale(inputs) if self._manifest.recipe.method == "shared-awq" else None
 
         def run(experts: range) -> Tensors:
@@ -101,7 +101,7 @@ class LayerQuantiser:
             return outputs | self._round(jobs)
 
         size = self._experts_at_once()
-        runs = [range(bank.experts)[at : at + size] for at in range(0, bank.experts, size)]
+        runs = [range(mlp.experts)[at : at + size] for at in range(0, mlp.experts, size)]
         found: Tensors = {}
         for experts, done in zip(runs, self._team.deal(run, runs), strict=True):
             for expert in experts:
@@ -119,7 +119,7 @@ class LayerQuantiser:
         missing = max(0, min(TOPPED_UP_BELOW, len(inputs)) - len(tokens))
         borrowed = torch.arange(missing, device=inputs.device) * (len(inputs) // max(missing, 1))
         all_tokens = torch.cat([tokens, borrowed])
-        all_gates = pad(gates, (0, 0, 0, missing), value=1 / self._bank.active)
+        all_gates = pad(gates, (0, 0, 0, missing), value=1 / self._mlp.active)
         output = inputs.new_empty(len(all_tokens), inputs.shape[1])
 
         def run(start: int) -> dict[str, Moments]:
@@ -132,7 +132,7 @@ class LayerQuantiser:
         return output[: len(tokens)], seen
 
     def _shared_scale(self, inputs: Tensor) -> Tensor:
-        names = [self._names.gate_up(expert) for expert in range(self._bank.experts)]
+        names = [self._names.gate_up(expert) for expert in range(self._mlp.experts)]
         energy = torch.stack(
             list(self._team.spread(lambda name: column_energy(self._read(name)), names))
         ).mean(0)

@@ -9,8 +9,9 @@ from moeedge.model.spec import EMBEDDING, FINAL_NORM
 from moeedge.quant.matrices import Job, quantise_matrices, quantise_table
 from moeedge.quant.statistics import Moments
 from moeedge.quant.team import Team
+from moeedge.store.head import COARSE_HEAD
 from moeedge.store.manifest import Manifest
-from moeedge.store.weights import DRAFT_HEAD, Stored
+from moeedge.store.weights import Stored
 
 
 def quantise_outer(manifest: Manifest, read: Reader, residual: Tensor, team: Team) -> dict[str, Stored]:
@@ -18,5 +19,5 @@ def quantise_outer(manifest: Manifest, read: Reader, residual: Tensor, team: Tea
     if len(residual):
         seen = Moments.of_many(Reference(spec, read, []).normalise(residual, FINAL_NORM), team)
     outer: dict[str, Stored] = {name: quantise_table(read(name)) for name in {EMBEDDING, spec.head}}
-    draft = quantise_matrices([Job(DRAFT_HEAD, read(spec.head), manifest.bits(DRAFT_HEAD), seen)], team)
-    return outer | {DRAFT_HEAD: draft[DRAFT_HEAD].matrix, FINAL_NORM: read(FINAL_NORM).numpy(force=True)}
+    draft = quantise_matrices([Job(COARSE_HEAD, read(spec.head), manifest.bits(COARSE_HEAD), seen)], team)
+    return outer | {COARSE_HEAD: draft[COARSE_HEAD].matrix, FINAL_NORM: read(FINAL_NORM).numpy(force=True)}

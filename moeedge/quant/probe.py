@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from moeedge.backends.reference.operations import Reference, Routing, sort_by_expert
 from moeedge.model.decoder import run_layer
-from moeedge.model.spec import Attention, Bank, LayerNames, Spec
+from moeedge.model.spec import Attention, LayerNames, Mlp, Spec
 from moeedge.quant.corpus import Batch
 from moeedge.quant.team import Tensors
 from moeedge.quant.transform import column_energy
@@ -54,7 +54,7 @@ class LayerProbe(Reference):
     def run(self, x: Tensor, gradient: Tensor) -> Tensors:
         """Takes the gradient back to `x`. Also gives "costs" [tokens, matrices], "used" [tokens, experts],
         each expert's "peaks", and the Hessians of the heads under the query's and the key's names."""
-        experts = self.spec.layers[self._index].bank.experts
+        experts = self.spec.layers[self._index].mlp.experts
         costs, used = x.new_zeros(len(x), len(self._spreads)), x.new_zeros(len(x), experts)
         self._found = {"costs": costs, "used": used, "peaks": x.new_zeros(experts)}
         self._costs = dict(zip(self._spreads, costs.T, strict=True))
@@ -62,9 +62,9 @@ class LayerProbe(Reference):
         (earlier,) = torch.autograd.grad(output, x, gradient)
         return self._found | {"gradient": earlier}
 
-    def add_experts(self, x: Tensor, routing: Routing | None, bank: Bank, names: LayerNames) -> Tensor:
-        self._tokens_of = sort_by_expert(x, routing, bank)[0]
-        return super().add_experts(x, routing, bank, names)
+    def add_experts(self, x: Tensor, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Tensor:
+        self._tokens_of = sort_by_expert(x, routing, mlp)[0]
+        return super().add_experts(x, routing, mlp, names)
 
     def expert(self, x: Tensor, gate: Tensor, names: LayerNames, expert: int) -> Tensor:
         self._tokens = self._tokens_of[expert]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from moeedge.backends.reference.operations import Reader, Reference
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.layout import CheckpointFiles
 from moeedge.model.spec import Spec
@@ -30,12 +31,14 @@ from moeedge.quant.team import Team, Tensors, to_bytes
 from moeedge.quant.trace import record_trace
 from moeedge.store.cache import digest
 from moeedge.store.folder import SELF_CHECK, weights_file
-from moeedge.store.manifest import BankReport, Manifest, Origin, Recipe
+from moeedge.store.manifest import Manifest, MlpReport, Origin, Recipe
 from moeedge.store.output import Output, new_output
 from moeedge.store.record import RECORD, STARVED_BELOW, MatrixRecord, Record
 from moeedge.store.sizes import CHECK_TOKENS
 from moeedge.store.trace import TRACE
 from moeedge.store.weights import to_tensors
+
+logger = logging.getLogger(__name__)
 
 # Raise this when the saved notes change their form, or the layers already written would come out differently.
 _JOURNAL_VERSION = 1
@@ -72,7 +75,9 @@ def quantize(files: CheckpointFiles, origin: Origin, out: Path, settings: Settin
     with new_output(out, manifest.kind, key) if team.leads else nullcontext() as output:
         if output:
             output.require_room(budget.largest_size() + _notes_size(manifest, settings))
-            say(f"Quantising on {team.device}" + (f", with {team.ranks} ranks." if team.ranks > 1 else "."))
+            logger.info(
+                f"Quantising on {team.device}" + (f", with {team.ranks} ranks." if team.ranks > 1 else ".")
+            )
         journal = Journal(output, team)
         surveys = []
         if corpus.sequences:
@@ -90,10 +95,10 @@ def quantize(files: CheckpointFiles, origin: Origin, out: Path, settings: Settin
             )
             output.write(TOKENIZER, tokenizer_file)
             output.write(RECORD, msgspec.json.encode(_record(corpus, surveys, found), order="deterministic"))
-            banks = [
-                _bank_report(layer, found[f"tokens {index}"].tolist()) for index, layer in enumerate(surveys)
+            mlps = [
+                _mlp_report(layer, found[f"tokens {index}"].tolist()) for index, layer in enumerate(surveys)
             ]
-            output.finish(replace(manifest, recipe=replace(recipe, banks=banks)))
+            output.finish(replace(manifest, recipe=replace(recipe, mlps=mlps)))
 
 
 def _check_vocabulary(files: CheckpointFiles, tokenizer: Tokenizer, spec: Spec) -> None:
@@ -150,6 +155,6 @@ def _record(corpus: Corpus, surveys: list[LayerSurvey], found: Tensors) -> Recor
     )
 
 
-def _bank_report(layer: LayerSurvey, tokens: list[int]) -> BankReport:
+def _mlp_report(layer: LayerSurvey, tokens: list[int]) -> MlpReport:
     starved = [expert for expert, count in enumerate(tokens) if count < STARVED_BELOW]
-    return BankReport(tokens, super_experts(layer.peaks), starved)
+    return MlpReport(tokens, super_experts(layer.peaks), starved)

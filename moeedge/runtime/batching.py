@@ -36,11 +36,11 @@ class Batcher:
         self.failure: BaseException | None = None  # What the back end last raised, until it next works.
         self._turns, self._stepping = threading.Condition(), False
 
-        banks = [layer.bank for layer in context.backend.spec.layers]
-        self.experts = [(layer, expert) for layer, bank in enumerate(banks) for expert in range(bank.routed)]
+        mlps = [layer.mlp for layer in context.backend.spec.layers]
+        self.experts = [(layer, expert) for layer, mlp in enumerate(mlps) for expert in range(mlp.routed)]
         self.generated, self.expert_tokens = 0, np.zeros(len(self.experts), np.int64)
-        starts = np.cumsum([0, *(bank.routed for bank in banks)])[:-1]
-        self._first_experts = starts.repeat([bank.router.top_k if bank.router else 0 for bank in banks])
+        starts = np.cumsum([0, *(mlp.routed for mlp in mlps)])[:-1]
+        self._first_experts = starts.repeat([mlp.router.top_k if mlp.router else 0 for mlp in mlps])
 
     @property
     def running(self) -> int:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from importlib.metadata import version
 from pathlib import Path
 
 from moeedge.backends import Backend
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.runtime.self_check import Check, check_bundle
 from moeedge.store.cache import cache_folder, digest, read_cached, write_cached
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import encode_manifest
 from moeedge.store.trace import TRACE, TRACE_TOKENS
+
+logger = logging.getLogger(__name__)
 
 
 def check_unless_passed(bundle: Folder, backend: Backend) -> None:
@@ -34,7 +37,7 @@ def check_and_remember(bundle: Folder, backend: Backend) -> Check:
             record.unlink()
         raise
     if check.tokens and TRACE not in bundle.manifest.files:
-        say(
+        logger.warning(
             f"{bundle.path} has no trace, so its self-check is weak. Build it again where torch is installed."
         )
     with contextlib.suppress(OSError):  # Without a cache that can be written, every start checks.

@@ -71,7 +71,7 @@ def same_logits(first: Floats, second: Floats) -> bool:
 def _read_trace(bundle: Folder) -> Trace:
     """The kernels trust the experts that they are given, so those must exist."""
     spec, trace = bundle.manifest.spec, Trace(**bundle.read_tensors(TRACE))
-    experts = [x.bank.experts for x in spec.layers if x.bank.router for _ in range(x.bank.active)]
+    experts = [x.mlp.experts for x in spec.layers if x.mlp.router for _ in range(x.mlp.active)]
     limits = (trace.experts, experts), (trace.tokens, spec.vocab), (trace.top_tokens, spec.vocab)
     fits = [array.shape for array in trace] == trace_shapes(spec, len(trace.tokens)) and all(
         ids.min(initial=0) >= 0 and np.less(ids, np.array(limit)).all() for ids, limit in limits

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import traceback
 from typing import Any
 
 from starlette.responses import JSONResponse
 
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.runtime.grammar import OutOfRoom
 from moeedge.runtime.schema import BadSchema
+
+logger = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
@@ -44,8 +47,10 @@ def from_failure(error: BaseException) -> ApiError:
     if isinstance(error, OutOfRoom):
         return ApiError(str(error), 429, code="out_of_memory")
     if isinstance(error, MoeEdgeError):
-        say(f"A request failed: {error}")
+        logger.error(f"A request failed: {error}")
         return ApiError(str(error), 500)
     # Only its place is logged, as its message could quote a prompt.
-    say(f"A request failed:\n{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}")
+    logger.error(
+        f"A request failed:\n{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}"
+    )
     return ApiError(f"The request failed with {type(error).__name__}. See the server's log.", 500)

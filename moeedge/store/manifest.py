@@ -38,7 +38,7 @@ class Origin(Frozen, frozen=True, omit_defaults=True):
     adapter: str | None = None  # One that was given apart from the checkpoint.
 
 
-class BankReport(Frozen, frozen=True):
+class MlpReport(Frozen, frozen=True):
     """What calibration saw of one layer's experts."""
 
     tokens: list[Tally]
@@ -50,7 +50,7 @@ class Recipe(Frozen, frozen=True):
     method: Method
     bits: Literal[4, 8]
     calibration_tokens: Tally
-    banks: list[BankReport]
+    mlps: list[MlpReport] = msgspec.field(name="banks")
 
 
 class FileEntry(Frozen, frozen=True):
@@ -75,11 +75,11 @@ class Manifest(Frozen, frozen=True, kw_only=True):
         for name in self.files:
             if not _INSIDE.fullmatch(name):
                 raise ValueError(f"the file {name!r:.100} is not a plain path within the folder")
-        counted = [len(bank.tokens) for bank in self.recipe.banks]
+        counted = [len(mlp.tokens) for mlp in self.recipe.mlps]
         if (
             self.recipe.calibration_tokens
             and counted
-            and counted != [x.bank.experts for x in self.spec.layers]
+            and counted != [x.mlp.experts for x in self.spec.layers]
         ):
             raise ValueError("the recipe's experts are not the spec's")
         if not all(0 <= token < 1 << 32 for token in self.text.stop_tokens):
@@ -97,13 +97,13 @@ class Manifest(Frozen, frozen=True, kw_only=True):
         """Of the tokens that reach each, as in calibration or else evenly. A dense layer has none."""
         shares: list[list[float]] = []
         for index, layer in enumerate(self.spec.layers):
-            bank, total = layer.bank, self.recipe.calibration_tokens
-            if not bank.router:
+            mlp, total = layer.mlp, self.recipe.calibration_tokens
+            if not mlp.router:
                 shares.append([])
-            elif total and self.recipe.banks:
-                shares.append([tokens / total for tokens in self.recipe.banks[index].tokens])
+            elif total and self.recipe.mlps:
+                shares.append([tokens / total for tokens in self.recipe.mlps[index].tokens])
             else:
-                shares.append([bank.router.top_k / bank.routed] * bank.routed + [1.0] * bank.router.shared)
+                shares.append([mlp.router.top_k / mlp.routed] * mlp.routed + [1.0] * mlp.router.shared)
         return shares
 
 

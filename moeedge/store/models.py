@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,10 +10,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.store.cache import cache_folder, file_checksum, remembered, stamp
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import MANIFEST, NewerFormat
+
+logger = logging.getLogger(__name__)
 
 
 def cached_folder(subject: str, path: Path, make: Callable[[Path], object]) -> Folder:
@@ -22,11 +25,11 @@ def cached_folder(subject: str, path: Path, make: Callable[[Path], object]) -> F
         with _waiting_for(FileLock(path.with_name(f".{path.name}.lock")), subject):
             if not (found := open_whole(path)):
                 state = f"The cached {subject} is damaged" if path.exists() else f"There is no {subject} yet"
-                say(f"{state}. Making one in {path}")
+                logger.info(f"{state}. Making one in {path}")
                 shutil.rmtree(path, ignore_errors=True)
                 make(path)
                 return Folder(path)
-    say(f"Using the {subject} cached in {path}")
+    logger.info(f"Using the {subject} cached in {path}")
     return found
 
 
@@ -39,7 +42,7 @@ def _waiting_for(lock: FileLock, subject: str) -> ExitStack:
     try:
         stack.enter_context(lock.acquire(timeout=0))
     except Timeout:
-        say(f"Waiting for another moeedge command, which is making the {subject}.")
+        logger.info(f"Waiting for another moeedge command, which is making the {subject}.")
         stack.enter_context(lock)
     return stack
 

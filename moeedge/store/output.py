@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -16,11 +17,13 @@ import xxhash
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from moeedge.errors import Interrupted, MoeEdgeError, say
+from moeedge.errors import Interrupted, MoeEdgeError
 from moeedge.store.cache import file_checksum, read_cached, write_cached
 from moeedge.store.destination import Destination
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import MANIFEST, FileEntry, Kind, Manifest, encode_manifest
+
+logger = logging.getLogger(__name__)
 
 _WRITTEN = "written"
 
@@ -71,7 +74,7 @@ class Output:
             self._files = files
             return
         if self.has_progress:
-            say("Starting afresh: the work that an earlier run saved has been damaged.")
+            logger.warning("Starting afresh: the work that an earlier run saved has been damaged.")
         shutil.rmtree(self.work, ignore_errors=True)
         self.keep()
 
@@ -100,7 +103,9 @@ def new_output(path: Path, kind: Kind, key: str | None = None) -> Iterator[Outpu
     with _claim(path, kind) as destination:
         output, worth_keeping = Output(destination.work / f"run-{key or 'unsaved'}"), key is not None
         for other in set(destination.work.glob("run-*")) - {output.work} if key else ():
-            say(f"{other} has unfinished work for other settings or input. Delete it if it is not wanted.")
+            logger.warning(
+                f"{other} has unfinished work for other settings or input. Delete it if it is not wanted."
+            )
         try:
             if key:
                 output.resume()
@@ -115,7 +120,7 @@ def new_output(path: Path, kind: Kind, key: str | None = None) -> Iterator[Outpu
             worth_keeping = False
         finally:
             if worth_keeping and output.has_progress:
-                say(f"\nThe same command will carry on from the work saved in {destination.work}")
+                logger.warning(f"\nThe same command will carry on from the work saved in {destination.work}")
             else:
                 shutil.rmtree(output.work, ignore_errors=True)
 

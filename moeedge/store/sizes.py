@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from moeedge.model.spec import Spec, Weight
+from moeedge.store.head import coarse_head_weight
 from moeedge.store.manifest import Manifest
 from moeedge.store.trace import trace_size
-from moeedge.store.weights import GROUP, draft_weight, round_up
+from moeedge.store.weights import GROUP, round_up
 
 CHECK_TOKENS = 8
 # With no limit given, how far INT8 may raise the size, and the bytes that a token reads.
@@ -30,7 +31,7 @@ def stored_size(weight: Weight, bits: int) -> int:
 def model_size(manifest: Manifest, other_bytes: int) -> int:
     """Of the whole folder: never too low, and a few hundred bytes a matrix too high."""
     spec = manifest.spec
-    weights = spec.weights() | draft_weight(spec)
+    weights = spec.weights() | coarse_head_weight(spec)
     stored = sum(stored_size(weight, manifest.bits(name)) + _PER_WEIGHT for name, weight in weights.items())
     return stored + check_size(spec) + _PER_LAYER * len(spec.layers) + _PER_MODEL + other_bytes
 

@@ -27,8 +27,8 @@ class Trace(NamedTuple):
 
 
 def trace_shapes(spec: Spec, tokens: int) -> list[tuple[int, ...]]:
-    routed = [layer.bank for layer in spec.layers if layer.bank.router]
-    residuals, choices = 1 + 2 * len(spec.layers), sum(bank.active for bank in routed)
+    routed = [layer.mlp for layer in spec.layers if layer.mlp.router]
+    residuals, choices = 1 + 2 * len(spec.layers), sum(mlp.active for mlp in routed)
     top = min(TOP_LOGITS, spec.vocab)
     return [
         (tokens,),

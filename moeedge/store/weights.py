@@ -10,20 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.model.spec import Spec, Weight
-
 GROUP = 64
-
-# The head is scored twice: every row by this matrix, then the best rows by the INT8 table.
-DRAFT_HEAD = "draft_head"
-RESCORED_ROWS = 256
 
 # Sylvester's matrix, normalised: it is symmetric and its own inverse.
 HADAMARD: NDArray[np.float32] = (reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8).astype(np.float32)
-
-
-def draft_weight(spec: Spec) -> dict[str, Weight]:
-    return {DRAFT_HEAD: Weight("output", (spec.vocab, spec.hidden))}
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -22,7 +22,10 @@ def cpu_needs(split: Split, taken: int, threads: int) -> Needs:
     states = 4 * spec.state_values * (1 + SAVED_STATES)
     needs = split.needs(taken + buffer_bytes(spec) + described + states, lazy_cache=True)
     padding = sum(2 * each.kv_heads * (-each.head_dim % HALF_PANEL) for each in spec.attentions)
-    angles, scores = sum(4 * each.turned for each in set(spec.attentions)), 4 * (_WIDEST_TILE + 1) * threads
+    angles, scores = (
+        sum(4 * each.rotary_dim for each in set(spec.attentions)),
+        4 * (_WIDEST_TILE + 1) * threads,
+    )
     return needs._replace(per_position=needs.per_position + padding + angles + scores)
 
 
@@ -36,9 +39,9 @@ def buffer_bytes(spec: Spec) -> int:
         floats += mixed + sum(weight.shape[0] + _PADDING for weight in projected)
         inputs += mixed + len(projected) * hidden
     inputs *= rows + _WIDEST_TILE
-    for bank in {layer.bank for layer in spec.layers}:
-        slots = CHUNK * bank.active + _WIDEST_TILE * bank.experts
-        inputs += slots * (hidden + bank.width + 2 * GROUP)
-    choices = 8 * CHUNK * sum(layer.bank.active for layer in spec.layers)
+    for mlp in {layer.mlp for layer in spec.layers}:
+        slots = CHUNK * mlp.active + _WIDEST_TILE * mlp.experts
+        inputs += slots * (hidden + mlp.width + 2 * GROUP)
+    choices = 8 * CHUNK * sum(layer.mlp.active for layer in spec.layers)
     logits = 4 * HEAD_CHUNK * (spec.vocab + 4096)
     return 4 * rows * floats + inputs * InputGroup.SLOT_BYTES // GROUP + choices + logits

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,8 +19,9 @@ from moeedge.backends.experts.files import Split
 from moeedge.backends.experts.pool import ExpertPool, Fill, on_threads
 from moeedge.backends.packing import PAGE_BYTES
 from moeedge.device.disk import ReadQueue
-from moeedge.errors import say
 from moeedge.store.pieces import Pieces
+
+logger = logging.getLogger(__name__)
 
 _ADDRESSES = slice(Matrix.fields.index("factors"), None, len(Matrix.fields))
 
@@ -64,7 +66,7 @@ def _filler(pieces: dict[int | None, Pieces], memory: NDArray[np.uint8]) -> Fill
     try:
         queue = ReadQueue()
     except OSError as error:
-        say(f"Experts will be read on threads, which is slower: {error.strerror}.")
+        logger.warning(f"Experts will be read on threads, which is slower: {error.strerror}.")
         return on_threads(lambda layer, expert, place: pieces[layer].read(1 + expert, memory[place:]))
     return lambda layer, expert, place: pieces[layer].start(1 + expert, memory[place:], queue)
 

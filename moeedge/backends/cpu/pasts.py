@@ -46,7 +46,7 @@ class Pasts:
         return start
 
     def angles(self, mixer: Attention) -> NDArray[np.float32]:
-        return self._angles.setdefault(mixer, np.zeros((self.context, mixer.turned), np.float32))
+        return self._angles.setdefault(mixer, np.zeros((self.context, mixer.rotary_dim), np.float32))
 
     def new(self) -> Past:
         pages = aligned_zeros((-(-self.context // PAGE), self.page_stride), np.float16)

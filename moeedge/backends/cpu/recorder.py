@@ -12,34 +12,35 @@ from msgspec.structs import asdict
 from numpy.typing import DTypeLike, NDArray
 
 from moeedge.backends.cpu.isa import Isa
-from moeedge.backends.cpu.kernels.attention import Attend, Heads, Remember
+from moeedge.backends.cpu.kernels.attention import Attend, Heads, RopeAndCache
 from moeedge.backends.cpu.kernels.base import Kernel, Matrix, Plan, Rows
-from moeedge.backends.cpu.kernels.channels import CURVES, Convolve, Gate, Normalise
+from moeedge.backends.cpu.kernels.channels import ACTIVATIONS, Convolve, Gate, Normalise
 from moeedge.backends.cpu.kernels.inputs import InputGroup, Prepare
 from moeedge.backends.cpu.kernels.multiply import MAX_ROWS
 from moeedge.backends.cpu.kernels.project import Accumulate, GateUp, Product, Project
-from moeedge.backends.cpu.kernels.recurrence import Recur, strip_width
+from moeedge.backends.cpu.kernels.recurrence import DeltaRule, strip_width
 from moeedge.backends.cpu.kernels.route import Choices, Gather, Route
-from moeedge.backends.cpu.kernels.tables import CLASSES, Embed, Rescore, Shortlist, Table
+from moeedge.backends.cpu.kernels.tables import Embed, Rescore, Shortlist, Table
 from moeedge.backends.cpu.layout import HALF_PANEL
 from moeedge.backends.cpu.pasts import CHUNK, HEAD_CHUNK, Pasts
 from moeedge.backends.cpu.records import Content, Heap, Packed, aligned_zeros
 from moeedge.backends.cpu.threads import Call
 from moeedge.backends.cpu.weights import Weights
-from moeedge.model.decoder import Curve
+from moeedge.model.decoder import Activation
 from moeedge.model.spec import (
     EMBEDDING,
     FINAL_NORM,
     Attention,
-    Bank,
     Convolution,
     DeltaNet,
     LayerNames,
+    Mlp,
     Spec,
     bias_of,
     layer_of,
 )
-from moeedge.store.weights import DRAFT_HEAD, GROUP, round_up
+from moeedge.store.head import CLASSES, COARSE_HEAD
+from moeedge.store.weights import GROUP, round_up
 
 # Tasks for each thread in an `Accumulate`: fewer read longer runs of memory, and more share out better.
 _TASKS = 4
@@ -106,19 +107,19 @@ class Recorder:
             offset=self.pasts.reserve_cache(mixer),
             page_stride=self.pasts.page_stride,
             kv_heads=mixer.kv_heads,
-            sharing=mixer.sharing,
+            gqa_group=mixer.gqa_group,
             head_dim=mixer.head_dim,
             padded_dim=round_up(mixer.head_dim, HALF_PANEL),
         )
         self._call(
-            Remember,
+            RopeAndCache,
             batch=self._batch,
             heads=heads,
             queries=self._pack(query),
             keys=self._pack(key),
             values=self._pack(value),
             angles=self.pasts.angles(mixer),
-            turned=mixer.turned,
+            rotary_dim=mixer.rotary_dim,
             query_gains=self._weights[names.query_norm] if mixer.qk_norm else 0,
             key_gains=self._weights[names.key_norm] if mixer.qk_norm else 0,
             eps=self._eps(mixer.qk_norm),
@@ -137,7 +138,9 @@ class Recorder:
         )
         return mixed
 
-    def convolve(self, x: Floats, mixer: Convolution | DeltaNet, names: LayerNames, curve: Curve) -> Floats:
+    def convolve(
+        self, x: Floats, mixer: Convolution | DeltaNet, names: LayerNames, activation: Activation
+    ) -> Floats:
         self._call(
             Convolve,
             batch=self._batch,
@@ -145,18 +148,18 @@ class Recorder:
             taps=self._weights[names.taps],
             length=mixer.taps - 1,
             history=self.pasts.reserve_state((mixer.taps - 1) * mixer.channels),
-            curve=CURVES.index(curve),
+            activation=ACTIVATIONS.index(activation),
         )
         return x
 
-    def recur(self, joint: Floats, rates: Floats, mixer: DeltaNet, names: LayerNames) -> Floats:
+    def delta_rule(self, qkv: Floats, beta_decay: Floats, mixer: DeltaNet, names: LayerNames) -> Floats:
         mixed = self.rows("mixed", mixer.heads * mixer.value_dim)
         padded = round_up(mixer.value_dim, strip_width(self._isa))
         self._call(
-            Recur,
+            DeltaRule,
             batch=self._batch,
-            joint=self._pack(joint),
-            rates=self._pack(rates),
+            qkv=self._pack(qkv),
+            beta_decay=self._pack(beta_decay),
             target=self._pack(mixed),
             decay=self._weights[names.decay],
             memory=self.pasts.reserve_state(mixer.heads * mixer.key_dim * padded),
@@ -176,8 +179,14 @@ class Recorder:
         )
         return x
 
-    def gate(self, x: Floats, by: Floats, curve: Curve) -> Floats:
-        self._call(Gate, batch=self._batch, rows=self._pack(x), by=self._pack(by), curve=CURVES.index(curve))
+    def gate(self, x: Floats, by: Floats, activation: Activation) -> Floats:
+        self._call(
+            Gate,
+            batch=self._batch,
+            rows=self._pack(x),
+            by=self._pack(by),
+            activation=ACTIVATIONS.index(activation),
+        )
         return x
 
     def add_linear(self, residual: Floats, x: Floats, matrix: str) -> Floats:
@@ -185,17 +194,17 @@ class Recorder:
         product = self._prepare(x, self._matrices([matrix]), self._to_all(1), normalise=False)
         return self._accumulate(residual, product)
 
-    def route(self, x: Floats, bank: Bank, names: LayerNames) -> Routing:
-        router, chosen = bank.router, np.zeros((CHUNK, bank.active), np.int64)
+    def route(self, x: Floats, mlp: Mlp, names: LayerNames) -> Routing:
+        router, chosen = mlp.router, np.zeros((CHUNK, mlp.active), np.int64)
         assert router
         self.routes.append(chosen[:, : router.top_k])
         gates = self._buffer("gates", chosen.shape, np.float32)
         self.routed.append(RoutedLayer(names.index, len(self._calls), self._batch, chosen, gates, []))
-        choices = self._choices(chosen, gates, bank.experts)
+        choices = self._choices(chosen, gates, mlp.experts)
         biases = {
             f"{kind}_biases": self._weights[bias_of(names.router)]
             if router.bias == kind
-            else self._buffer("no biases", bank.routed, np.float32)
+            else self._buffer("no biases", mlp.routed, np.float32)
             for kind in ("logit", "selection")
         }
         self._call(
@@ -205,7 +214,7 @@ class Recorder:
             eps=self._eps(True),
             router=self._weights[names.router],
             depth=self._weights.regions[names.router].columns,
-            routed=bank.routed,
+            routed=mlp.routed,
             top_k=router.top_k,
             use_sigmoid=router.score == "sigmoid",
             renormalise=router.renormalise,
@@ -215,25 +224,23 @@ class Recorder:
             choices=choices,
             **biases,
         )
-        return self._gather("experts", choices, bank.active, bank.experts)
+        return self._gather("experts", choices, mlp.active, mlp.experts)
 
-    def add_experts(self, x: Floats, routing: Routing | None, bank: Bank, names: LayerNames) -> Floats:
-        routing, experts = routing or self._to_all(1), range(bank.experts)
+    def add_experts(self, x: Floats, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Floats:
+        routing, experts = routing or self._to_all(1), range(mlp.experts)
         gate_ups, downs = (self._matrices(list(map(name, experts))) for name in (names.gate_up, names.down))
-        if bank.router:
+        if mlp.router:
             self.routed[-1].matrices.extend([gate_ups, downs])
         product = self._prepare(x, gate_ups, routing, normalise=True)
-        hidden = self._inputs("hidden", routing, bank.width)
-        activation = {
-            name: float(math.inf if x is None else x) for name, x in asdict(bank.activation).items()
-        }
+        hidden = self._inputs("hidden", routing, mlp.width)
+        activation = {name: float(math.inf if x is None else x) for name, x in asdict(mlp.activation).items()}
         self._call(GateUp, product=product, downs=downs, hidden=hidden, **activation)
         return self._accumulate(x, self._heap.pack(Product, plan=routing.plan, matrices=downs, inputs=hidden))
 
     def logits(self, x: Floats) -> Floats:
         self._batch, vocab = self.pasts.head_rows, self._spec.vocab
         logits = aligned_zeros((HEAD_CHUNK, round_up(vocab, CLASSES) + 16), np.float32)[:, :vocab]
-        product = self._prepare(x, self._matrices([DRAFT_HEAD]), self._to_all(1), normalise=True)
+        product = self._prepare(x, self._matrices([COARSE_HEAD]), self._to_all(1), normalise=True)
         self._call(Project, product=product, target=self._pack(logits))
         shared: dict[str, Content] = {
             "batch": self._batch,

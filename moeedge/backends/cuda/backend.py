@@ -98,7 +98,7 @@ class CudaBackend:
 
     def routes(self) -> list[NDArray[np.int32]]:
         choices = (self.buffers[name].shaped(self.chunk, each) for name, each in self.plan.routes)
-        routers = [layer.bank.router for layer in self.spec.layers if layer.bank.router]
+        routers = [layer.mlp.router for layer in self.spec.layers if layer.mlp.router]
         return [
             self._memory.download(tensor)[self._wanted, : router.top_k]
             for tensor, router in zip(choices, routers, strict=False)

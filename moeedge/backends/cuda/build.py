@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import msgspec
-from tqdm import tqdm
 
 from moeedge.backends.cuda.head import sampling_programs
 from moeedge.backends.cuda.layout import LAYOUT
@@ -13,6 +12,7 @@ from moeedge.backends.cuda.tape import Tape
 from moeedge.backends.cuda.workspace import CHUNK, Workspace
 from moeedge.errors import MoeEdgeError, import_extra
 from moeedge.model.decoder import run_body
+from moeedge.progress import progress_bar
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import Manifest
 from moeedge.store.output import Output
@@ -51,7 +51,7 @@ def add_kernels(plan: Plan, sms: tuple[int, ...], output: Output) -> None:
     architectures = {}
     for sm in sms:
         cubins: dict[str, Cubin] = {}
-        for key, kernel in tqdm(plan.kernels.items(), f"Compiling for SM {sm}", unit="kernel"):
+        for key, kernel in progress_bar(plan.kernels.items(), f"Compiling for SM {sm}", unit="kernel"):
             cubins[key], image = compile_kernel(kernel, sm)
             output.write(cubin_file(sm, key), image)
         architectures[sm] = Architecture(assembler_major(sm), cubins)

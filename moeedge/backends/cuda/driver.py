@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,8 +20,10 @@ from moeedge.backends.experts.room import room_in
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
 from moeedge.device.limits import free_memory
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.store.folder import Folder
+
+logger = logging.getLogger(__name__)
 
 _HOST_SHARE = 0.8  # Of free memory, the most that copies of the experts may take.
 
@@ -48,7 +51,7 @@ def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, request: Request) 
     shares, pager = settle(needs, request, room.free), None
     if shares.pool is not None:
         in_host_memory = room.discrete and needs.all_experts < _HOST_SHARE * free_memory()
-        say(f"The other experts will come from {'host memory' if in_host_memory else 'the disk'}.")
+        logger.info(f"The other experts will come from {'host memory' if in_host_memory else 'the disk'}.")
         pager = Pager(
             bundle, plan, split, shares.pool, launcher.another_stream(), in_host_memory=in_host_memory
         )

@@ -10,7 +10,8 @@ from moeedge.backends.cuda.products import Product, to_all
 from moeedge.backends.cuda.state import SHIFTS, SHORTLIST_SHIFTS, Bound
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape, span
 from moeedge.model.spec import FINAL_NORM
-from moeedge.store.weights import DRAFT_HEAD, round_up
+from moeedge.store.head import COARSE_HEAD
+from moeedge.store.weights import round_up
 
 _LOGIT_BLOCK, _RESCORE_BLOCK = 1024, 256
 
@@ -20,7 +21,7 @@ def logits(tape: Tape, x: Rows) -> Rows:
     assert tape.decoding
     space, vocab = tape.space, tape.space.spec.vocab
     logits = Rows(space.logits, round_up(vocab, ROW_MULTIPLE), vocab)
-    Product(x, [DRAFT_HEAD], to_all(tape, 1), logits, normalise=True).record(tape)
+    Product(x, [COARSE_HEAD], to_all(tape, 1), logits, normalise=True).record(tape)
     _narrow(tape, Bound.SHORTLIST, SHORTLIST_SHIFTS)
     programs = -(-vocab // _RESCORE_BLOCK)
     tape.launch(

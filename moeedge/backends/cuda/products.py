@@ -11,7 +11,7 @@ from moeedge.backends.cuda.layout import ROW_MULTIPLE
 from moeedge.backends.cuda.plan import PerTokens, Place
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape, span
 from moeedge.backends.cuda.workspace import CHUNK
-from moeedge.model.spec import Activation
+from moeedge.model.spec import SwiGlu
 
 _TOKEN_TILE = 64
 # A program of `matvec` reads this many chunks of 32 inputs at a time, over all its rows.
@@ -38,7 +38,7 @@ class Product(NamedTuple):
     target: Rows
     normalise: bool = False
     up_at: int = 0  # If not 0, `x` has a row for each choice: gates, and from here on what they gate.
-    activation: Activation = Activation()
+    activation: SwiGlu = SwiGlu()
     add: bool = False  # To the token's row, times the gates. Otherwise each choice has a row.
 
     def record(self, tape: Tape) -> None:
@@ -57,7 +57,7 @@ class Product(NamedTuple):
             "SPAN": span(region.columns),
             "EPS": tape.eps if self.normalise else 0.0,
             "UP_AT": self.up_at,
-            "SHARPNESS": float(self.activation.sharpness),
+            "ALPHA": float(self.activation.alpha),
             "LIMIT": float(self.activation.limit or 0),
             "SHIFT": float(self.activation.shift),
         }

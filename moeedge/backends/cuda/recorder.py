@@ -10,15 +10,15 @@ from moeedge.backends.cuda.plan import PerTokens, Place
 from moeedge.backends.cuda.products import Product, Routing, to_all
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape, span
 from moeedge.backends.cuda.workspace import CHUNK
-from moeedge.model.decoder import Curve
+from moeedge.model.decoder import Activation
 from moeedge.model.spec import (
     EMBEDDING,
     UNIT_EPS,
     Attention,
-    Bank,
     Convolution,
     DeltaNet,
     LayerNames,
+    Mlp,
     bias_of,
 )
 from moeedge.store.weights import round_up
@@ -56,14 +56,14 @@ class Recorder:
         ]
 
     def attend(self, query: Rows, key: Rows, value: Rows, mixer: Attention, names: LayerNames) -> Rows:
-        space, sharing, channels = self._space, mixer.sharing, max(16, span(mixer.head_dim))
+        space, gqa_group, channels = self._space, mixer.gqa_group, max(16, span(mixer.head_dim))
         shared: Arguments = {
             "state": space.state,
             "queries": query.place,
             "key_cache": space.cache(names.key, mixer),
             "value_cache": space.cache(names.value, mixer),
             "STRIDE": query.stride,
-            "SHARING": sharing,
+            "GQA_GROUP": gqa_group,
             "SIZE": mixer.head_dim,
             "SPAN": channels,
         }
@@ -73,23 +73,23 @@ class Recorder:
             for name in (names.query_norm, names.key_norm)
         ]
         self._tape.launch(
-            "remember",
+            "rope_and_cache",
             [PerTokens(), mixer.heads],
             keys=key.place,
             values=value.place,
             angles=angles,
             query_gains=gains[0],
             key_gains=gains[1],
-            TURNED=mixer.turned,
+            ROTARY_DIM=mixer.rotary_dim,
             EPS=self._tape.eps if mixer.qk_norm else 0.0,
             **shared,
         )
         mixed = self._tape.rows("mixed", query.width)
         block = max(16, min(64, 8192 // channels))  # To fit shared memory.
-        tile, splits = (max(16, span(sharing)), _SPLITS) if self._tape.decoding else (block, 1)
+        tile, splits = (max(16, span(gqa_group)), _SPLITS) if self._tape.decoding else (block, 1)
         self._tape.launch(
             "attend",
-            [PerTokens(tile, sharing), mixer.kv_heads, splits],
+            [PerTokens(tile, gqa_group), mixer.kv_heads, splits],
             target=mixed.place,
             parts=space.buffer("attention", (mixer.heads, _SPLITS, channels + 4)),
             counters=space.counters,
@@ -101,12 +101,14 @@ class Recorder:
             TILE=tile,
             BLOCK=block,
             SPLITS=splits,
-            SHARING_SPAN=span(sharing),
+            GQA_SPAN=span(gqa_group),
             **shared,
         )
         return mixed
 
-    def convolve(self, x: Rows, mixer: Convolution | DeltaNet, names: LayerNames, curve: Curve) -> Rows:
+    def convolve(
+        self, x: Rows, mixer: Convolution | DeltaNet, names: LayerNames, activation: Activation
+    ) -> Rows:
         space, target = self._space, self._tape.rows("convolved", x.width)
         self._tape.launch(
             "convolve",
@@ -122,24 +124,24 @@ class Recorder:
             TAPS=mixer.taps,
             TILE=1 if self._tape.decoding else 16,
             BLOCK=_CHANNELS,
-            CURVE=curve,
+            ACTIVATION=activation,
         )
         return target
 
-    def recur(self, joint: Rows, rates: Rows, mixer: DeltaNet, names: LayerNames) -> Rows:
+    def delta_rule(self, qkv: Rows, beta_decay: Rows, mixer: DeltaNet, names: LayerNames) -> Rows:
         space, mixed = self._space, self._tape.rows("mixed", mixer.heads * mixer.value_dim)
         strip = min(span(mixer.value_dim), 4096 // span(mixer.key_dim))
         self._tape.launch(
-            "recur",
+            "delta_rule",
             [mixer.heads, -(-mixer.value_dim // strip)],
             state=space.state,
-            joint=joint.place,
-            rates=rates.place,
+            qkv=qkv.place,
+            beta_decay=beta_decay.place,
             target=mixed.place,
             decay=space.weight(names.decay, "float32"),
-            memories=space.recurrent(names.joint, mixed.width * mixer.key_dim),
-            STRIDE=joint.stride,
-            RATE_STRIDE=rates.stride,
+            memories=space.recurrent(names.qkv, mixed.width * mixer.key_dim),
+            STRIDE=qkv.stride,
+            BETA_DECAY_STRIDE=beta_decay.stride,
             TARGET_STRIDE=mixed.stride,
             KEY_HEADS=mixer.key_heads,
             HEADS=mixer.heads,
@@ -157,10 +159,15 @@ class Recorder:
         self._tape.launch("normalise", [PerTokens(), x.width // run], rows=x.place, gains=gains, **shape)
         return x
 
-    def gate(self, x: Rows, by: Rows, curve: Curve) -> Rows:
+    def gate(self, x: Rows, by: Rows, activation: Activation) -> Rows:
         shape: Arguments = {"STRIDE": x.stride, "BY_STRIDE": by.stride, "WIDTH": x.width, "BLOCK": 512}
         self._tape.launch(
-            "gate", [PerTokens(), -(-x.width // 512)], rows=x.place, by=by.place, CURVE=curve, **shape
+            "gate",
+            [PerTokens(), -(-x.width // 512)],
+            rows=x.place,
+            by=by.place,
+            ACTIVATION=activation,
+            **shape,
         )
         return x
 
@@ -168,12 +175,12 @@ class Recorder:
         Product(x, [matrix], to_all(self._tape, 1), residual, add=True).record(self._tape)
         return residual
 
-    def route(self, x: Rows, bank: Bank, names: LayerNames) -> Routing:
-        router = bank.router
+    def route(self, x: Rows, mlp: Mlp, names: LayerNames) -> Routing:
+        router = mlp.router
         assert router
-        rows = bank.routed + router.shared_gate
+        rows = mlp.routed + router.shared_gate
         space, at_once = self._space, max(1, 8192 // span(max(x.width, 256)))
-        choices, gates = space.choices(names, bank), space.buffer("gates", (CHUNK, bank.active))
+        choices, gates = space.choices(names, mlp), space.buffer("gates", (CHUNK, mlp.active))
         self._tape.launch(
             "route",
             [PerTokens(), -(-rows // at_once)],
@@ -188,8 +195,8 @@ class Recorder:
             SPAN=span(x.width),
             STRIDE=x.stride,
             EPS=self._tape.eps,
-            ROUTED=bank.routed,
-            ROUTED_SPAN=span(bank.routed),
+            ROUTED=mlp.routed,
+            ROUTED_SPAN=span(mlp.routed),
             AT_ONCE=at_once,
             TOP_K=router.top_k,
             SIGMOID=router.score == "sigmoid",
@@ -201,15 +208,15 @@ class Recorder:
             SHARED=router.shared,
             SHARED_GATE=int(router.shared_gate),
         )
-        return Routing(choices, gates, bank.active)
+        return Routing(choices, gates, mlp.active)
 
-    def add_experts(self, x: Rows, routing: Routing | None, bank: Bank, names: LayerNames) -> Rows:
-        routing, experts = routing or to_all(self._tape, 1), range(bank.experts)
-        up_at = round_up(bank.width, ROW_MULTIPLE)
+    def add_experts(self, x: Rows, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Rows:
+        routing, experts = routing or to_all(self._tape, 1), range(mlp.experts)
+        up_at = round_up(mlp.width, ROW_MULTIPLE)
         hidden = self._tape.rows("hidden", 2 * up_at, routing.each)
         gate_ups, downs = ([name(expert) for expert in experts] for name in (names.gate_up, names.down))
         Product(x, gate_ups, routing, hidden, normalise=True).record(self._tape)
-        Product(hidden, downs, routing, x, up_at=up_at, activation=bank.activation, add=True).record(
+        Product(hidden, downs, routing, x, up_at=up_at, activation=mlp.activation, add=True).record(
             self._tape
         )
         return x

@@ -13,7 +13,8 @@ from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.backends.packing import Region
 from moeedge.model.spec import FINAL_NORM, bias_of, layer_of
 from moeedge.store.folder import Folder
-from moeedge.store.weights import DRAFT_HEAD, GROUP, Matrix, Stored, Table, round_up
+from moeedge.store.head import COARSE_HEAD
+from moeedge.store.weights import GROUP, Matrix, Stored, Table, round_up
 
 
 class UnpackedBundle(Folder):
@@ -38,11 +39,11 @@ class UnpackedBundle(Folder):
 
 
 def _unfold_final_norm(weights: dict[str, Stored], logit_scale: float) -> None:
-    """The draft head and the table share this norm, but only the first has had it folded in."""
-    gains, draft = weights[FINAL_NORM], weights[DRAFT_HEAD]
+    """The coarse head and the table share this norm, but only the first has had it folded in."""
+    gains, draft = weights[FINAL_NORM], weights[COARSE_HEAD]
     assert isinstance(gains, np.ndarray) and isinstance(draft, Matrix)
     input_scale = draft.input_scale * np.where(gains == 0, 1, gains)
-    weights[DRAFT_HEAD] = Matrix(draft.bits, draft.codes, draft.scales, input_scale)
+    weights[COARSE_HEAD] = Matrix(draft.bits, draft.codes, draft.scales, input_scale)
     weights[FINAL_NORM] = gains / np.float32(logit_scale)
 
 

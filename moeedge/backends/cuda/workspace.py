@@ -13,7 +13,7 @@ from moeedge.backends.cuda.layout import LAYOUT, ROW_MULTIPLE
 from moeedge.backends.cuda.plan import RECURRENT, Buffer, Kernel, Place
 from moeedge.backends.cuda.state import STATE_WORDS
 from moeedge.backends.packing import file_size
-from moeedge.model.spec import Attention, Bank, LayerNames, layer_of
+from moeedge.model.spec import Attention, LayerNames, Mlp, layer_of
 from moeedge.store.manifest import Manifest
 from moeedge.store.weights import round_up
 
@@ -63,12 +63,12 @@ class Workspace:
         return self._recurrent[name]
 
     def angles(self, mixer: Attention) -> Place:
-        buffer = Buffer("float32", mixer.turned, per_position=True, angles=mixer)
-        return self._add(f"angles {mixer.turned} {mixer.rope_theta} {mixer.rope_scaling}", buffer)
+        buffer = Buffer("float32", mixer.rotary_dim, per_position=True, angles=mixer)
+        return self._add(f"angles {mixer.rotary_dim} {mixer.rope_theta} {mixer.rope_scaling}", buffer)
 
-    def choices(self, names: LayerNames, bank: Bank) -> Place:
-        place = self.buffer(names.router, (CHUNK, bank.active), "int32")
-        self.routes[place.buffer] = bank.active
+    def choices(self, names: LayerNames, mlp: Mlp) -> Place:
+        place = self.buffer(names.router, (CHUNK, mlp.active), "int32")
+        self.routes[place.buffer] = mlp.active
         return place
 
     def file_of(self, name: str) -> Place:

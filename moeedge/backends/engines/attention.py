@@ -20,7 +20,7 @@ def attend(
     dtype: str,
 ) -> str:
     """From [tokens, heads, channels] to [tokens, width]."""
-    op, size, kv_heads, sharing = graph.op, mixer.head_dim, mixer.kv_heads, mixer.sharing
+    op, size, kv_heads, gqa_group = graph.op, mixer.head_dim, mixer.kv_heads, mixer.gqa_group
 
     def narrow(x: str) -> str:
         return x if dtype == "float32" else graph.cast(x, dtype)
@@ -29,9 +29,12 @@ def attend(
         product = op("MatMul", left, right)
         return product if dtype == "float32" else graph.cast(product, "float32")
 
-    query, key = op("Mul", _turn(graph, query, mixer), float(mixer.scale)), _turn(graph, key, mixer)
+    query, key = (
+        op("Mul", _apply_rope(graph, query, mixer), float(mixer.scale)),
+        _apply_rope(graph, key, mixer),
+    )
     # Each key/value head gets one matrix of queries, token by token, so that it is read once.
-    query = op("Transpose", op("Reshape", query, [0, kv_heads, sharing * size]), perm=[1, 0, 2])
+    query = op("Transpose", op("Reshape", query, [0, kv_heads, gqa_group * size]), perm=[1, 0, 2])
     query = narrow(op("Reshape", query, [kv_heads, -1, size]))
     key, value = (narrow(op("Transpose", x, perm=[1, 0, 2])) for x in (key, value))
     graph.output("new_keys", key, dtype, kv_heads, TOKENS, size)
@@ -56,10 +59,11 @@ def attend(
     if sinks is not None:  # What a sink leaves to the rest follows from the logarithm of their sum.
         logs = op("Sub", op("ReduceMax", scores, [2]), op("Log", op("ReduceMax", odds, [2])))
         left = op(
-            "Sigmoid", op("Sub", op("Reshape", logs, [kv_heads, -1, sharing]), sinks.reshape(kv_heads, 1, -1))
+            "Sigmoid",
+            op("Sub", op("Reshape", logs, [kv_heads, -1, gqa_group]), sinks.reshape(kv_heads, 1, -1)),
         )
         mixed = op("Mul", mixed, op("Reshape", left, [kv_heads, -1, 1]))
-    mixed = op("Transpose", op("Reshape", mixed, [kv_heads, -1, sharing * size]), perm=[1, 0, 2])
+    mixed = op("Transpose", op("Reshape", mixed, [kv_heads, -1, gqa_group * size]), perm=[1, 0, 2])
     return op("Reshape", mixed, [0, mixer.heads * size])
 
 
@@ -69,10 +73,10 @@ def _in_window(graph: Graph, window: int) -> str:
     return graph.op("Greater", graph.op("Concat", cached, new, axis=0), before)
 
 
-def _turn(graph: Graph, heads: str, mixer: Attention) -> str:
+def _apply_rope(graph: Graph, heads: str, mixer: Attention) -> str:
     """The sines come with their first half negated. Unturned channels come with cosine 1 and sine 0."""
     cos, sin = (graph.input(name, "float32", TOKENS, 1, mixer.head_dim) for name in ("cosines", "sines"))
-    sizes = [mixer.turned // 2] * 2 + ([mixer.unturned] if mixer.unturned else [])
+    sizes = [mixer.rotary_dim // 2] * 2 + ([mixer.pass_through_dim] if mixer.pass_through_dim else [])
     first, second, *rest = graph.multi_op("Split", len(sizes), heads, sizes, axis=2)
     swapped = graph.op("Concat", second, first, *rest, axis=2)
     return graph.op("Add", graph.op("Mul", heads, cos), graph.op("Mul", swapped, sin))

@@ -105,7 +105,7 @@ class Cache:
         cached = np.arange(self.capacity)
         tokens = np.arange(position, position + count)
         cos, sin = np.split(rope_table(mixer, position, position + count)[:, None], 2, axis=2)
-        queries = tokens.repeat(mixer.sharing)[:, None]
+        queries = tokens.repeat(mixer.gqa_group)[:, None]
         arrays = (
             pad_to(np.concatenate([cos, cos], axis=2), count, 1, mixer.head_dim, value=1),
             pad_to(np.concatenate([-sin, sin], axis=2), count, 1, mixer.head_dim),

@@ -17,7 +17,8 @@ from moeedge.backends.engines.tables import Tables
 from moeedge.backends.experts.budget import Shares
 from moeedge.device.memory import Memory, Tensor
 from moeedge.store.folder import Folder
-from moeedge.store.weights import GROUP, RESCORED_ROWS, round_up
+from moeedge.store.head import RESCORED_ROWS
+from moeedge.store.weights import GROUP, round_up
 
 Launch = Callable[[], None]
 _FLOAT, _INT = np.dtype(np.float32), np.dtype(np.int32)
@@ -55,7 +56,7 @@ class Dispatcher:
         spec, most = self.spec, {axis: sizes[-1] for axis, sizes in index.axes.items()}
         self.chunk, self.platform = most[TOKENS], runner.platform
         hidden = round_up(spec.hidden, GROUP)
-        choices = (self.chunk, max(layer.bank.active for layer in spec.layers))
+        choices = (self.chunk, max(layer.mlp.active for layer in spec.layers))
         allocate = self._memory.allocate
         # A trunk may not write what it reads, so these alternate from layer to layer.
         self._residuals = [allocate((self.chunk, hidden), _FLOAT) for _ in range(2)]
@@ -95,9 +96,9 @@ class Dispatcher:
             if self.observer:
                 self._show_trunk(self.observer, number)
             choices = None
-            if layer.bank.router:
-                choices = memory.download(self._choices[number % 2].shaped(count, layer.bank.active))
-                self._routes.append(choices[:, : layer.bank.router.top_k])
+            if layer.mlp.router:
+                choices = memory.download(self._choices[number % 2].shaped(count, layer.mlp.active))
+                self._routes.append(choices[:, : layer.mlp.router.top_k])
             if wanted or number + 1 < len(self.spec.layers):
                 self._run_experts(number, choices)
             if self.observer:
@@ -122,10 +123,8 @@ class Dispatcher:
         spec, graphs = self.spec, self._index.graphs
         total = sum(graphs[trunk_name(number)].weight_bytes for number in range(len(spec.layers) + 1))
         for number, layer in enumerate(spec.layers):
-            experts = sum(
-                graphs[expert_name(number, each)].weight_bytes for each in range(layer.bank.experts)
-            )
-            total += experts * layer.bank.active // layer.bank.experts
+            experts = sum(graphs[expert_name(number, each)].weight_bytes for each in range(layer.mlp.experts))
+            total += experts * layer.mlp.active // layer.mlp.experts
         past = spec.past_bytes(0) + Cache.capacity_for(position + 1) * spec.cached_per_position * (
             2 if self._index.precision == "fp16" else 4
         )
@@ -172,26 +171,26 @@ class Dispatcher:
         count, tensors = self._count, {"residual": self._residuals[number % 2].rows(self._count)}
         if not number:
             return tensors
-        bank, before = self.spec.layers[number - 1].bank, (number - 1) % 2
-        if not bank.router:
+        mlp, before = self.spec.layers[number - 1].mlp, (number - 1) % 2
+        if not mlp.router:
             return tensors | {"results": self._results.rows(count)}
         return tensors | {
-            "results": self._results.rows(bank.experts if count == 1 else count * bank.active),
-            "slots": self._choices[before].shaped(count, bank.active),
-            "gates": self._gates[before].shaped(count, bank.active),
+            "results": self._results.rows(mlp.experts if count == 1 else count * mlp.active),
+            "slots": self._choices[before].shaped(count, mlp.active),
+            "gates": self._gates[before].shaped(count, mlp.active),
         }
 
     def _layer_tensors(self, number: int) -> dict[str, Tensor]:
         count = self._count
-        bank = self.spec.layers[number].bank
+        mlp = self.spec.layers[number].mlp
         graph = self._index.graphs[trunk_name(number)]
         offered = self._cache.tensors(number)
         tensors = {name: offered[name] for name in offered if name in graph.inputs or name in graph.outputs}
         tensors["next_residual"] = self._residuals[(number + 1) % 2].rows(count)
         tensors["normalised"] = self._normalised.rows(count)
-        if bank.router:
-            tensors["choices"] = self._choices[number % 2].shaped(count, bank.active)
-            tensors["next_gates"] = self._gates[number % 2].shaped(count, bank.active)
+        if mlp.router:
+            tensors["choices"] = self._choices[number % 2].shaped(count, mlp.active)
+            tensors["next_gates"] = self._gates[number % 2].shaped(count, mlp.active)
         return tensors
 
     def _run_experts(self, layer: int, choices: NDArray[np.int32] | None) -> None:

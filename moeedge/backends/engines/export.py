@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import msgspec
-from tqdm import tqdm
 
 from moeedge.backends.engines.graph import Graph
 from moeedge.backends.engines.index import (
@@ -23,6 +22,7 @@ from moeedge.backends.engines.index import (
 from moeedge.backends.engines.recorder import Recorder
 from moeedge.model.decoder import run_body
 from moeedge.model.spec import EMBEDDING, DeltaNet, Spec
+from moeedge.progress import progress_bar
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output
 from moeedge.store.weights import to_tensors
@@ -31,9 +31,9 @@ from moeedge.store.weights import to_tensors
 def export_graphs(model: Folder, output: Output, precision: Precision) -> None:
     spec, read = model.manifest.spec, model.weight_reader()
     graphs: dict[str, GraphEntry] = {}
-    routed = any(layer.bank.router for layer in spec.layers)
-    with tqdm(
-        desc="Exporting", total=sum(1 + x.bank.experts for x in spec.layers) + 1 + routed, unit="graph"
+    routed = any(layer.mlp.router for layer in spec.layers)
+    with progress_bar(
+        description="Exporting", total=sum(1 + x.mlp.experts for x in spec.layers) + 1 + routed, unit="graph"
     ) as bar:
 
         def save(graph: Graph) -> None:
@@ -53,12 +53,12 @@ def export_graphs(model: Folder, output: Output, precision: Precision) -> None:
 def _axes(spec: Spec) -> dict[str, tuple[int, int, int]]:
     """Engines are tuned for the usual sizes, which are those of decoding."""
     # Every trunk shares one set of masks and angles.
-    [sharing] = {mixer.sharing for mixer in spec.attentions} or {1}
+    [gqa_group] = {mixer.gqa_group for mixer in spec.attentions} or {1}
     chunk = DELTA_CHUNK if any(isinstance(layer.mixer, DeltaNet) for layer in spec.layers) else CHUNK
-    experts, active = (max(getattr(x.bank, count) for x in spec.layers) for count in ("experts", "active"))
+    experts, active = (max(getattr(x.mlp, count) for x in spec.layers) for count in ("experts", "active"))
     return {
         TOKENS: (1, 1, chunk),
-        "queries": (sharing, sharing, sharing * chunk),
+        "queries": (gqa_group, gqa_group, gqa_group * chunk),
         CAPACITY: (MIN_CAPACITY, 8 * MIN_CAPACITY, MAX_CAPACITY),
         "results": (1, experts, max(experts, active * chunk)),
         "wanted": (1, 1, HEAD_CHUNK),

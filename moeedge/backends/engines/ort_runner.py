@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -17,8 +18,10 @@ from moeedge.device import detect
 from moeedge.device.cuda import Cuda
 from moeedge.device.limits import default_threads
 from moeedge.device.memory import HostMemory, Memory, Tensor
-from moeedge.errors import MoeEdgeError, import_extra, install_line, say
+from moeedge.errors import MoeEdgeError, import_extra, install_line
 from moeedge.store.folder import Folder
+
+logger = logging.getLogger(__name__)
 
 _CUDA = "CUDAExecutionProvider"
 # On a GPU every session makes its own cuBLAS and cuDNN handles. This is an allowance, not a measurement.
@@ -58,7 +61,7 @@ class OrtRunner:
         else:
             if index.precision == "fp16":
                 remedy = install_line("onnxruntime-gpu") if gpu else "Build with --target cpu for more speed."
-                say(f"These FP16 graphs are for a GPU, and will run on the CPU. {remedy}")
+                logger.warning(f"These FP16 graphs are for a GPU, and will run on the CPU. {remedy}")
             self.memory, self._device, self._provider = HostMemory(), "cpu", ("CPUExecutionProvider", {})
             self.platform, self.graph_bytes = llvm.get_host_cpu_name(), GRAPH_BYTES
             where = f"CPU, {describe_threads(self._pool_size)}"

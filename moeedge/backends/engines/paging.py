@@ -47,8 +47,8 @@ def expert_pool(
 
 def _expert_sizes(spec: Spec, index: Index, runner: Runner) -> list[list[int]]:
     return [
-        [_loaded_size(index.graphs[expert_name(number, each)], runner) for each in range(layer.bank.experts)]
-        if layer.bank.router
+        [_loaded_size(index.graphs[expert_name(number, each)], runner) for each in range(layer.mlp.experts)]
+        if layer.mlp.router
         else []
         for number, layer in enumerate(spec.layers)
     ]

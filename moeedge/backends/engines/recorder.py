@@ -11,19 +11,10 @@ from moeedge.backends.engines import attention, recurrence
 from moeedge.backends.engines.graph import Graph
 from moeedge.backends.engines.index import GROUPER, TOKENS, expert_name, trunk_name
 from moeedge.backends.engines.products import multiply
-from moeedge.model.decoder import Curve
-from moeedge.model.spec import FINAL_NORM, Attention, Bank, Convolution, DeltaNet, LayerNames, Spec, bias_of
-from moeedge.store.weights import (
-    DRAFT_HEAD,
-    GROUP,
-    Matrix,
-    Stored,
-    dequantise,
-    draft_weight,
-    pad_parts,
-    pad_to,
-    round_up,
-)
+from moeedge.model.decoder import Activation
+from moeedge.model.spec import FINAL_NORM, Attention, Convolution, DeltaNet, LayerNames, Mlp, Spec, bias_of
+from moeedge.store.head import COARSE_HEAD, coarse_head_weight
+from moeedge.store.weights import GROUP, Matrix, Stored, dequantise, pad_parts, pad_to, round_up
 
 
 class Recorder:
@@ -37,7 +28,7 @@ class Recorder:
     ) -> None:
         self._spec, self._read, self._dtype, self._save = spec, read, dtype, save
         self._hidden, self._layer = round_up(spec.hidden, GROUP), 0
-        self._weights, self._trunk = spec.weights() | draft_weight(spec), Graph(trunk_name(0))
+        self._weights, self._trunk = spec.weights() | coarse_head_weight(spec), Graph(trunk_name(0))
         self._normalised: dict[str, str] = {}
 
     def embed(self) -> str:
@@ -57,32 +48,34 @@ class Recorder:
         sinks = self._floats(names.sinks) if mixer.sinks else None
         return attention.attend(self._trunk, query, key, value, mixer, sinks, self._dtype)
 
-    def convolve(self, x: str, mixer: Convolution | DeltaNet, names: LayerNames, curve: Curve) -> str:
-        return self._curved(
-            recurrence.convolve(self._trunk, x, self._floats(names.taps).reshape(mixer.taps, -1)), curve
+    def convolve(
+        self, x: str, mixer: Convolution | DeltaNet, names: LayerNames, activation: Activation
+    ) -> str:
+        return self._activate(
+            recurrence.convolve(self._trunk, x, self._floats(names.taps).reshape(mixer.taps, -1)), activation
         )
 
-    def recur(self, joint: str, rates: str, mixer: DeltaNet, names: LayerNames) -> str:
-        return recurrence.recur(self._trunk, joint, rates, mixer, self._floats(names.decay))
+    def delta_rule(self, qkv: str, beta_decay: str, mixer: DeltaNet, names: LayerNames) -> str:
+        return recurrence.delta_rule(self._trunk, qkv, beta_decay, mixer, self._floats(names.decay))
 
     def normalise(self, x: str, gain: str) -> str:
         op, (run,) = self._trunk.op, self._weights[gain].shape
         return op("Reshape", self._normalise(op("Reshape", x, [0, -1, run]), gain, run), [0, -1])
 
-    def gate(self, x: str, by: str, curve: Curve) -> str:
-        return self._trunk.op("Mul", x, self._curved(by, curve))
+    def gate(self, x: str, by: str, activation: Activation) -> str:
+        return self._trunk.op("Mul", x, self._activate(by, activation))
 
     def add_linear(self, residual: str, x: str, matrix: str) -> str:
         if missing := -self._weights[matrix].shape[1] % GROUP:
             x = self._trunk.op("Pad", x, [0, 0, 0, missing])
         return self._trunk.op("Add", residual, self._project(self._trunk, x, matrix, bounded=False))
 
-    def route(self, x: str, bank: Bank, names: LayerNames) -> Bank:
-        graph, op, router = self._trunk, self._trunk.op, bank.router
+    def route(self, x: str, mlp: Mlp, names: LayerNames) -> Mlp:
+        graph, op, router = self._trunk, self._trunk.op, mlp.router
         assert router
-        x, rows = self._normalise_residual(x, names.bank_norm), self._floats(names.router)
+        x, rows = self._normalise_residual(x, names.mlp_norm), self._floats(names.router)
         rows = pad_to(rows, len(rows), self._hidden)
-        scores = op("MatMul", x, rows[: bank.routed].T)
+        scores = op("MatMul", x, rows[: mlp.routed].T)
         if router.bias == "logit":
             scores = op("Add", scores, self._floats(bias_of(names.router)))
         scores = op("Softmax", scores, axis=1) if router.score == "softmax" else op("Sigmoid", scores)
@@ -96,41 +89,41 @@ class Recorder:
             gates = op("Div", gates, op("Add", op("ReduceSum", gates, [1]), float(router.eps)))
         gates, experts = op("Mul", gates, float(router.scale)), graph.cast(experts, "int32")
         if router.shared:
-            room, shared = [0, 0, 0, router.shared], np.arange(bank.routed, bank.experts, dtype=np.int32)
-            is_shared = (np.arange(bank.active) >= router.top_k).astype(np.float32)
+            room, shared = [0, 0, 0, router.shared], np.arange(mlp.routed, mlp.experts, dtype=np.int32)
+            is_shared = (np.arange(mlp.active) >= router.top_k).astype(np.float32)
             gate = op("Sigmoid", op("MatMul", x, rows[-1:].T)) if router.shared_gate else 1.0
             gates = op("Add", op("Pad", gates, room), op("Mul", gate, is_shared))
             experts = op("Add", op("Pad", experts, room), np.pad(shared, (router.top_k, 0)))
-        graph.output("next_gates", gates, "float32", TOKENS, bank.active)
-        graph.output("choices", experts, "int32", TOKENS, bank.active)
-        return bank
+        graph.output("next_gates", gates, "float32", TOKENS, mlp.active)
+        graph.output("choices", experts, "int32", TOKENS, mlp.active)
+        return mlp
 
-    def add_experts(self, x: str, routing: Bank | None, bank: Bank, names: LayerNames) -> str:
+    def add_experts(self, x: str, routing: Mlp | None, mlp: Mlp, names: LayerNames) -> str:
         self._trunk.output("next_residual", x, "float32", TOKENS, self._hidden)
         self._trunk.output(
-            "normalised", self._normalise_residual(x, names.bank_norm), "float32", TOKENS, self._hidden
+            "normalised", self._normalise_residual(x, names.mlp_norm), "float32", TOKENS, self._hidden
         )
         self._save(self._trunk)
-        for expert in range(bank.experts):
-            self._save(self._expert(bank, names, expert))
+        for expert in range(mlp.experts):
+            self._save(self._expert(mlp, names, expert))
 
         self._layer += 1
         self._trunk = graph = Graph(trunk_name(self._layer))
         if routing is None:
             return graph.op("Add", self.embed(), graph.input("results", "float32", TOKENS, self._hidden))
         results = graph.input("results", "float32", "results", self._hidden)
-        chosen = graph.op("Gather", results, graph.input("slots", "int32", TOKENS, bank.active), axis=0)
-        gates = graph.op("Unsqueeze", graph.input("gates", "float32", TOKENS, bank.active), [2])
+        chosen = graph.op("Gather", results, graph.input("slots", "int32", TOKENS, mlp.active), axis=0)
+        gates = graph.op("Unsqueeze", graph.input("gates", "float32", TOKENS, mlp.active), [2])
         return graph.op(
             "Add", self.embed(), graph.op("ReduceSum", graph.op("Mul", chosen, gates), [1], keepdims=0)
         )
 
     def logits(self, x: str) -> str:
-        """The draft head's. The dispatcher scores its best rows again, from `head_inputs`."""
+        """The coarse head's. The dispatcher scores its best rows again, from `head_inputs`."""
         graph = self._trunk
         x = graph.op("Gather", x, graph.input("rows", "int32", "wanted"), axis=0)
         x = graph.op("Mul", self._normalise_residual(x, FINAL_NORM), float(self._spec.logit_scale))
-        logits = self._unpadded(x, DRAFT_HEAD)
+        logits = self._unpadded(x, COARSE_HEAD)
         graph.output("head_inputs", x, "float32", "wanted", self._hidden)
         graph.output("logits", logits, "float32", "wanted", self._spec.vocab)
         self._save(graph)
@@ -144,8 +137,8 @@ class Recorder:
         graph.output("y", graph.op("Gather", rows, order, axis=0), "float32", "results", self._hidden)
         return graph
 
-    def _expert(self, bank: Bank, names: LayerNames, expert: int) -> Graph:
-        graph, activation = Graph(expert_name(self._layer, expert)), bank.activation
+    def _expert(self, mlp: Mlp, names: LayerNames, expert: int) -> Graph:
+        graph, activation = Graph(expert_name(self._layer, expert)), mlp.activation
         op, x = graph.op, graph.input("x", "float32", TOKENS, self._hidden)
         gate, up = graph.multi_op(
             "Split", 2, self._project(graph, x, names.gate_up(expert)), axis=1, num_outputs=2
@@ -153,7 +146,7 @@ class Recorder:
         if activation.limit:
             gate = op("Min", gate, float(activation.limit))
             up = op("Clip", up, -float(activation.limit), float(activation.limit))
-        sharpened = gate if activation.sharpness == 1 else op("Mul", gate, float(activation.sharpness))
+        sharpened = gate if activation.alpha == 1 else op("Mul", gate, float(activation.alpha))
         up = op("Add", up, float(activation.shift)) if activation.shift else up
         hidden = op("Mul", op("Mul", gate, op("Sigmoid", sharpened)), up)
         graph.output(
@@ -178,11 +171,11 @@ class Recorder:
         product, rows = self._project(self._trunk, x, matrix), self._weights[matrix].shape[0]
         return self._trunk.op("Slice", product, [0], [rows], [1]) if rows % GROUP else product
 
-    def _curved(self, x: str, curve: Curve) -> str:
-        if curve == "linear":
+    def _activate(self, x: str, activation: Activation) -> str:
+        if activation == "linear":
             return x
         sigmoid = self._trunk.op("Sigmoid", x)
-        return sigmoid if curve == "sigmoid" else self._trunk.op("Mul", x, sigmoid)
+        return sigmoid if activation == "sigmoid" else self._trunk.op("Mul", x, sigmoid)
 
     def _normalise_residual(self, x: str, gain: str) -> str:
         if gain not in self._normalised:  # The router and the experts share theirs.

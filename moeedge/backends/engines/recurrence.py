@@ -24,7 +24,7 @@ def convolve(graph: Graph, x: str, taps: NDArray[np.float32]) -> str:
     )
 
 
-def recur(graph: Graph, joint: str, rates: str, mixer: DeltaNet, decay: NDArray[np.float32]) -> str:
+def delta_rule(graph: Graph, qkv: str, beta_decay: str, mixer: DeltaNet, decay: NDArray[np.float32]) -> str:
     """The same arithmetic as the reference's, for one run of tokens."""
     op, heads, keys = graph.op, mixer.heads, mixer.key_heads * mixer.key_dim
 
@@ -43,16 +43,18 @@ def recur(graph: Graph, joint: str, rates: str, mixer: DeltaNet, decay: NDArray[
     def flip(x: str) -> str:
         return op("Transpose", x, perm=[0, 2, 1])
 
-    query, key, value = graph.multi_op("Split", 3, joint, [keys, keys, heads * mixer.value_dim], axis=1)
+    query, key, value = graph.multi_op("Split", 3, qkv, [keys, keys, heads * mixer.value_dim], axis=1)
     query, key, value = op("Mul", unit(query), mixer.key_dim**-0.5), unit(key), by_head(value, heads)
-    writing, fading = (by_head(x, heads) for x in graph.multi_op("Split", 2, rates, [heads, heads], axis=1))
+    beta, decay_rate = (
+        by_head(x, heads) for x in graph.multi_op("Split", 2, beta_decay, [heads, heads], axis=1)
+    )
     factor, bias = decay.reshape(2, heads, 1, 1)
-    writing = op("Sigmoid", writing)
-    fading = op(
-        "Min", op("Mul", op("Softplus", op("Min", op("Add", fading, bias), 80.0)), factor), _MOST_FADING
+    beta = op("Sigmoid", beta)
+    decay_rate = op(
+        "Min", op("Mul", op("Softplus", op("Min", op("Add", decay_rate, bias), 80.0)), factor), _MOST_FADING
     )
 
-    count = op("Slice", op("Shape", joint), [0], [1])
+    count = op("Slice", op("Shape", qkv), [0], [1])
 
     def corner(square: NDArray[np.bool_]) -> str:
         return op("Slice", square.astype(np.float32), [0, 0], op("Concat", count, count, axis=0), [0, 1])
@@ -60,10 +62,10 @@ def recur(graph: Graph, joint: str, rates: str, mixer: DeltaNet, decay: NDArray[
     later, earlier = np.indices((DELTA_CHUNK, DELTA_CHUNK))
     lower = corner(later >= earlier)
     memory = graph.input(STATES[1], "float32", heads, mixer.key_dim, mixer.value_dim)
-    age = op("MatMul", lower, fading)
+    age = op("MatMul", lower, decay_rate)
     kept = op("Exp", op("Neg", age))
     between = op("Mul", op("Exp", op("Mul", op("Sub", flip(age), age), lower)), lower)
-    overlaps = op("Mul", op("Mul", op("MatMul", key, flip(key)), between), writing)
+    overlaps = op("Mul", op("Mul", op("MatMul", key, flip(key)), between), beta)
     # The triangular system is inverted in blocks of 2, then 4, and so on, each from its two halves.
     inverse = op(
         "Sub",
@@ -74,7 +76,7 @@ def recur(graph: Graph, joint: str, rates: str, mixer: DeltaNet, decay: NDArray[
         across = op("Mul", overlaps, corner(((later ^ earlier) >> level == 1) & (later > earlier)))
         inverse = op("Sub", inverse, op("MatMul", op("MatMul", inverse, across), inverse))
     missed = op("Sub", value, op("Mul", kept, op("MatMul", key, memory)))
-    corrections = op("MatMul", inverse, op("Mul", writing, missed))
+    corrections = op("MatMul", inverse, op("Mul", beta, missed))
 
     recent = op("MatMul", op("Mul", between, op("MatMul", query, flip(key))), corrections)
     mixed = op("Add", op("Mul", kept, op("MatMul", query, memory)), recent)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from moeedge.backends.engines.index import TABLES
 from moeedge.model.spec import EMBEDDING
 from moeedge.store.folder import Folder
-from moeedge.store.weights import GROUP, RESCORED_ROWS, Table, from_tensors, pad_to, round_up
+from moeedge.store.head import shortlist
+from moeedge.store.weights import GROUP, Table, from_tensors, pad_to, round_up
 
 
 class Tables:
@@ -27,9 +28,7 @@ class Tables:
         )
 
     def rescore(self, logits: NDArray[np.float32], inputs: NDArray[np.float32]) -> None:
-        count = min(RESCORED_ROWS, self._spec.vocab)
-        for row, x in zip(logits, inputs[:, : self._spec.hidden], strict=True):
-            best = np.argpartition(row, -count)[-count:]
+        for row, best, x in zip(logits, shortlist(logits), inputs[:, : self._spec.hidden], strict=True):
             # Not `@`, whose BLAS threads would spin on the cores that the engine needs.
             row[best] = (
                 np.einsum("rh,h->r", self._head.codes[best].astype(np.float32), x) * self._head.scales[best]

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from tqdm import tqdm
 
 from moeedge.backends.engines.index import Index, checked_path, read_index
 from moeedge.backends.engines.trt_library import Stamp, TensorRt
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
+from moeedge.progress import progress_bar
 from moeedge.store.cache import cache_folder, digest, read_cached, write_cached
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output
+
+logger = logging.getLogger(__name__)
 
 STAMP = "tensorrt/stamp.json"
 _BUILDER_SETTINGS = "no TF32"  # In the cache's key. Change it with `_configure`.
@@ -42,7 +45,7 @@ def engine_reader(trt: TensorRt, bundle: Folder, index: Index) -> Callable[[str]
     cache = EngineCache(trt, bundle, index)
     if cache.missing():
         state = f"has engines for {stamp}" if stamp else "has no engines yet"
-        say(f"{bundle.path} {state}. Building them for {trt.stamp}, in {cache.folder}")
+        logger.info(f"{bundle.path} {state}. Building them for {trt.stamp}, in {cache.folder}")
         cache.fill()
     return cache.read
 
@@ -59,7 +62,9 @@ class EngineCache:
 
     def fill(self) -> None:
         missing, total = self.missing(), len(self._index.graphs)
-        for graph in tqdm(missing, "Building engines", total, initial=total - len(missing), unit="engine"):
+        for graph in progress_bar(
+            missing, "Building engines", total, initial=total - len(missing), unit="engine"
+        ):
             self.read(graph)
 
     def read(self, graph: str) -> bytes:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from typing import NamedTuple
 
 from moeedge.backends.experts.heat import Heat, Sizes, smallest_pool
 from moeedge.device.limits import return_freed_memory
-from moeedge.errors import MoeEdgeError, say
+from moeedge.errors import MoeEdgeError
 from moeedge.store.manifest import Manifest
 from moeedge.store.weights import round_up
+
+logger = logging.getLogger(__name__)
 
 CACHE_STEP = 256  # Positions. A cache grows by no more than this at once.
 _USEFUL_CONTEXT = 2048
@@ -72,10 +75,12 @@ def settle(needs: Needs, request: Request, free: int) -> Shares:
         filled = min(request.context, _USEFUL_CONTEXT) if lazy else request.context
         if needs.fixed + needs.all_experts + needs.cache(filled) <= free:
             if needs.fixed + needs.all_experts + needs.cache(request.context) > free:
-                say(f"A full context will not fit in the {_show(free)} that is free. Lower --context.")
+                logger.warning(
+                    f"A full context will not fit in the {_show(free)} that is free. Lower --context."
+                )
             return Shares(request.context)
         memory = min(free, max(least, int(free * _FREE_SHARE)))
-        say(
+        logger.warning(
             f"This model does not fit in the {_show(free)} that is free, so it gets --memory {_show(memory)}."
         )
     if memory < least:
@@ -87,7 +92,7 @@ def settle(needs: Needs, request: Request, free: int) -> Shares:
     return_freed_memory(from_now_on=True)
     shares = share_out(needs, request, memory)
     held = f"{math.floor(100 * shares.pool / needs.all_experts)}% of the" if shares.pool else "all the"
-    say(f"Within {_show(memory)}: {held} experts, and a context of {shares.context:,} tokens.")
+    logger.info(f"Within {_show(memory)}: {held} experts, and a context of {shares.context:,} tokens.")
     return shares
 
 

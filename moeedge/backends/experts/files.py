@@ -51,7 +51,7 @@ class Split:
             return dict(zip(self.cuts, readers.map(open_one, self.cuts), strict=True))
 
     def _experts(self, layer: int | None) -> list[tuple[str, str]]:
-        if layer is None or not (bank := self.manifest.spec.layers[layer].bank).router:
+        if layer is None or not (mlp := self.manifest.spec.layers[layer].mlp).router:
             return []
         names = LayerNames(layer)
-        return [(names.gate_up(expert), names.down(expert)) for expert in range(bank.experts)]
+        return [(names.gate_up(expert), names.down(expert)) for expert in range(mlp.experts)]

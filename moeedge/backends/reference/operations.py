@@ -12,26 +12,26 @@ from torch.nn.functional import pad, rms_norm, scaled_dot_product_attention, sil
 
 from moeedge import backends
 from moeedge.backends.reference.recurrence import delta_rule
-from moeedge.model.decoder import Curve
+from moeedge.model.decoder import Activation
 from moeedge.model.rope import rope_table
 from moeedge.model.spec import (
     EMBEDDING,
     FINAL_NORM,
     UNIT_EPS,
-    Activation,
     Attention,
-    Bank,
     Convolution,
     DeltaNet,
     LayerNames,
+    Mlp,
     Spec,
+    SwiGlu,
     bias_of,
 )
-from moeedge.store.weights import DRAFT_HEAD, RESCORED_ROWS
+from moeedge.store.head import COARSE_HEAD, shortlist
 
 Reader = Callable[[str], Tensor]
 
-_CURVES: dict[Curve, Callable[[Tensor], Tensor]] = {
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "linear": lambda x: x,
     "sigmoid": torch.sigmoid,
     "silu": silu,
@@ -92,7 +92,9 @@ class Reference:
         sequences = self._by_sequence(query, key, value)
         return torch.cat([self._attend_one(q, k, v, mixer, names) for q, k, v in sequences]).flatten(1)
 
-    def convolve(self, x: Tensor, mixer: Convolution | DeltaNet, names: LayerNames, curve: Curve) -> Tensor:
+    def convolve(
+        self, x: Tensor, mixer: Convolution | DeltaNet, names: LayerNames, activation: Activation
+    ) -> Tensor:
         taps, results = self.read(names.taps).view(mixer.taps, -1), []
         for (rows,) in self._by_sequence(x):
             run = torch.cat([self._recall(names.taps, torch.zeros_like(taps[1:])), rows])
@@ -100,41 +102,41 @@ class Reference:
             results.append(
                 torch.stack([run[at : at + len(rows)] * tap for at, tap in enumerate(taps)]).sum(0)
             )
-        return _CURVES[curve](torch.cat(results))
+        return _ACTIVATIONS[activation](torch.cat(results))
 
-    def recur(self, joint: Tensor, rates: Tensor, mixer: DeltaNet, names: LayerNames) -> Tensor:
+    def delta_rule(self, qkv: Tensor, beta_decay: Tensor, mixer: DeltaNet, names: LayerNames) -> Tensor:
         keys, results = mixer.key_heads * mixer.key_dim, []
-        both = joint[:, : 2 * keys].unflatten(1, (-1, mixer.key_dim))
+        both = qkv[:, : 2 * keys].unflatten(1, (-1, mixer.key_dim))
         both = both * (both.square().sum(2, keepdim=True) + UNIT_EPS).rsqrt()
         query, key = both.repeat_interleave(mixer.heads // mixer.key_heads, 1).chunk(2, 1)
-        value = joint[:, 2 * keys :].unflatten(1, (mixer.heads, -1))
-        (writing, fading), (factor, bias) = rates.chunk(2, 1), self.read(names.decay).chunk(2)
-        writing, fading = writing.sigmoid()[..., None], (factor * softplus(fading + bias))[..., None]
-        for parts in self._by_sequence(query * mixer.key_dim**-0.5, key, value, writing, fading):
-            memory = self._recall(names.joint, joint.new_zeros(mixer.heads, mixer.key_dim, mixer.value_dim))
+        value = qkv[:, 2 * keys :].unflatten(1, (mixer.heads, -1))
+        (beta, decay_rate), (factor, bias) = beta_decay.chunk(2, 1), self.read(names.decay).chunk(2)
+        beta, decay_rate = beta.sigmoid()[..., None], (factor * softplus(decay_rate + bias))[..., None]
+        for parts in self._by_sequence(query * mixer.key_dim**-0.5, key, value, beta, decay_rate):
+            memory = self._recall(names.qkv, qkv.new_zeros(mixer.heads, mixer.key_dim, mixer.value_dim))
             q, k, v, w, f = (part.transpose(0, 1) for part in parts)
             mixed, memory = delta_rule(q, k, v, w, f, memory)
-            self._keep(names.joint, memory)
+            self._keep(names.qkv, memory)
             results.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(results)
 
-    def gate(self, x: Tensor, by: Tensor, curve: Curve) -> Tensor:
-        return x * _CURVES[curve](by)
+    def gate(self, x: Tensor, by: Tensor, activation: Activation) -> Tensor:
+        return x * _ACTIVATIONS[activation](by)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: str) -> Tensor:
         return self._observed(residual + self._project(x, matrix))
 
-    def route(self, x: Tensor, bank: Bank, names: LayerNames) -> Routing:
-        router = bank.router
+    def route(self, x: Tensor, mlp: Mlp, names: LayerNames) -> Routing:
+        router = mlp.router
         assert router
-        scores, shared_gate = self.router_scores(x, bank, names)
+        scores, shared_gate = self.router_scores(x, mlp, names)
         keys = scores + self.read(bias_of(names.router)) if router.bias == "selection" else scores
         experts = self.choose(keys, router.top_k)
         gates = scores.gather(1, experts)
         if router.renormalise:
             gates = gates / (gates.sum(1, keepdim=True) + router.eps)
         self.routes.append(experts)
-        shared = torch.arange(bank.routed, bank.experts, device=x.device).expand(len(x), -1)
+        shared = torch.arange(mlp.routed, mlp.experts, device=x.device).expand(len(x), -1)
         experts = torch.cat([experts, shared], 1)
         gates = torch.cat([gates * router.scale, shared_gate.expand(shared.shape)], 1)
         if not self.observer:
@@ -145,10 +147,10 @@ class Reference:
     def choose(self, keys: Tensor, top_k: int) -> Tensor:
         return keys.topk(top_k).indices
 
-    def add_experts(self, x: Tensor, routing: Routing | None, bank: Bank, names: LayerNames) -> Tensor:
-        tokens, gates = sort_by_expert(x, routing, bank)
+    def add_experts(self, x: Tensor, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Tensor:
+        tokens, gates = sort_by_expert(x, routing, mlp)
         # One gather for all experts, as its gradient is then one scatter.
-        inputs = self.normalise(x, names.bank_norm).index_select(0, torch.cat(tokens))
+        inputs = self.normalise(x, names.mlp_norm).index_select(0, torch.cat(tokens))
         total = x.clone()
         for expert, rows in enumerate(inputs.split([len(own) for own in tokens])):
             if len(rows):
@@ -162,32 +164,31 @@ class Reference:
         exact = x @ self.read(self.spec.head).T
         if not self._two_step_head:
             return exact
-        draft = x @ self.read(DRAFT_HEAD).T
-        best = draft.topk(min(RESCORED_ROWS, self.spec.vocab)).indices
-        return draft.scatter_(1, best, exact.gather(1, best))
+        coarse = x @ self.read(COARSE_HEAD).T
+        return torch.where(torch.from_numpy(shortlist(coarse.numpy())), exact, coarse)
 
     def normalise(self, x: Tensor, gain: str) -> Tensor:
         gains = self.read(gain)
         return rms_norm(x.unflatten(-1, (-1, len(gains))), gains.shape, gains, self.spec.norm_eps).flatten(-2)
 
-    def router_scores(self, x: Tensor, bank: Bank, names: LayerNames) -> tuple[Tensor, Tensor]:
+    def router_scores(self, x: Tensor, mlp: Mlp, names: LayerNames) -> tuple[Tensor, Tensor]:
         """Those of the routed experts, and the gate of the shared ones."""
-        assert bank.router
-        logits = self.normalise(x, names.bank_norm) @ self.read(names.router).T
-        shared_gate = logits[:, -1:].sigmoid() if bank.router.shared_gate else x.new_ones(1)
-        logits = logits[:, : bank.routed]
-        if bank.router.bias == "logit":
+        assert mlp.router
+        logits = self.normalise(x, names.mlp_norm) @ self.read(names.router).T
+        shared_gate = logits[:, -1:].sigmoid() if mlp.router.shared_gate else x.new_ones(1)
+        logits = logits[:, : mlp.routed]
+        if mlp.router.bias == "logit":
             logits = logits + self.read(bias_of(names.router))
-        return logits.softmax(1) if bank.router.score == "softmax" else logits.sigmoid(), shared_gate
+        return logits.softmax(1) if mlp.router.score == "softmax" else logits.sigmoid(), shared_gate
 
     def expert(self, x: Tensor, gate: Tensor, names: LayerNames, expert: int) -> Tensor:
         gated, up = self._project(x, names.gate_up(expert), gate).chunk(2, dim=1)
-        activation = self.spec.layers[names.index].bank.activation
-        if activation == Activation():
+        activation = self.spec.layers[names.index].mlp.activation
+        if activation == SwiGlu():
             return self._project(silu(gated) * up, names.down(expert), gate)
         limit = activation.limit or torch.inf
         gated, up = gated.clamp(max=limit), up.clamp(-limit, limit) + activation.shift
-        return self._project(gated * (activation.sharpness * gated).sigmoid() * up, names.down(expert), gate)
+        return self._project(gated * (activation.alpha * gated).sigmoid() * up, names.down(expert), gate)
 
     def multiply(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:
         """Every quantised product passes here, where calibration watches it. `gate` is for the watcher."""
@@ -218,7 +219,7 @@ class Reference:
     ) -> Tensor:
         start = self._cache.length if self._cache else 0
         angles = torch.from_numpy(rope_table(mixer, start, start + len(query))).to(query.device)
-        query, key = _turn(query, angles), _turn(key, angles)
+        query, key = _apply_rope(query, angles), _apply_rope(key, angles)
         if self._cache:
             key, value = self._cache.extend(names.prefix, key, value)
         mask = None
@@ -243,15 +244,15 @@ def _biased_matrices(spec: Spec) -> set[str]:
     return {name for name, weight in spec.weights().items() if weight.biased}
 
 
-def sort_by_expert(x: Tensor, routing: Routing | None, bank: Bank) -> tuple[tuple[Tensor, ...], ...]:
+def sort_by_expert(x: Tensor, routing: Routing | None, mlp: Mlp) -> tuple[tuple[Tensor, ...], ...]:
     """Each expert's tokens, and their gates as a column."""
     experts, gates = routing or Routing(x.new_zeros(len(x), 1, dtype=torch.long), x.new_ones(len(x), 1))
     order = experts.flatten().argsort(stable=True)
-    counts = experts.flatten().bincount(minlength=bank.experts).tolist()
-    return (order // bank.active).split(counts), gates.flatten()[order, None].split(counts)
+    counts = experts.flatten().bincount(minlength=mlp.experts).tolist()
+    return (order // mlp.active).split(counts), gates.flatten()[order, None].split(counts)
 
 
-def _turn(heads: Tensor, angles: Tensor) -> Tensor:
+def _apply_rope(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     first, second, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

@@ -9,17 +9,17 @@ _RUN = 64
 
 
 def delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, writing: Tensor, fading: Tensor, memory: Tensor
+    query: Tensor, key: Tensor, value: Tensor, beta: Tensor, decay_rate: Tensor, memory: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The outputs and the last memory. All are [heads, tokens, channels] but the memory. For each token:
 
-    memory *= exp(-fading)
-    memory += outer(key, writing * (value - key @ memory))
+    memory *= exp(-decay_rate)
+    memory += outer(key, beta * (value - key @ memory))
     output = query @ memory
     """
     outputs = []
     for q, k, v, written, faded in zip(
-        *(x.split(_RUN, 1) for x in (query, key, value, writing, fading)), strict=True
+        *(x.split(_RUN, 1) for x in (query, key, value, beta, decay_rate)), strict=True
     ):
         age = faded.cumsum(1)
         kept, between = (-age).exp(), (age.mT - age).tril().exp().tril()

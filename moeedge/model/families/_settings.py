@@ -13,10 +13,10 @@ from moeedge.model.config import Config
 from moeedge.model.spec import (
     MAX_LAYERS,
     Attention,
-    Bank,
     Count,
     Layer,
     Mixer,
+    Mlp,
     Positions,
     Positive,
     RopeScaling,
@@ -35,9 +35,9 @@ def read_depth(config: Config) -> int:
 
 
 def read_attention(
-    config: Config, *, theta: float = 10_000.0, turned: float | None = None, **traits: Any
+    config: Config, *, theta: float = 10_000.0, rotary_dim: float | None = None, **traits: Any
 ) -> Attention:
-    """`theta` is the family's default. So is the share of channels `turned`, if it can turn only some."""
+    """`theta` is the family's default. So is the share of channels `rotary_dim`, if it can turn only some."""
     config.expect("attention_bias", traits.get("bias", False))
     heads = config.get("num_attention_heads", Count)
     head_dim = config.get("head_dim", Count, max(1, config.get("hidden_size", Width) // heads))
@@ -46,8 +46,8 @@ def read_attention(
     rope = old or new
     for section in (config, new, rope):
         theta = section.get("rope_theta", Positive, theta)
-        if turned:
-            turned = section.get("partial_rotary_factor", _Share, turned)
+        if rotary_dim:
+            rotary_dim = section.get("partial_rotary_factor", _Share, rotary_dim)
             section.ignore("mrope_section", "mrope_interleaved")  # They tell apart only an image's axes.
         else:
             section.expect("partial_rotary_factor", 1.0)
@@ -59,7 +59,7 @@ def read_attention(
         head_dim,
         rope_theta=theta,
         rope_scaling=scaling,
-        unturned=head_dim - int(head_dim * (turned or 1)),
+        pass_through_dim=head_dim - int(head_dim * (rotary_dim or 1)),
         **{"scale": head_dim**-0.5} | traits,
     )
 
@@ -105,26 +105,26 @@ def read_qwen_mixers(config: Config, mixer: Attention, slides: Callable[[int, in
     return read_mixers(config, kinds, lambda index: SLIDING if slides(index, bound) else FULL)
 
 
-def read_dense_bank(config: Config) -> Bank:
+def read_dense_mlp(config: Config) -> Mlp:
     config.expect("mlp_bias", False)
-    return Bank(1, config.get("intermediate_size", Width))
+    return Mlp(1, config.get("intermediate_size", Width))
 
 
-def read_sparse_bank(config: Config, width_key: str, shared_width: int = 0, **routing: Any) -> Bank:
+def read_sparse_mlp(config: Config, width_key: str, shared_width: int = 0, **routing: Any) -> Mlp:
     """A shared expert is cut into experts as wide as the rest, so that one kernel serves them all."""
     experts = config.get("num_local_experts", Count, None) or config.get("num_experts", Count)
     config.expect("num_experts", experts)
     width = config.get(width_key, Width)
     shared = -(-shared_width // width)
-    return Bank(
+    return Mlp(
         experts + shared, width, Router(config.get("num_experts_per_tok", Count), shared=shared, **routing)
     )
 
 
-def read_qwen_banks(config: Config, sparse: Bank) -> list[Bank]:
+def read_qwen_banks(config: Config, sparse: Mlp) -> list[Mlp]:
     step, dense = config.get("decoder_sparse_step", Count, 1), config.get("mlp_only_layers", set[int], set())
     return [
-        read_dense_bank(config) if index in dense or (index + 1) % step else sparse
+        read_dense_mlp(config) if index in dense or (index + 1) % step else sparse
         for index in range(read_depth(config))
     ]
 
@@ -132,7 +132,7 @@ def read_qwen_banks(config: Config, sparse: Bank) -> list[Bank]:
 def assemble(
     config: Config,
     mixers: Mixer | list[Mixer],
-    banks: Bank | list[Bank],
+    mlps: Mlp | list[Mlp],
     *,
     eps: float = 1e-6,
     tied: bool = False,
@@ -142,13 +142,13 @@ def assemble(
     config.expect("hidden_act", "silu", "swish")
     depth = read_depth(config)
     mixers = mixers if isinstance(mixers, list) else [mixers] * depth
-    banks = banks if isinstance(banks, list) else [banks] * depth
+    mlps = mlps if isinstance(mlps, list) else [mlps] * depth
     return Spec(
         vocab=config.get("vocab_size", Vocab),
         hidden=config.get("hidden_size", Width),
         max_positions=config.get("max_position_embeddings", Positions),
         norm_eps=config.get("rms_norm_eps", Positive, eps),
         tied_head=config.get("tie_word_embeddings", bool, tied),
-        layers=tuple(map(Layer, mixers, banks)),
+        layers=tuple(map(Layer, mixers, mlps)),
         **scales,
     )

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from moeedge.model.config import Config
-from moeedge.model.spec import EMBEDDING, FINAL_NORM, HEAD, Bank, LayerNames, Spec, bias_of
+from moeedge.model.spec import EMBEDDING, FINAL_NORM, HEAD, LayerNames, Mlp, Spec, bias_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,7 +62,7 @@ def trunk_sources(index: int) -> Sources:
         names.query_norm: whole(f"{layer}.self_attn.q_norm.weight"),
         names.key_norm: whole(f"{layer}.self_attn.k_norm.weight"),
         names.sinks: whole(f"{layer}.self_attn.sinks"),
-        names.bank_norm: whole(f"{layer}.post_attention_layernorm.weight"),
+        names.mlp_norm: whole(f"{layer}.post_attention_layernorm.weight"),
     }
     for name, letter in zip((names.query, names.key, names.value, names.output), "qkvo", strict=True):
         sources[name] = whole(f"{layer}.self_attn.{letter}_proj.weight")
@@ -80,42 +80,42 @@ def mlp_sources(names: LayerNames, expert: int, module: str, stored: Container[s
     }
 
 
-def fused_sources(names: LayerNames, bank: Bank, gate_up: str, down: str) -> Sources:
+def fused_sources(names: LayerNames, mlp: Mlp, gate_up: str, down: str) -> Sources:
     """Experts stacked in two 3-D tensors."""
     return {
-        name(expert): Source((Part(tensor, expert, bank.routed),))
-        for expert in range(bank.routed)
+        name(expert): Source((Part(tensor, expert, mlp.routed),))
+        for expert in range(mlp.routed)
         for name, tensor in ((names.gate_up, gate_up), (names.down, down))
     }
 
 
 def bank_sources(spec: Spec, index: int, module: str, stored: Container[str]) -> Sources:
     """A dense MLP, or a router with experts that are saved either fused or one by one."""
-    names, bank = LayerNames(index), spec.layers[index].bank
-    if bank.router is None:
+    names, mlp = LayerNames(index), spec.layers[index].mlp
+    if mlp.router is None:
         return mlp_sources(names, 0, module, stored)
     sources = {names.router: whole(f"{module}.gate.weight")}
     if f"{module}.experts.gate_up_proj" in stored:
         return sources | fused_sources(
-            names, bank, f"{module}.experts.gate_up_proj", f"{module}.experts.down_proj"
+            names, mlp, f"{module}.experts.gate_up_proj", f"{module}.experts.down_proj"
         )
-    for expert in range(bank.routed):
+    for expert in range(mlp.routed):
         sources |= mlp_sources(names, expert, f"{module}.experts.{expert}", stored)
     return sources
 
 
 def shared_sources(spec: Spec, index: int, width: int, gate: str, up: str, down: str) -> Sources:
     """A shared expert of this width, in pieces. If `gate` is also `up`, it holds the rows of both."""
-    names, bank, sources = LayerNames(index), spec.layers[index].bank, {}
+    names, mlp, sources = LayerNames(index), spec.layers[index].mlp, {}
     rows, up_at = (2 * width, width) if gate == up else (width, 0)
 
     def piece(tensor: Tensor, first: int, start: int, axis: int = 0) -> Tensor:
-        taken = tensor.movedim(axis, 0)[first : first + width][start : start + bank.width]
-        padded = tensor.new_zeros(bank.width, spec.hidden)
+        taken = tensor.movedim(axis, 0)[first : first + width][start : start + mlp.width]
+        padded = tensor.new_zeros(mlp.width, spec.hidden)
         padded[: len(taken)] = taken
         return padded.movedim(0, axis)
 
-    for expert, start in enumerate(range(0, width, bank.width), bank.routed):
+    for expert, start in enumerate(range(0, width, mlp.width), mlp.routed):
         halves = (
             Part(tensor, shape=(rows, spec.hidden), convert=partial(piece, first=first, start=start))
             for tensor, first in ((gate, 0), (up, up_at))

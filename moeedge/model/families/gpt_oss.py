@@ -14,10 +14,10 @@ from moeedge.model.families._settings import (
     assemble,
     read_attention,
     read_mixers,
-    read_sparse_bank,
+    read_sparse_mlp,
 )
 from moeedge.model.families._tensors import Part, Source, Sources, trunk_sources, whole
-from moeedge.model.spec import Activation, LayerNames, Positions, Positive, Spec, bias_of
+from moeedge.model.spec import LayerNames, Positions, Positive, Spec, SwiGlu, bias_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,27 +32,27 @@ def read_spec(config: Config) -> Spec:
     mixer = read_attention(config, theta=150_000.0, bias=bias, output_bias=bias, sinks=True)
     kinds = {FULL: mixer, SLIDING: replace(mixer, window=config.get("sliding_window", Positions, 128))}
     mixers = read_mixers(config, kinds, lambda index: FULL if index % 2 else SLIDING)
-    bank = read_sparse_bank(config, "intermediate_size", renormalise=True, bias="logit")
-    config.expect("experts_per_token", bank.active)
-    activation = Activation(
+    mlp = read_sparse_mlp(config, "intermediate_size", renormalise=True, bias="logit")
+    config.expect("experts_per_token", mlp.active)
+    activation = SwiGlu(
         config.get("swiglu_alpha", Positive, 1.702), config.get("swiglu_limit", Positive, 7.0), 1.0
     )
-    return assemble(config, mixers, replace(bank, bias=True, activation=activation), eps=1e-5)
+    return assemble(config, mixers, replace(mlp, bias=True, activation=activation), eps=1e-5)
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
-    names, bank, mlp = LayerNames(index), spec.layers[index].bank, f"model.layers.{index}.mlp"
+    names, mlp, module = LayerNames(index), spec.layers[index].mlp, f"model.layers.{index}.mlp"
     sources = trunk_sources(index) | {
-        names.router: whole(f"{mlp}.router.weight"),
-        bias_of(names.router): whole(f"{mlp}.router.bias"),
+        names.router: whole(f"{module}.router.weight"),
+        bias_of(names.router): whole(f"{module}.router.bias"),
     }
     # Matrices are stored as [inputs, outputs], and gate and up outputs alternate.
     for name, tensor, shape, convert in [
-        (names.gate_up, "gate_up_proj", (spec.hidden, 2 * bank.width), _gates_first),
-        (names.down, "down_proj", (bank.width, spec.hidden), _outputs_first),
+        (names.gate_up, "gate_up_proj", (spec.hidden, 2 * mlp.width), _gates_first),
+        (names.down, "down_proj", (mlp.width, spec.hidden), _outputs_first),
     ]:
-        for expert in range(bank.experts):
-            matrix = Part(f"{mlp}.experts.{tensor}", expert, bank.experts, shape, convert)
+        for expert in range(mlp.experts):
+            matrix = Part(f"{module}.experts.{tensor}", expert, mlp.experts, shape, convert)
             bias = matrix._replace(tensor=f"{matrix.tensor}_bias", shape=shape[1:])
             sources |= {name(expert): Source((matrix,)), bias_of(name(expert)): Source((bias,))}
     return sources

@@ -3,20 +3,20 @@
 from collections.abc import Container
 
 from moeedge.model.config import Config
-from moeedge.model.families._settings import assemble, read_attention, read_dense_bank
+from moeedge.model.families._settings import assemble, read_attention, read_dense_mlp
 from moeedge.model.families._tensors import Sources, usual_sources
-from moeedge.model.spec import Bank, Positive, Spec
+from moeedge.model.spec import Mlp, Positive, Spec
 
 
 def read_spec(config: Config) -> Spec:
-    return with_bank(config, read_dense_bank(config))
+    return with_mlp(config, read_dense_mlp(config))
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
     return fold_residual(config, usual_sources(config, spec, index, stored))
 
 
-def with_bank(config: Config, bank: Bank) -> Spec:
+def with_mlp(config: Config, mlp: Mlp) -> Spec:
     fold_residual(config, {})  # Only checks the setting.
     scale = config.get("attention_multiplier", Positive, 1.0)
     return assemble(
@@ -24,7 +24,7 @@ def with_bank(config: Config, bank: Bank) -> Spec:
         read_attention(config)
         if config.is_null("attention_multiplier")
         else read_attention(config, scale=scale),
-        bank,
+        mlp,
         embedding_scale=config.get("embedding_multiplier", Positive, 1.0),
         logit_scale=1 / config.get("logits_scaling", Positive, 1.0),
     )

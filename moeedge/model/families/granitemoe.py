@@ -4,15 +4,15 @@ from collections.abc import Container
 
 from moeedge.model.config import Config
 from moeedge.model.families import granite
-from moeedge.model.families._settings import read_sparse_bank
+from moeedge.model.families._settings import read_sparse_mlp
 from moeedge.model.families._tensors import Sources, fused_sources, trunk_sources, whole
 from moeedge.model.spec import LayerNames, Spec
 
 
 def read_spec(config: Config, shared_width: int = 0) -> Spec:
     # Granite takes the softmax after the top-k, which equals renormalising.
-    return granite.with_bank(
-        config, read_sparse_bank(config, "intermediate_size", shared_width, renormalise=True)
+    return granite.with_mlp(
+        config, read_sparse_mlp(config, "intermediate_size", shared_width, renormalise=True)
     )
 
 
@@ -22,7 +22,7 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
         router, gate_up, down = "router.weight", "experts.gate_up_proj", "experts.down_proj"
     else:
         router, gate_up, down = "router.layer.weight", "input_linear.weight", "output_linear.weight"
-    experts = fused_sources(names, spec.layers[index].bank, f"{moe}.{gate_up}", f"{moe}.{down}")
+    experts = fused_sources(names, spec.layers[index].mlp, f"{moe}.{gate_up}", f"{moe}.{down}")
     return granite.fold_residual(
         config, trunk_sources(index) | {names.router: whole(f"{moe}.{router}")} | experts
     )

@@ -10,9 +10,9 @@ from moeedge.model.families._settings import (
     FULL,
     assemble,
     read_attention,
-    read_dense_bank,
+    read_dense_mlp,
     read_mixers,
-    read_sparse_bank,
+    read_sparse_mlp,
 )
 from moeedge.model.families._tensors import (
     Sources,
@@ -43,7 +43,7 @@ def read_spec(config: Config) -> Spec:
         FULL: read_attention(config, theta=1e6, qk_norm=True),
         "conv": Convolution(config.get("hidden_size", Width), config.get("conv_L_cache", Taps, 3)),
     }
-    sparse = read_sparse_bank(
+    sparse = read_sparse_mlp(
         config,
         "moe_intermediate_size",
         renormalise=config.get("norm_topk_prob", bool, True),
@@ -53,8 +53,8 @@ def read_spec(config: Config) -> Spec:
         eps=1e-6,
     )
     mixers, dense = read_mixers(config, kinds), config.get("num_dense_layers", int, 2)
-    banks = [read_dense_bank(config) if index < dense else sparse for index in range(len(mixers))]
-    spec = assemble(config, mixers, banks, tied=True)
+    mlps = [read_dense_mlp(config) if index < dense else sparse for index in range(len(mixers))]
+    spec = assemble(config, mixers, mlps, tied=True)
     # This family has its own names for these two, and they win.
     eps, tied = config.get("norm_eps", Positive, 1e-5), config.get("tie_embedding", bool, spec.tied_head)
     return replace(spec, norm_eps=eps, tied_head=tied)
@@ -67,7 +67,7 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
         names.query_norm: whole(f"{layer}.self_attn.q_layernorm.weight"),
         names.key_norm: whole(f"{layer}.self_attn.k_layernorm.weight"),
         names.output: whole(f"{layer}.self_attn.out_proj.weight"),
-        names.bank_norm: whole(f"{layer}.ffn_norm.weight"),
+        names.mlp_norm: whole(f"{layer}.ffn_norm.weight"),
         bias_of(names.router): whole(f"{layer}.feed_forward.expert_bias"),
     }
     if isinstance(mixer, Convolution):

@@ -3,14 +3,14 @@
 from collections.abc import Container
 
 from moeedge.model.config import Config
-from moeedge.model.families._settings import assemble, read_attention, read_sparse_bank
+from moeedge.model.families._settings import assemble, read_attention, read_sparse_mlp
 from moeedge.model.families._tensors import Sources, bank_sources, trunk_sources
 from moeedge.model.spec import Positions, Spec
 
 
 def read_spec(config: Config) -> Spec:
     mixer = read_attention(config, theta=1e6, window=config.get("sliding_window", Positions, None))
-    return assemble(config, mixer, read_sparse_bank(config, "intermediate_size", renormalise=True), eps=1e-5)
+    return assemble(config, mixer, read_sparse_mlp(config, "intermediate_size", renormalise=True), eps=1e-5)
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:

@@ -1,7 +1,7 @@
 """OLMoE."""
 
 from moeedge.model.config import Config
-from moeedge.model.families._settings import assemble, read_attention, read_sparse_bank
+from moeedge.model.families._settings import assemble, read_attention, read_sparse_mlp
 from moeedge.model.families._tensors import usual_sources
 from moeedge.model.spec import Spec
 
@@ -9,7 +9,5 @@ layer_sources = usual_sources
 
 
 def read_spec(config: Config) -> Spec:
-    bank = read_sparse_bank(
-        config, "intermediate_size", renormalise=config.get("norm_topk_prob", bool, False)
-    )
-    return assemble(config, read_attention(config, row_norm=True), bank, eps=1e-5)
+    mlp = read_sparse_mlp(config, "intermediate_size", renormalise=config.get("norm_topk_prob", bool, False))
+    return assemble(config, read_attention(config, row_norm=True), mlp, eps=1e-5)

@@ -8,10 +8,10 @@ from moeedge.model.families._settings import (
     read_attention,
     read_qwen_banks,
     read_qwen_mixers,
-    read_sparse_bank,
+    read_sparse_mlp,
 )
 from moeedge.model.families._tensors import Part, Source, Sources, shared_sources, usual_sources
-from moeedge.model.spec import Bank, LayerNames, Spec, Width
+from moeedge.model.spec import LayerNames, Mlp, Spec, Width
 
 _SHARED_WIDTH = "shared_expert_intermediate_size"
 
@@ -22,21 +22,21 @@ def read_spec(config: Config) -> Spec:
     return assemble(config, mixers, read_banks(config, renormalise=config.get("norm_topk_prob", bool, False)))
 
 
-def read_banks(config: Config, *, renormalise: bool) -> list[Bank]:
+def read_banks(config: Config, *, renormalise: bool) -> list[Mlp]:
     shared = config.get(_SHARED_WIDTH, Width)
-    sparse = read_sparse_bank(
+    sparse = read_sparse_mlp(
         config, "moe_intermediate_size", shared, renormalise=renormalise, shared_gate=True
     )
     return read_qwen_banks(config, sparse)
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
-    sources, bank = usual_sources(config, spec, index, stored), spec.layers[index].bank
-    if bank.router:
-        mlp = f"model.layers.{index}.mlp"
-        tensors = (f"{mlp}.shared_expert.{part}_proj.weight" for part in ("gate", "up", "down"))
+    sources, mlp = usual_sources(config, spec, index, stored), spec.layers[index].mlp
+    if mlp.router:
+        module = f"model.layers.{index}.mlp"
+        tensors = (f"{module}.shared_expert.{part}_proj.weight" for part in ("gate", "up", "down"))
         sources |= shared_sources(spec, index, config.get(_SHARED_WIDTH, Width), *tensors)
-        router = Part(f"{mlp}.gate.weight", shape=(bank.routed, spec.hidden))
-        gate = Part(f"{mlp}.shared_expert_gate.weight", shape=(1, spec.hidden))
+        router = Part(f"{module}.gate.weight", shape=(mlp.routed, spec.hidden))
+        gate = Part(f"{module}.shared_expert_gate.weight", shape=(1, spec.hidden))
         sources[LayerNames(index).router] = Source((router, gate))
     return sources

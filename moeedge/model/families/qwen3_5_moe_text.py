@@ -31,7 +31,7 @@ def read_spec(config: Config, tied: bool = False, renormalise: bool = True) -> S
     sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
     key_heads, heads, key_dim, value_dim = (config.get(f"linear_{size}", Count) for size in sizes)
     kinds: dict[str, Mixer] = {
-        FULL: read_attention(config, turned=0.25, qk_norm=True, gated=True),
+        FULL: read_attention(config, rotary_dim=0.25, qk_norm=True, gated=True),
         _LINEAR: DeltaNet(key_heads, heads, key_dim, value_dim, config.get("linear_conv_kernel_dim", Taps)),
     }
     interval = config.get("full_attention_interval", Count, 4)
@@ -42,7 +42,7 @@ def read_spec(config: Config, tied: bool = False, renormalise: bool = True) -> S
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
     names, layer, mixer = LayerNames(index), f"model.layers.{index}", spec.layers[index].mixer
     sources = qwen2_moe.layer_sources(config, spec, index, stored)
-    for norm in (names.mixer_norm, names.bank_norm, names.query_norm, names.key_norm):
+    for norm in (names.mixer_norm, names.mlp_norm, names.query_norm, names.key_norm):
         sources[norm] = converted(sources[norm].parts[0].tensor, _plus_one)
     if isinstance(mixer, Attention):
         both, sizes = f"{layer}.self_attn.q_proj.weight", [mixer.head_dim] * 2
@@ -50,9 +50,9 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
         return sources | {names.query: Source((query,)), names.gate: Source((gate,))}
     module = f"{layer}.linear_attn"
     return sources | {
-        names.joint: whole(f"{module}.in_proj_qkv.weight"),
+        names.qkv: whole(f"{module}.in_proj_qkv.weight"),
         names.gate: whole(f"{module}.in_proj_z.weight"),
-        names.rates: whole(f"{module}.in_proj_b.weight", f"{module}.in_proj_a.weight"),
+        names.beta_decay: whole(f"{module}.in_proj_b.weight", f"{module}.in_proj_a.weight"),
         names.taps: taps_source(f"{module}.conv1d.weight", mixer.channels, mixer.taps),
         names.decay: Source(
             (Part(f"{module}.A_log", convert=lambda log: log.exp()), Part(f"{module}.dt_bias"))

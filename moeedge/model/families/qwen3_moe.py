@@ -6,7 +6,7 @@ from moeedge.model.families._settings import (
     read_attention,
     read_qwen_banks,
     read_qwen_mixers,
-    read_sparse_bank,
+    read_sparse_mlp,
 )
 from moeedge.model.families._tensors import usual_sources
 from moeedge.model.spec import Spec
@@ -17,6 +17,6 @@ layer_sources = usual_sources
 def read_spec(config: Config) -> Spec:
     config.expect("shared_expert_intermediate_size", 0)
     renormalise = config.get("norm_topk_prob", bool, False)
-    sparse = read_sparse_bank(config, "moe_intermediate_size", renormalise=renormalise)
+    sparse = read_sparse_mlp(config, "moe_intermediate_size", renormalise=renormalise)
     mixers = read_qwen_mixers(config, read_attention(config, qk_norm=True), slides=lambda *_: True)
     return assemble(config, mixers, read_qwen_banks(config, sparse))

@@ -19,12 +19,14 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
     sources = successor.layer_sources(config, spec, index, stored)
     if not isinstance(mixer, DeltaNet):
         return sources
-    module, sharing = f"model.layers.{index}.linear_attn", mixer.heads // mixer.key_heads
-    sizes = [mixer.key_dim] * 2 + [sharing * mixer.value_dim] * 2
-    *joint, gate = successor.by_head(f"{module}.in_proj_qkvz.weight", mixer.key_heads, sizes, spec.hidden)
-    rates = successor.by_head(f"{module}.in_proj_ba.weight", mixer.key_heads, [sharing] * 2, spec.hidden)
+    module, gqa_group = f"model.layers.{index}.linear_attn", mixer.heads // mixer.key_heads
+    sizes = [mixer.key_dim] * 2 + [gqa_group * mixer.value_dim] * 2
+    *qkv, gate = successor.by_head(f"{module}.in_proj_qkvz.weight", mixer.key_heads, sizes, spec.hidden)
+    beta_decay = successor.by_head(
+        f"{module}.in_proj_ba.weight", mixer.key_heads, [gqa_group] * 2, spec.hidden
+    )
     return sources | {
-        names.joint: Source(tuple(joint)),
+        names.qkv: Source(tuple(qkv)),
         names.gate: Source((gate,)),
-        names.rates: Source(tuple(rates)),
+        names.beta_decay: Source(tuple(beta_decay)),
     }

@@ -46,7 +46,7 @@ class Heads(Record):
     offset = integer()  # In a page.
     page_stride = integer()
     kv_heads = integer()
-    sharing = integer()  # Query heads for each key/value head.
+    gqa_group = integer()  # Query heads for each key/value head.
     head_dim = integer()
     padded_dim = integer()
 
@@ -63,7 +63,7 @@ class Heads(Record):
         return past.cache + (position // PAGE * self.page_stride + within)
 
 
-class Remember(Kernel):
+class RopeAndCache(Kernel):
     """Normalises and turns the queries and keys in place, and adds the keys and values to the cache."""
 
     batch = record(Batch)
@@ -72,7 +72,7 @@ class Remember(Kernel):
     keys = record(Rows)
     values = record(Rows)
     angles = pointer(F32)  # For each position: cosines, then sines.
-    turned = integer()
+    rotary_dim = integer()
     query_gains = pointer(F32)
     key_gains = pointer(F32)
     eps = real()  # 0 if heads are not normalised.
@@ -85,11 +85,11 @@ class Remember(Kernel):
         past, first, kv_head = self.batch.split(task)
         for step in loop(self.batch.length):
             token, position = first + step, past.position + step
-            angles = self.angles + position * self.turned
-            for head in loop((kv_head + 1) * heads.sharing, start=kv_head * heads.sharing):
-                self._turn(isa, self.queries.row(token) + head * size, self.query_gains, angles)
+            angles = self.angles + position * self.rotary_dim
+            for head in loop((kv_head + 1) * heads.gqa_group, start=kv_head * heads.gqa_group):
+                self._apply_rope(isa, self.queries.row(token) + head * size, self.query_gains, angles)
             key, value = self.keys.row(token) + kv_head * size, self.values.row(token) + kv_head * size
-            self._turn(isa, key, self.key_gains, angles)
+            self._apply_rope(isa, key, self.key_gains, angles)
             column = heads.keys(past, kv_head, position) + position % HALF_PANEL
             for channel, lanes in spans(size, isa.lanes):
                 heads.values(past, kv_head, position, channel)[0] = isa.to_half(value.load(channel, lanes))
@@ -97,10 +97,10 @@ class Remember(Kernel):
                 for lane in range(lanes):
                     column[(channel + lane) * HALF_PANEL] = halves.pick([lane])
 
-    def _turn(self, isa: Isa, head: Pointer, gains: Pointer, angles: Pointer) -> None:
+    def _apply_rope(self, isa: Isa, head: Pointer, gains: Pointer, angles: Pointer) -> None:
         with when(self.eps > 0):
             normalise(isa, head, self.heads.head_dim, gains, self.eps)
-        half = self.turned // 2
+        half = self.rotary_dim // 2
         for at, lanes in spans(half, isa.lanes):
             first, second = head.load(at, lanes), head.load(at + half, lanes)
             cos, sin = angles.load(at, lanes), angles.load(at + half, lanes)
@@ -124,20 +124,20 @@ class Attend(Kernel):
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         heads, size, (past, first_token, task) = self.heads, self.heads.head_dim, self.batch.split(task)
         head, first = task // self._tiles(isa), task % self._tiles(isa) * isa.tile
-        count = minimum(self.batch.length * heads.sharing - first, isa.tile)
+        count = minimum(self.batch.length * heads.gqa_group - first, isa.tile)
         queries, mixed = scratch, scratch + isa.tile * _HEAD_STRIDE
         totals = mixed + isa.tile * _HEAD_STRIDE
         scores = totals + isa.tile * _SKEW
 
         def query_head(row: Value) -> Value:
-            return head * heads.sharing + (first + row) % heads.sharing
+            return head * heads.gqa_group + (first + row) % heads.gqa_group
 
         def place(rows: Rows, row: Value) -> Pointer:
-            return rows.row(first_token + (first + row) // heads.sharing) + query_head(row) * size
+            return rows.row(first_token + (first + row) // heads.gqa_group) + query_head(row) * size
 
         def sight(row: Value) -> tuple[Value, Value]:
             """The first position that the row sees, and the one after its last."""
-            stop = past.position + self.batch.first + (first + row) // heads.sharing + 1
+            stop = past.position + self.batch.first + (first + row) // heads.gqa_group + 1
             return maximum(stop - self.window, 0), stop
 
         for row in loop(count):
@@ -173,4 +173,4 @@ class Attend(Kernel):
                 target[at] = mixed.load(row * _HEAD_STRIDE + at, lanes) * scale
 
     def _tiles(self, isa: Isa) -> Value:
-        return ceil_div(self.batch.length * self.heads.sharing, isa.tile)
+        return ceil_div(self.batch.length * self.heads.gqa_group, isa.tile)

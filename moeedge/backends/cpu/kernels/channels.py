@@ -21,17 +21,17 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows, normalise
 from moeedge.backends.cpu.kernels.maths import sigmoid, zeros
 from moeedge.backends.cpu.records import integer, pointer, real, record
-from moeedge.model.decoder import Curve
+from moeedge.model.decoder import Activation
 
-CURVES: tuple[Curve, ...] = get_args(Curve)
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 _CHANNELS = 512  # In a task of `Convolve`.
 
 
-def _curved(x: Value, curve: Value) -> Value:
+def _activate(x: Value, activation: Value) -> Value:
     result = Variable(x)
-    with when(curve.equals(CURVES.index("sigmoid"))):
+    with when(activation.equals(ACTIVATIONS.index("sigmoid"))):
         result.value = sigmoid(x)
-    with when(curve.equals(CURVES.index("silu"))):
+    with when(activation.equals(ACTIVATIONS.index("silu"))):
         result.value = x * sigmoid(x)
     return result.value
 
@@ -55,7 +55,7 @@ class Gate(Kernel):
     batch = record(Batch)
     rows = record(Rows)
     by = record(Rows)
-    curve = integer()
+    activation = integer()
 
     def tasks(self, isa: Isa) -> Index:
         return self.batch.count
@@ -63,9 +63,9 @@ class Gate(Kernel):
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         row = self.rows.row(self.batch.first + task)
         by = self.by.row(self.batch.first + task)
-        curve = self.curve
+        activation = self.activation
         for at, lanes in spans(self.rows.width, 2 * isa.lanes):
-            row[at] = row.load(at, lanes) * _curved(by.load(at, lanes), curve)
+            row[at] = row.load(at, lanes) * _activate(by.load(at, lanes), activation)
 
 
 class Convolve(Kernel):
@@ -74,14 +74,14 @@ class Convolve(Kernel):
     taps = pointer(F32)  # [length + 1, channels]
     length = integer()
     history = integer()  # Where the last `length` inputs lie in the state.
-    curve = integer()
+    activation = integer()
 
     def tasks(self, isa: Isa) -> Index:
         return self.batch.sequences * ceil_div(self.rows.width, _CHANNELS)
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         past, first, block = self.batch.split(task)
-        width, start, length, curve = self.rows.width, block * _CHANNELS, self.length, self.curve
+        width, start, length, activation = self.rows.width, block * _CHANNELS, self.length, self.activation
         taps, history = self.taps + start, past.state + (self.history + start)
         for token in loop(first + self.batch.length, start=first):
             row = self.rows.row(token) + start
@@ -92,4 +92,4 @@ class Convolve(Kernel):
                     place = (length - 1 - back) * width + at
                     total.value = fma(later.value, taps.load(place + width, lanes), total.value)
                     history[place], later.value = later.value, history.load(place, lanes)
-                row[at] = _curved(fma(later.value, taps.load(at, lanes), total.value), curve)
+                row[at] = _activate(fma(later.value, taps.load(at, lanes), total.value), activation)

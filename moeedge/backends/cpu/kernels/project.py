@@ -83,7 +83,7 @@ class GateUp(Kernel):
     product = record(Product)
     downs = record(Matrix)
     hidden = pointer(I8)
-    sharpness = real()
+    alpha = real()
     limit = real()
     shift = real()
 
@@ -100,7 +100,7 @@ class GateUp(Kernel):
                 gate, up = products.load(at, lanes), products.load(at + GROUP, lanes)
                 gate = capped(gate, self.limit)
                 up = self.shift - capped(0.0 - capped(up, self.limit), self.limit)
-                products[at] = gate * up * factors.load(at, lanes) / (1.0 + exp(0.0 - gate * self.sharpness))
+                products[at] = gate * up * factors.load(at, lanes) / (1.0 + exp(0.0 - gate * self.alpha))
             hidden = InputGroup(isa, self.hidden, tile * groups + group)
             store_group(isa, products.load(0, GROUP), hidden, slot)
 

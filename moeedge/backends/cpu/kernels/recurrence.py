@@ -26,12 +26,12 @@ def strip_width(isa: Isa) -> int:
     return 4 * isa.lanes
 
 
-class Recur(Kernel):
+class DeltaRule(Kernel):
     """A task is a strip of one head's value channels, whose memory stays in the core's cache."""
 
     batch = record(Batch)
-    joint = record(Rows)
-    rates = record(Rows)
+    qkv = record(Rows)
+    beta_decay = record(Rows)
     target = record(Rows)
     decay = pointer(F32)
     memory = integer()  # Where it lies in the state, as [heads, strips, key channels, strip].
@@ -51,22 +51,24 @@ class Recur(Kernel):
         width = minimum(self.value_dim - start, lanes)
         scratch[0] = zeros(lanes)
         for token in loop(first + self.batch.length, start=first):
-            row, rates = self.joint.row(token), self.rates.row(token)
+            row, beta_decay = self.qkv.row(token), self.beta_decay.row(token)
             query = row + head // (self.heads // self.key_heads) * size
             key, value = query + keys, row + (2 * keys + column)
             for upcoming in (query, key, value):
-                (upcoming + self.joint.stride).prefetch(size)
+                (upcoming + self.qkv.stride).prefetch(size)
             query_scale, key_scale = (
                 1.0 / float_intrinsic("sqrt", sum_of_squares(isa, each, size) + UNIT_EPS)
                 for each in (query, key)
             )
-            fading = self.decay[head] * softplus(rates[self.heads + head] + self.decay[self.heads + head])
-            kept, recalled, mixed = exp(0.0 - fading), Variable(zeros(lanes)), Variable(zeros(lanes))
+            decay_rate = self.decay[head] * softplus(
+                beta_decay[self.heads + head] + self.decay[self.heads + head]
+            )
+            kept, recalled, mixed = exp(0.0 - decay_rate), Variable(zeros(lanes)), Variable(zeros(lanes))
             for channel in loop(size):
                 recalled.value = fma(memory.load(channel * lanes, lanes), key[channel], recalled.value)
             _copy(isa, scratch, value, width)
             missed = scratch.load(0, lanes) - recalled.value * (kept * key_scale)
-            correction = missed * (sigmoid(rates[head]) * key_scale)
+            correction = missed * (sigmoid(beta_decay[head]) * key_scale)
             for channel in loop(size):
                 memory[channel * lanes] = updated = fma(
                     correction, key[channel], memory.load(channel * lanes, lanes) * kept

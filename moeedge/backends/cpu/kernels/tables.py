@@ -1,4 +1,4 @@
-"""The INT8 tables: looking up embeddings, and rescoring the draft head's best rows."""
+"""The INT8 tables: looking up embeddings, and rescoring the coarse head's best rows."""
 
 from __future__ import annotations
 
@@ -26,11 +26,8 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows
 from moeedge.backends.cpu.kernels.maths import zeros
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
-from moeedge.store.weights import GROUP, RESCORED_ROWS
-
-# Logits are dealt into this many classes. The best rows seldom share one, so the classes' maxima
-# give a threshold that few other rows pass. Rows of logits are padded to a multiple of it.
-CLASSES = 2048
+from moeedge.store.head import CLASSES, RESCORED_ROWS
+from moeedge.store.weights import GROUP
 
 
 class Table(Record):

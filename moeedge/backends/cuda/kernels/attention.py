@@ -17,7 +17,7 @@ _JOINED_VALUES = tl.constexpr(8192)  # The most that a program holds in register
 
 
 @triton.jit
-def remember(
+def rope_and_cache(
     state: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -28,26 +28,26 @@ def remember(
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     STRIDE: tl.constexpr,
-    SHARING: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
 ) -> None:
     """Normalises and turns one query head in place. The first of each group also fills the cache."""
     wait_for_previous_kernel()
     token, head, at = tl.program_id(0), tl.program_id(1), tl.arange(0, SPAN)
     position = tl.load(state + POSITION) + token
-    angles += position * TURNED
+    angles += position * ROTARY_DIM
     query = queries + token * STRIDE + head * SIZE
-    turned = _turn(query, query_gains, angles, SIZE, SPAN, EPS, TURNED)
+    rotary_dim = _apply_rope(query, query_gains, angles, SIZE, SPAN, EPS, ROTARY_DIM)
     tl.debug_barrier()  # Every channel is read by two threads before one overwrites it.
-    tl.store(query + at, turned, at < SIZE)
-    if head % SHARING == 0:
-        start, row = head // SHARING * SIZE, token * STRIDE
-        key = _turn(keys + row + start, key_gains, angles, SIZE, SPAN, EPS, TURNED)
+    tl.store(query + at, rotary_dim, at < SIZE)
+    if head % GQA_GROUP == 0:
+        start, row = head // GQA_GROUP * SIZE, token * STRIDE
+        key = _apply_rope(keys + row + start, key_gains, angles, SIZE, SPAN, EPS, ROTARY_DIM)
         value = tl.load(values + row + start + at, at < SIZE, 0.0)
-        cached = _cached(state, head // SHARING, SIZE) + position * SIZE + at
+        cached = _cached(state, head // GQA_GROUP, SIZE) + position * SIZE + at
         tl.store(key_cache + cached, key, at < SIZE)
         tl.store(value_cache + cached, value, at < SIZE)
 
@@ -59,23 +59,23 @@ def _cached(state: tl.tensor, head: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _turn(
+def _apply_rope(
     head: tl.tensor,
     gains: tl.tensor,
     angles: tl.tensor,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
 ) -> tl.tensor:
     at = tl.arange(0, SPAN)
-    inside, partner, pair = at < SIZE, (at + TURNED // 2) % TURNED, at % (TURNED // 2)
+    inside, partner, pair = at < SIZE, (at + ROTARY_DIM // 2) % ROTARY_DIM, at % (ROTARY_DIM // 2)
     x, other = tl.load(head + at, inside, 0.0), tl.load(head + partner)
     if EPS > 0:
         scale = inverse_rms(tl.sum(x * x), SIZE, EPS)
         x, other = x * scale * tl.load(gains + at, inside, 0.0), other * scale * tl.load(gains + partner)
-    cos, sin = tl.load(angles + pair), tl.load(angles + TURNED // 2 + pair)
-    return tl.where(at < TURNED, x * cos + tl.where(at < TURNED // 2, -other, other) * sin, x)
+    cos, sin = tl.load(angles + pair), tl.load(angles + ROTARY_DIM // 2 + pair)
+    return tl.where(at < ROTARY_DIM, x * cos + tl.where(at < ROTARY_DIM // 2, -other, other) * sin, x)
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def attend(
     sinks: tl.tensor,
     STRIDE: tl.constexpr,
     TARGET_STRIDE: tl.constexpr,
-    SHARING: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     SCALE: tl.constexpr,
@@ -99,7 +99,7 @@ def attend(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
-    SHARING_SPAN: tl.constexpr,
+    GQA_SPAN: tl.constexpr,
 ) -> None:
     """A program takes a TILE of the queries that share a key/value head. A single token has too few to
     fill the GPU, so its context is split among programs, and the last to finish joins their parts."""
@@ -107,18 +107,18 @@ def attend(
     tile, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     count, position = tl.load(state + COUNT), tl.load(state + POSITION)
     row, channel = tile * TILE + tl.arange(0, TILE), tl.arange(0, SPAN)[None, :]
-    visible = position + tl.minimum(count, tl.cdiv((tile + 1) * TILE, SHARING))
-    lowest = tl.maximum(position + tile * TILE // SHARING + 1 - WINDOW, 0) if WINDOW else 0
+    visible = position + tl.minimum(count, tl.cdiv((tile + 1) * TILE, GQA_GROUP))
+    lowest = tl.maximum(position + tile * TILE // GQA_GROUP + 1 - WINDOW, 0) if WINDOW else 0
     length = tl.cdiv(visible - lowest, SPLITS * BLOCK) * BLOCK
     first = lowest + split * length
     if first < visible:
-        token, place = row // SHARING, (head * SHARING + row % SHARING)[:, None] * SIZE + channel
+        token, place = row // GQA_GROUP, (head * GQA_GROUP + row % GQA_GROUP)[:, None] * SIZE + channel
         inside = (token < count)[:, None] & (channel < SIZE)
         query = (tl.load(queries + token[:, None] * STRIDE + place, inside, 0.0) * SCALE).to(tl.float16)
         # Finite, as a window may hide the whole of a row's first block.
         peak, total = tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32)
         if SINKS:
-            peak = tl.where(split == 0, tl.load(sinks + head * SHARING + row % SHARING), peak)
+            peak = tl.where(split == 0, tl.load(sinks + head * GQA_GROUP + row % GQA_GROUP), peak)
             total += (split == 0).to(tl.float32)
         mixed, cached = tl.zeros([TILE, SPAN], tl.float32), _cached(state, head, SIZE)
         for start in range(first, tl.minimum(first + length, visible), BLOCK):
@@ -141,12 +141,12 @@ def attend(
             tl.store(target + token[:, None] * TARGET_STRIDE + place, mixed, inside)
         else:
             # A part is its channels, and then the logarithm of its weight.
-            parts += head * SHARING * SPLITS * (SPAN + 4)
+            parts += head * GQA_GROUP * SPLITS * (SPAN + 4)
             part = parts + (row * SPLITS + split) * (SPAN + 4)
             tl.store(part[:, None] + channel, mixed, inside)
             tl.store(part + SPAN, peak + tl.log(total), token < count)
             if arrives_last(counters + head, used):
-                _join(parts, used, target + head * SHARING * SIZE, SHARING, SHARING_SPAN, SIZE, SPAN, SPLITS)
+                _join(parts, used, target + head * GQA_GROUP * SIZE, GQA_GROUP, GQA_SPAN, SIZE, SPAN, SPLITS)
 
 
 @triton.jit
@@ -154,7 +154,7 @@ def _join(
     parts: tl.tensor,
     used: tl.tensor,
     target: tl.tensor,
-    SHARING: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
@@ -163,7 +163,7 @@ def _join(
     """All of a group's heads at once, as each trip to memory costs more than the arithmetic."""
     AT_ONCE: tl.constexpr = max(1, min(SPLITS, _JOINED_VALUES // (HEADS * SPAN)))
     head, channel = tl.arange(0, HEADS)[:, None], tl.arange(0, SPAN)
-    parts += tl.minimum(head, SHARING - 1) * SPLITS * (SPAN + 4)
+    parts += tl.minimum(head, GQA_GROUP - 1) * SPLITS * (SPAN + 4)
     every = tl.arange(0, SPLITS)[None, :]
     logs = load_part(parts + every * (SPAN + 4) + SPAN, every < used, float("-inf"))
     peak, mixed = tl.max(logs, 1, keep_dims=True), tl.zeros([HEADS, SPAN], tl.float32)
@@ -174,4 +174,4 @@ def _join(
         odds = tl.exp(load_part(part + SPAN, split < used, float("-inf")) - peak)
         mixed += tl.sum(values * odds[:, :, None], 1)
     mixed /= tl.sum(tl.exp(logs - peak), 1, keep_dims=True)
-    tl.store(target + head * SIZE + channel, mixed, (head < SHARING) & (channel < SIZE))
+    tl.store(target + head * SIZE + channel, mixed, (head < GQA_GROUP) & (channel < SIZE))

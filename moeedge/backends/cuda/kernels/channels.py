@@ -8,10 +8,10 @@ from moeedge.backends.cuda.kernels.shared import COUNT, inverse_rms
 
 
 @triton.jit
-def _curved(x: tl.tensor, CURVE: tl.constexpr) -> tl.tensor:
-    if CURVE == "sigmoid":
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "sigmoid":
         x = tl.sigmoid(x)
-    elif CURVE == "silu":
+    elif ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     return x
 
@@ -40,11 +40,11 @@ def gate(
     BY_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CURVE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel()
     token, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    factor = _curved(tl.load(by + token * BY_STRIDE + at, at < WIDTH, 0.0), CURVE)
+    factor = _activate(tl.load(by + token * BY_STRIDE + at, at < WIDTH, 0.0), ACTIVATION)
     tl.store(
         rows + token * STRIDE + at, tl.load(rows + token * STRIDE + at, at < WIDTH, 0.0) * factor, at < WIDTH
     )
@@ -63,7 +63,7 @@ def convolve(
     TAPS: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
-    CURVE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     """A program takes a BLOCK of channels through every token, so none other touches their history."""
     wait_for_previous_kernel()
@@ -74,7 +74,7 @@ def convolve(
         for tap in tl.static_range(TAPS):
             x = _inputs(source + at, history + at, token + tap - (TAPS - 1), inside, STRIDE, WIDTH, TAPS)
             total += x * tl.load(taps + tap * WIDTH + at, at < WIDTH, 0.0)
-        tl.store(target + token * TARGET_STRIDE + at, _curved(total, CURVE), inside)
+        tl.store(target + token * TARGET_STRIDE + at, _activate(total, ACTIVATION), inside)
     slot = tl.arange(0, 8)[:, None]
     kept = (slot < TAPS - 1) & (at < WIDTH)
     latest = _inputs(source + at, history + at, count + slot - (TAPS - 1), kept, STRIDE, WIDTH, TAPS)

@@ -31,7 +31,7 @@ def transform(
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
     UP_AT: tl.constexpr,
-    SHARPNESS: tl.constexpr,
+    ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     SHIFT: tl.constexpr,
 ) -> tl.tensor:
@@ -48,7 +48,7 @@ def transform(
         if LIMIT > 0:  # In a form that keeps a NaN.
             x = tl.where(x > LIMIT, LIMIT, x)
             up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        x *= tl.sigmoid(SHARPNESS * x) * (up + SHIFT if SHIFT != 0 else up)
+        x *= tl.sigmoid(ALPHA * x) * (up + SHIFT if SHIFT != 0 else up)
     x *= tl.load(factors + at, at < WIDTH, 0.0)
     for stage in tl.static_range(6):  # The Hadamard transform: each pair (a, b) becomes (a + b, a - b).
         x = _butterfly(x, SPAN, 1 << stage)

@@ -24,7 +24,7 @@ def prepare(
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
     UP_AT: tl.constexpr,
-    SHARPNESS: tl.constexpr,
+    ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     SHIFT: tl.constexpr,
     SOURCE_STRIDE: tl.constexpr,
@@ -41,7 +41,7 @@ def prepare(
         SPAN,
         EPS,
         UP_AT,
-        SHARPNESS,
+        ALPHA,
         LIMIT,
         SHIFT,
     )

@@ -37,7 +37,7 @@ def matvec(
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
     UP_AT: tl.constexpr,
-    SHARPNESS: tl.constexpr,
+    ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     SHIFT: tl.constexpr,
     SOURCE_STRIDE: tl.constexpr,
@@ -70,7 +70,7 @@ def matvec(
     if first < rows:
         source += (slot if UP_AT else tl.load(state + ROW)) * SOURCE_STRIDE
         staging += slot * (SPAN + SPAN // 8)
-        _stage(transform(source, factors, WIDTH, SPAN, EPS, UP_AT, SHARPNESS, LIMIT, SHIFT), staging, SPAN)
+        _stage(transform(source, factors, WIDTH, SPAN, EPS, UP_AT, ALPHA, LIMIT, SHIFT), staging, SPAN)
         row = first + tl.arange(0, DEPTH)[:, None] * ACROSS + tl.arange(0, ACROSS)[None, :]
         y = _products(codes, scales, planes, rows, first, staging, INPUTS, SPAN, CHUNKS)
         if BIAS:

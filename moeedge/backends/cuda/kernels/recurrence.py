@@ -8,15 +8,15 @@ from moeedge.backends.cuda.kernels.shared import COUNT
 
 
 @triton.jit
-def recur(
+def delta_rule(
     state: tl.tensor,
-    joint: tl.tensor,
-    rates: tl.tensor,
+    qkv: tl.tensor,
+    beta_decay: tl.tensor,
     target: tl.tensor,
     decay: tl.tensor,
     memories: tl.tensor,
     STRIDE: tl.constexpr,
-    RATE_STRIDE: tl.constexpr,
+    BETA_DECAY_STRIDE: tl.constexpr,
     TARGET_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -34,14 +34,16 @@ def recur(
     places = memories + (head * VALUE_DIM + channel[:, None]) * KEY_DIM + at[None, :]
     inside = (channel < VALUE_DIM)[:, None] & (at < KEY_DIM)[None, :]
     memory, factor, bias = tl.load(places, inside, 0.0), tl.load(decay + head), tl.load(decay + HEADS + head)
-    queries, column = joint + head // (HEADS // KEY_HEADS) * KEY_DIM + at, head * VALUE_DIM + channel
+    queries, column = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM + at, head * VALUE_DIM + channel
     for token in range(tl.load(state + COUNT)):
         query = _unit(tl.load(queries + token * STRIDE, at < KEY_DIM, 0.0), EPS) * KEY_DIM**-0.5
         key = _unit(tl.load(queries + token * STRIDE + KEY_HEADS * KEY_DIM, at < KEY_DIM, 0.0), EPS)
-        value = tl.load(joint + token * STRIDE + 2 * KEY_HEADS * KEY_DIM + column, channel < VALUE_DIM, 0.0)
-        writing = tl.sigmoid(tl.load(rates + token * RATE_STRIDE + head))
-        memory *= tl.exp(-factor * _softplus(tl.load(rates + token * RATE_STRIDE + HEADS + head) + bias))
-        memory += (writing * (value - tl.sum(memory * key[None, :], 1)))[:, None] * key[None, :]
+        value = tl.load(qkv + token * STRIDE + 2 * KEY_HEADS * KEY_DIM + column, channel < VALUE_DIM, 0.0)
+        beta = tl.sigmoid(tl.load(beta_decay + token * BETA_DECAY_STRIDE + head))
+        memory *= tl.exp(
+            -factor * _softplus(tl.load(beta_decay + token * BETA_DECAY_STRIDE + HEADS + head) + bias)
+        )
+        memory += (beta * (value - tl.sum(memory * key[None, :], 1)))[:, None] * key[None, :]
         tl.store(
             target + token * TARGET_STRIDE + column, tl.sum(memory * query[None, :], 1), channel < VALUE_DIM
         )

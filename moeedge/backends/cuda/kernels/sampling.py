@@ -15,7 +15,7 @@ from moeedge.backends.cuda.kernels.shared import (
     load_part,
 )
 from moeedge.backends.cuda.state import SHIFTS, Bound
-from moeedge.store.weights import RESCORED_ROWS
+from moeedge.store.head import RESCORED_ROWS
 
 SHORTLIST, TOP_K_BOUND, TOP_P_BOUND, PEAK, NUCLEUS = (tl.constexpr(bound.value) for bound in Bound)
 LOWEST = tl.constexpr(-(1 << 31))

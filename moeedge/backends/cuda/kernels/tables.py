@@ -1,4 +1,4 @@
-"""The INT8 tables: looking up embeddings, and scoring the draft head's best rows again."""
+"""The INT8 tables: looking up embeddings, and scoring the coarse head's best rows again."""
 
 import triton
 import triton.language as tl

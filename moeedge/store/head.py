@@ -1,0 +1,32 @@
+"""The two-pass head of a quantised model.
+
+A 4-bit coarse head scores every token, and the INT8 table then scores a shortlist of the best again.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeedge.model.spec import Spec, Weight
+from moeedge.store.weights import pad_to, round_up
+
+COARSE_HEAD = "draft_head"  # The name under which it is stored.
+RESCORED_ROWS, CLASSES = 256, 2048
+
+
+def coarse_head_weight(spec: Spec) -> dict[str, Weight]:
+    return {COARSE_HEAD: Weight("output", (spec.vocab, spec.hidden))}
+
+
+def shortlist(coarse_logits: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Marks the tokens to score again, in each row of logits. Every back end follows this rule.
+
+    A token's class is its id modulo CLASSES, and the threshold is the RESCORED_ROWS-th largest of the
+    classes' maxima. So the best RESCORED_ROWS tokens always pass, few others do, and no kernel needs a sort.
+    """
+    rows, vocab = coarse_logits.shape
+    padded = pad_to(coarse_logits, rows, round_up(vocab, CLASSES), value=-np.inf)
+    maxima = padded.reshape(rows, -1, CLASSES).max(axis=1)
+    threshold = np.partition(maxima, -RESCORED_ROWS)[:, -RESCORED_ROWS, None]
+    return np.asarray(coarse_logits >= threshold)
