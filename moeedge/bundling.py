@@ -59,7 +59,7 @@ def build(
     trt = check_backends(target, backends)
     with new_output(out, "bundle") as output:
         # Each back end has its own copy of the weights, and TensorRT's engines are one more.
-        output.require_room(source.size() // max(1, len(stored.backends)) * (len(backends) + bool(trt)))
+        output.require_disk_space(source.size() // max(1, len(stored.backends)) * (len(backends) + bool(trt)))
         for name in (TOKENIZER, SELF_CHECK, *stored.files.keys() & {RECORD, TRACE}):
             output.write(name, source.read(name))
         if make_trace:

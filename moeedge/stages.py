@@ -25,30 +25,30 @@ from moeedge.model.text import TextSettings
 from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.quant.corpus import default_prose
 from moeedge.quant.identity import text_identity, weights_identity
-from moeedge.quant.settings import Settings
+from moeedge.quant.settings import QuantSettings
 from moeedge.sources import find_checkpoint, open_stored
 from moeedge.store.cache import digest
 from moeedge.store.folder import Folder, weights_file
 from moeedge.store.manifest import Origin, encode_manifest
-from moeedge.store.models import cached_folder, models_folder, open_whole
+from moeedge.store.models import cached_folder, models_folder, open_if_intact
 from moeedge.store.trace import TRACE, Trace
 
 logger = logging.getLogger(__name__)
 
-_DEFAULTS = Settings()
+_DEFAULTS = QuantSettings()
 
 
-def quantize(model: str, out: Path, settings: Settings = _DEFAULTS, device: str | None = None) -> Folder:
+def quantize(model: str, out: Path, settings: QuantSettings = _DEFAULTS, device: str | None = None) -> Folder:
     checkpoint, origin = find_checkpoint(model)
     from moeedge.quant.quantize import quantize
-    from moeedge.quant.team import gather_team
+    from moeedge.quant.workers import start_workers
 
-    with gather_team(device) as team:
-        quantize(checkpoint, origin, out, settings, team)
+    with start_workers(device) as workers:
+        quantize(checkpoint, origin, out, settings, workers)
     return Folder(out)
 
 
-def as_quantised(model: str, settings: Settings = _DEFAULTS) -> Folder:
+def as_quantised(model: str, settings: QuantSettings = _DEFAULTS) -> Folder:
     stored = open_stored(model)
     if stored is None:
         return _cached_quantised(model, settings)
@@ -104,7 +104,7 @@ def cached_bundle(quantised: Folder, model: str, target: Target, backend: str) -
     return Folder(found.path, replace(found.manifest, origin=origin))
 
 
-def _cached_quantised(model: str, settings: Settings) -> Folder:
+def _cached_quantised(model: str, settings: QuantSettings) -> Folder:
     """Quantising can take hours. So an entry is found by what decides its weights, and is never deleted."""
     files, origin = find_checkpoint(model)
     tokenizer, text = text_identity(files)
@@ -123,14 +123,14 @@ def _cached_quantised(model: str, settings: Settings) -> Folder:
 
 
 def _entry_of_version_0_2(
-    files: CheckpointFiles, origin: Origin, settings: Settings, text: TextSettings
+    files: CheckpointFiles, origin: Origin, settings: QuantSettings, text: TextSettings
 ) -> Path | None:
     """That release found its entries by the checkpoint's path and dates, and left adapters out."""
     stored = (path for suffix in ("json", "jinja", "safetensors") for path in files.base.glob(f"*.{suffix}"))
     dates = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in stored)
     shelf = models_folder() / digest(["quantised model", (origin.model, settings.method, settings.bits)])
     path = shelf / digest(["0.2.0", origin.revision or dates])
-    if files.adapter or not (entry := open_whole(path)):
+    if files.adapter or not (entry := open_if_intact(path)):
         return None
     tokenizers = entry.read_tokenizer(), read_text_parts(files)[0]
     old, new = ((each.get_vocab(), each.encode(default_prose()).ids) for each in tokenizers)

@@ -15,10 +15,10 @@ from moeedge.cli.shared import byte_size
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_body
 from moeedge.quant.allocate import Upgrade, best_upgrades
-from moeedge.quant.journal import Journal
 from moeedge.quant.probe import INT4_NOISE, REAL_COST
+from moeedge.quant.saved_work import SavedWork
 from moeedge.quant.survey import survey
-from moeedge.quant.team import gather_team
+from moeedge.quant.workers import start_workers
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output
 
@@ -28,8 +28,8 @@ def test_sensitivity_predicts_the_kl_of_noise_in_a_matrix(made, tmp_path, monkey
     checkpoint = Checkpoint(made("checkpoint", "llama"))
     sequences = [tiny.tokens(64, seed) for seed in range(16)]
     spec = checkpoint.spec
-    with gather_team("cpu") as team:
-        layers = survey(spec, checkpoint.read, sequences, team, Journal(Output(tmp_path), team))
+    with start_workers("cpu") as workers:
+        layers = survey(spec, checkpoint.read, sequences, workers, SavedWork(Output(tmp_path), workers))
 
     def logits(noisy=None):
         def read(name):

@@ -13,14 +13,14 @@ from moeedge.backends.reference.operations import Reference
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_body
 from moeedge.model.spec import LayerNames
-from moeedge.quant.matrices import Job, quantise_matrices
+from moeedge.quant.matrices import MatrixTask, quantise_matrices
 from moeedge.quant.statistics import Moments
-from moeedge.quant.team import Team
 from moeedge.quant.transform import awq_scale, column_energy, rotate, transform_weight
+from moeedge.quant.workers import Workers
 from moeedge.store.folder import Folder
 from moeedge.store.weights import Matrix, dequantise, from_tensors, to_tensors
 
-ALONE = Team(torch.device("cpu"), None, 0, 1)
+ALONE = Workers(torch.device("cpu"), None, 0, 1)
 
 
 def output_error(matrix, weight, x):
@@ -40,9 +40,9 @@ def test_calibration_and_width_each_cut_the_error(seed):
     weight, x = torch.randn(outputs, inputs), correlated_inputs(inputs)
     seen, unseen = x[:1500], x[1500:]
     jobs = [
-        Job("nearest", weight, 4, None),
-        Job("calibrated", weight, 4, Moments.of(seen)),
-        Job("wide", weight, 8, None),
+        MatrixTask("nearest", weight, 4, None),
+        MatrixTask("calibrated", weight, 4, Moments.of(seen)),
+        MatrixTask("wide", weight, 8, None),
     ]
     rounded = quantise_matrices(jobs, ALONE)
     errors = {name: output_error(matrix, weight, unseen) for name, (matrix, _) in rounded.items()}
@@ -56,7 +56,7 @@ def test_calibration_and_width_each_cut_the_error(seed):
 def test_a_key_s_error_avoids_the_directions_that_queries_take(width):
     torch.manual_seed(0)
     weight, queries = torch.randn(3 * width, 128), torch.randn(3, 500, 4) @ torch.randn(3, 4, width)
-    plain = Job("plain", weight, 4, Moments.of(torch.randn(2000, 128)))
+    plain = MatrixTask("plain", weight, 4, Moments.of(torch.randn(2000, 128)))
     jobs = [plain, plain._replace(name="aware", heads=queries.mT @ queries + 100 * torch.eye(width))]
     blind, aware = (
         (queries @ (torch.tensor(matrix.dequantise()) - weight).unflatten(0, (3, width))).norm()
@@ -68,7 +68,7 @@ def test_a_key_s_error_avoids_the_directions_that_queries_take(width):
 def test_a_few_tokens_do_no_harm():
     torch.manual_seed(0)
     weight, x = torch.randn(128, 256), torch.randn(2000, 256)
-    jobs = [Job("nearest", weight, 4, None), Job("calibrated", weight, 4, Moments.of(x[:64]))]
+    jobs = [MatrixTask("nearest", weight, 4, None), MatrixTask("calibrated", weight, 4, Moments.of(x[:64]))]
     nearest, calibrated = (
         output_error(m, weight, x[64:]) for m, _ in quantise_matrices(jobs, ALONE).values()
     )
@@ -77,7 +77,7 @@ def test_a_few_tokens_do_no_harm():
 
 def test_matrices_are_rounded_alike_alone_and_in_a_batch():
     torch.manual_seed(0)
-    jobs = [Job(str(n), torch.randn(40, 200), 4, Moments.of(correlated_inputs(200))) for n in range(3)]
+    jobs = [MatrixTask(str(n), torch.randn(40, 200), 4, Moments.of(correlated_inputs(200))) for n in range(3)]
     together = quantise_matrices(jobs, ALONE)
     for job in jobs:
         alone = quantise_matrices([job], ALONE)[job.name]
@@ -90,7 +90,7 @@ def test_a_matrix_of_any_width_survives_storage(bits, inputs):
     torch.manual_seed(inputs)
     weight = torch.randn(7, inputs) * 1e-4
     weight[0] = 0
-    matrix = quantise_matrices([Job("m", weight, bits, None)], ALONE)["m"].matrix
+    matrix = quantise_matrices([MatrixTask("m", weight, bits, None)], ALONE)["m"].matrix
     back = from_tensors(to_tensors({"m": matrix}), "m")
     assert back.bits == bits and (back.scales > 0).all()
     np.testing.assert_array_equal(back.codes, matrix.codes)

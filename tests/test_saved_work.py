@@ -16,13 +16,13 @@ from test_scale import stop_at
 import moeedge
 from moeedge import stages
 from moeedge.quant.layer import LayerQuantiser
-from moeedge.quant.settings import Settings
+from moeedge.quant.settings import QuantSettings
 from moeedge.store.cache import digest
 from moeedge.store.folder import Folder
 from moeedge.store.models import models_folder
 from moeedge.store.output import check_output
 
-RTN = Settings("rtn")
+RTN = QuantSettings("rtn")
 
 
 @pytest.fixture

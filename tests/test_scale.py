@@ -16,11 +16,11 @@ import torch
 from moeedge import MoeEdgeError, stages
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.layout import CheckpointFiles
-from moeedge.quant import journal
+from moeedge.quant import saved_work
 from moeedge.quant.layer import LayerQuantiser
 from moeedge.quant.quantize import quantize
-from moeedge.quant.settings import Settings
-from moeedge.quant.team import Team
+from moeedge.quant.settings import QuantSettings
+from moeedge.quant.workers import Workers
 from moeedge.store import output
 from moeedge.store.manifest import Origin
 
@@ -56,14 +56,14 @@ def expected(made):
 
 def stop_at(monkeypatch, moment):
     """Before that write of a note, counting from 0."""
-    moments, write = itertools.count(), journal.write_cached
+    moments, write = itertools.count(), saved_work.write_cached
 
     def stopping(path, data):
         if next(moments) == moment:
             raise KeyboardInterrupt
         write(path, data)
 
-    for module in (journal, output):
+    for module in (saved_work, output):
         monkeypatch.setattr(module, "write_cached", stopping)
 
 
@@ -162,20 +162,20 @@ def assert_as_close_as_the_cpu_s(made, folder):
 
 def test_the_gpu_s_batched_path_on_a_cpu(made, calibration, tmp_path):
     """A tensor made without naming its device lands on "meta" here, and fails as it would on a GPU."""
-    team, source = Team(torch.device("cpu"), None, 0, 1), made("checkpoint", FAMILY)
-    team.on_gpu = True
-    settings = Settings(calibration=(calibration,), max_size=tiny.half_int8(made("checkpoint", FAMILY)))
+    workers, source = Workers(torch.device("cpu"), None, 0, 1), made("checkpoint", FAMILY)
+    workers.on_gpu = True
+    settings = QuantSettings(calibration=(calibration,), max_size=tiny.half_int8(made("checkpoint", FAMILY)))
     checkpoint = Checkpoint(source)
     weights = {name: checkpoint.read(name) for name in checkpoint.spec.weights()}
     with pytest.MonkeyPatch.context() as patch, torch.device("meta"):
         patch.setattr(Checkpoint, "read", lambda _, name: weights[name])
-        quantize(CheckpointFiles(source), Origin("tiny"), tmp_path / "out", settings, team)
+        quantize(CheckpointFiles(source), Origin("tiny"), tmp_path / "out", settings, workers)
     assert_as_close_as_the_cpu_s(made, tmp_path / "out")
 
 
 @pytest.mark.gpu
 def test_a_gpu_quantises_as_well_and_repeats_itself(made, calibration, tmp_path):
-    settings = Settings(calibration=(calibration,), max_size=tiny.half_int8(made("checkpoint", FAMILY)))
+    settings = QuantSettings(calibration=(calibration,), max_size=tiny.half_int8(made("checkpoint", FAMILY)))
     first, second = (
         stages.quantize(str(made("checkpoint", FAMILY)), tmp_path / n, settings, "cuda").path for n in "ab"
     )

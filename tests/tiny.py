@@ -14,7 +14,7 @@ from moeedge.device.target import find_target
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.spec import Attention, Layer, Mlp, Spec
-from moeedge.quant.settings import Settings
+from moeedge.quant.settings import QuantSettings
 from moeedge.store.folder import Folder
 from moeedge.store.sizes import model_size
 
@@ -176,7 +176,7 @@ def save(model, folder, **options):
 
 def quantize(source, out, *settings, calibration=(), **more):
     paths = (calibration,) if isinstance(calibration, Path) else tuple(calibration)
-    return stages.quantize(str(source), out, Settings(*settings, calibration=paths, **more), "cpu")
+    return stages.quantize(str(source), out, QuantSettings(*settings, calibration=paths, **more), "cpu")
 
 
 def half_int8(checkpoint):

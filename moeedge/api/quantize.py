@@ -11,7 +11,7 @@ from moeedge.api.outputs import Written, output_path
 from moeedge.arguments import AnyPath, as_list, as_path, one_of
 from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.errors import explaining_os_errors
-from moeedge.quant.settings import Settings
+from moeedge.quant.settings import QuantSettings
 from moeedge.runtime.settings import parse_size
 from moeedge.sources import find_checkpoint
 from moeedge.store.folder import Folder
@@ -50,7 +50,7 @@ def quantize(
     Under torchrun the ranks share the work, and all but the first return None.
     """
     name = as_path("model", model)
-    settings = Settings(
+    settings = QuantSettings(
         method=one_of("method", method, get_args(Method)),
         bits=one_of("bits", bits, (4, 8)),
         calibration=tuple(Path(as_path("calibration", each)) for each in as_list(calibration)),
@@ -64,11 +64,11 @@ def quantize(
 
     # These import torch, and finding the checkpoint has just shown that it is installed.
     from moeedge.quant import quantize as quantiser
-    from moeedge.quant.team import gather_team
+    from moeedge.quant.workers import start_workers
 
-    with gather_team(None if device is None else str(device).lower(), ranks=True) as team:
-        quantiser.quantize(files, origin, path, settings, team)
-    return _describe(Folder(path)) if team.leads else None
+    with start_workers(None if device is None else str(device).lower(), ranks=True) as workers:
+        quantiser.quantize(files, origin, path, settings, workers)
+    return _describe(Folder(path)) if workers.is_leader else None
 
 
 def _describe(folder: Folder) -> QuantisedModel:

@@ -8,7 +8,7 @@ from moeedge import sources, stages
 from moeedge.measure.plan import count_parameters
 from moeedge.measure.random_model import RandomModel
 from moeedge.model.spec import Mlp, Spec
-from moeedge.quant.settings import Settings
+from moeedge.quant.settings import QuantSettings
 from moeedge.store.folder import Folder
 from moeedge.store.weights import GROUP
 
@@ -19,7 +19,7 @@ def baseline_for(bundle: Folder, backend: str, model: str) -> Folder:
     stored, recipe = sources.open_stored(model), bundle.manifest.recipe
     if stored and stored.manifest.kind == "bundle":
         return stages.as_bundle(model, backend)
-    quantised = stages.as_quantised(model, Settings(recipe.method, recipe.bits))
+    quantised = stages.as_quantised(model, QuantSettings(recipe.method, recipe.bits))
     return stages.cached_bundle(quantised, model, bundle.manifest.target, backend)
 
 

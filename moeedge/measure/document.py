@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -11,7 +10,8 @@ from typing import NamedTuple
 import jinja2
 
 from moeedge.errors import MoeEdgeError
-from moeedge.store.cache import write_whole
+from moeedge.store.cache import write_atomically
+from moeedge.store.destination import check_for_link_loop
 
 
 class Document(NamedTuple):
@@ -22,8 +22,7 @@ class Document(NamedTuple):
     def check_destination(self, path: Path) -> None:
         if not path.parent.is_dir():
             raise MoeEdgeError(f"The folder {path.parent} does not exist. Make it, or choose another -o.")
-        with contextlib.suppress(FileNotFoundError):
-            path.stat()  # It raises for a loop of links.
+        check_for_link_loop(path)
         tempfile.TemporaryFile(
             dir=Path(os.path.realpath(path)).parent
         ).close()  # The folder may be read-only.
@@ -44,4 +43,4 @@ class Document(NamedTuple):
         environment.filters |= {"count": "{:,.0f}".format, "percent": "{:.1%}".format}
         text = environment.get_template(self.template).render(values)
         self.check_destination(path)
-        write_whole(Path(os.path.realpath(path)), f"{self.opening}\n{text}".encode())
+        write_atomically(Path(os.path.realpath(path)), f"{self.opening}\n{text}".encode())

@@ -11,7 +11,7 @@ from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.model.spec import LayerNames
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import Manifest
-from moeedge.store.record import TOPPED_UP_BELOW, Record, read_record
+from moeedge.store.record import TOPPED_UP_BELOW, CalibrationRecord, read_record
 
 CONCENTRATED_ABOVE = 0.7
 CAPACITY_FACTOR = 1.2
@@ -70,7 +70,7 @@ class Report(Struct):
 
 
 def make_report(stored: Folder, tests: list[RouterTest | None] | None = None) -> Report:
-    manifest, record = stored.manifest, read_record(stored) or Record([], {})
+    manifest, record = stored.manifest, read_record(stored) or CalibrationRecord([], {})
     layers = [
         _layer(manifest, record, index, tests[index] if tests else None)
         for index in range(len(manifest.spec.layers))
@@ -88,7 +88,7 @@ def make_report(stored: Folder, tests: list[RouterTest | None] | None = None) ->
     )
 
 
-def _layer(manifest: Manifest, record: Record, index: int, test: RouterTest | None) -> LayerReport:
+def _layer(manifest: Manifest, record: CalibrationRecord, index: int, test: RouterTest | None) -> LayerReport:
     names, mlp = LayerNames(index), manifest.spec.layers[index].mlp
     seen = manifest.recipe.mlps[index] if manifest.recipe.mlps else None
 
@@ -112,7 +112,7 @@ def _layer(manifest: Manifest, record: Record, index: int, test: RouterTest | No
     return LayerReport(mixer, mlp.router.top_k if mlp.router else 1, experts, test)
 
 
-def _coverage(manifest: Manifest, record: Record, layers: list[LayerReport]) -> Coverage:
+def _coverage(manifest: Manifest, record: CalibrationRecord, layers: list[LayerReport]) -> Coverage:
     mlps = manifest.recipe.mlps
     counts = [tokens for mlp in mlps for tokens in mlp.tokens]
     traffic = [

@@ -12,7 +12,7 @@ from moeedge.errors import MoeEdgeError
 from moeedge.model.adapter import Adapter
 from moeedge.model.architecture import read_config, read_spec
 from moeedge.model.families import find_family
-from moeedge.model.families._tensors import EMBEDDING_TENSOR, HEAD_TENSOR, OUTER_SOURCES, Part
+from moeedge.model.families._tensors import EMBEDDING_TENSOR, HEAD_TENSOR, OUTER_SOURCES, TensorPart
 from moeedge.model.layout import CheckpointFiles, with_own_adapter
 from moeedge.model.shards import Shards
 from moeedge.model.spec import Weight
@@ -87,7 +87,7 @@ class Checkpoint:
                 used.add(part.tensor)
         return used
 
-    def _check_part(self, part: Part, shape: tuple[int, ...]) -> None:
+    def _check_part(self, part: TensorPart, shape: tuple[int, ...]) -> None:
         expected = shape if part.expert is None else (part.stacked, *shape)
         stored = self._shapes.get(part.tensor)
         if stored != expected:

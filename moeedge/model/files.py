@@ -12,7 +12,7 @@ T = TypeVar("T")
 MAX_TEXT_BYTES = 64 << 20
 
 # What file managers leave in any folder that they show.
-LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+FILE_MANAGER_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 def read_text(path: Path) -> str:

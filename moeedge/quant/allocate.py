@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.errors import MoeEdgeError
 from moeedge.model.spec import LayerNames, Spec
-from moeedge.quant.settings import Settings
+from moeedge.quant.settings import QuantSettings
 from moeedge.quant.survey import LayerSurvey
 from moeedge.store.head import COARSE_HEAD
 from moeedge.store.manifest import Manifest
@@ -37,7 +37,7 @@ def super_experts(peaks: list[float]) -> list[int]:
     return [expert for expert, peak in enumerate(peaks) if peak > _SUPER_PEAK_RATIO * typical]
 
 
-def fixed_int8(spec: Spec, settings: Settings) -> frozenset[str]:
+def fixed_int8(spec: Spec, settings: QuantSettings) -> frozenset[str]:
     """The matrices that get INT8 whatever is measured."""
     roles = {name: weight.role for name, weight in spec.weights().items() if weight.role != "table"}
     if settings.bits == 8:
@@ -50,7 +50,7 @@ def fixed_int8(spec: Spec, settings: Settings) -> frozenset[str]:
 class Budget:
     """Sizes come in pairs: of the folder, and of the weights that a token reads in a CPU bundle."""
 
-    def __init__(self, narrowest: Manifest, other_bytes: int, settings: Settings) -> None:
+    def __init__(self, narrowest: Manifest, other_bytes: int, settings: QuantSettings) -> None:
         self._manifest, self._other_bytes = narrowest, other_bytes
         self._limits = settings.max_size, settings.max_read
         self._floor = np.array([model_size(narrowest, other_bytes), LAYOUT.bytes_per_token(narrowest)])
@@ -58,7 +58,7 @@ class Budget:
 
     def largest_size(self) -> int:
         """Short of any super experts that the limit does not cover."""
-        widest = replace(self._manifest, int8=fixed_int8(self._manifest.spec, Settings(bits=8)))
+        widest = replace(self._manifest, int8=fixed_int8(self._manifest.spec, QuantSettings(bits=8)))
         size = self._floor[0] + self._room(self._floor, "in INT4")[0]
         return int(min(size, model_size(widest, self._other_bytes)))
 

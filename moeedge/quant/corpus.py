@@ -13,10 +13,10 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from moeedge.errors import MoeEdgeError
-from moeedge.model.files import LITTER
+from moeedge.model.files import FILE_MANAGER_FILES
 from moeedge.model.template import ChatTemplate
 from moeedge.model.text import TextSettings, encode_start
-from moeedge.quant.documents import Document, read_documents, read_prose
+from moeedge.quant.documents import CalibrationSample, read_documents, read_prose
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Corpus(NamedTuple):
     sources: list[tuple[str, int]]  # Each file's name and tokens.
 
 
-class Batch(NamedTuple):
+class SequenceBatch(NamedTuple):
     sequences: list[list[int]]
     rows: slice  # Its tokens' place among those of all the sequences.
 
@@ -70,15 +70,17 @@ def excerpts(sequences: list[list[int]], tokens: int) -> list[list[int]]:
     return sample([sequence[:length] for sequence in sequences], tokens)
 
 
-def cut_into_batches(sequences: list[list[int]], tokens: int) -> list[Batch]:
-    batches: list[Batch] = []
+def cut_into_batches(sequences: list[list[int]], tokens: int) -> list[SequenceBatch]:
+    batches: list[SequenceBatch] = []
     start = 0
     for sequence in sequences:
         stop = start + len(sequence)
         if batches and stop - batches[-1].rows.start <= tokens:
-            batches[-1] = Batch([*batches[-1].sequences, sequence], slice(batches[-1].rows.start, stop))
+            batches[-1] = SequenceBatch(
+                [*batches[-1].sequences, sequence], slice(batches[-1].rows.start, stop)
+            )
         else:
-            batches.append(Batch([sequence], slice(start, stop)))
+            batches.append(SequenceBatch([sequence], slice(start, stop)))
         start = stop
     return batches
 
@@ -109,7 +111,7 @@ def _list_files(paths: Sequence[Path]) -> Iterable[Path]:
 def _walk(folder: Path) -> Iterator[Path]:
     """In order, without hidden files and folders."""
     for path in sorted(folder.iterdir()):
-        if not (path.name.startswith(".") or path.name in LITTER):
+        if not (path.name.startswith(".") or path.name in FILE_MANAGER_FILES):
             if path.is_file():
                 yield path
             elif path.is_dir() and not path.is_symlink():
@@ -120,7 +122,7 @@ def _walk(folder: Path) -> Iterator[Path]:
                 )
 
 
-def _encode(document: Document, tokenizer: Tokenizer, template: ChatTemplate | None) -> list[int]:
+def _encode(document: CalibrationSample, tokenizer: Tokenizer, template: ChatTemplate | None) -> list[int]:
     if not (document.messages and template):
         text = document.text or "\n\n".join(message["content"] for message in document.messages)
         return encode_start(tokenizer, text, MAX_TOKENS + 1)

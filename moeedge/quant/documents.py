@@ -42,7 +42,7 @@ _QUESTIONS_AND_ANSWERS = [
 Message = dict[str, Any]
 
 
-class Document(NamedTuple):
+class CalibrationSample(NamedTuple):
     """Text, or a conversation."""
 
     where: str  # For errors.
@@ -51,7 +51,7 @@ class Document(NamedTuple):
     tools: Any = None
 
 
-def read_documents(path: Path) -> Iterator[Document]:
+def read_documents(path: Path) -> Iterator[CalibrationSample]:
     """A file is data if its name or its start says so. Fields that are not used are named."""
     if path.suffix.lower() in _TABLE_SUFFIXES:
         raise MoeEdgeError(
@@ -59,7 +59,7 @@ def read_documents(path: Path) -> Iterator[Document]:
         )
     text = read_text(path)
     if not _is_data(path, text):
-        yield Document(str(path), text.strip())
+        yield CalibrationSample(str(path), text.strip())
         return
     unused: set[str] = set()
     for where, record in _records(path, text):
@@ -103,9 +103,9 @@ def _fields(record: dict[str, Any]) -> dict[str, Any]:
     return {key.lower(): value for key, value in record.items() if value not in (None, "", [])}
 
 
-def _document(where: str, record: Any, unused: set[str]) -> Document:
+def _document(where: str, record: Any, unused: set[str]) -> CalibrationSample:
     if isinstance(record, str):
-        return Document(where, record)
+        return CalibrationSample(where, record)
     if isinstance(record, list):
         record = {"messages": record}
     if not isinstance(record, dict):
@@ -116,12 +116,12 @@ def _document(where: str, record: Any, unused: set[str]) -> Document:
         columns = [key for key in ("text", "content") if key in map(str.lower, record)]
         if not columns:
             raise ValueError(f"has no text that moeedge knows, only {', '.join(record) or 'nothing':.200}")
-        document = Document(where, _text(fields.pop(columns[0], "")))
+        document = CalibrationSample(where, _text(fields.pop(columns[0], "")))
     else:
         system = [{"role": "system", "content": fields.pop("system")}] if "system" in fields else []
         messages = tuple(_message(turn, unused) for turn in system + turns)
         tools = fields.pop("tools", None)
-        document = Document(
+        document = CalibrationSample(
             where, messages=messages, tools=json.loads(tools) if isinstance(tools, str) else tools
         )
     unused.update(fields)

@@ -12,11 +12,11 @@ from torch.nn.functional import pad
 from moeedge.backends.reference.operations import Reader, Reference, sort_by_expert
 from moeedge.model.decoder import run_mixer
 from moeedge.model.spec import LayerNames, Spec, bias_of
-from moeedge.quant.corpus import Batch, cut_into_batches
-from moeedge.quant.matrices import Job, quantise_matrices
+from moeedge.quant.corpus import SequenceBatch, cut_into_batches
+from moeedge.quant.matrices import MatrixTask, quantise_matrices
 from moeedge.quant.statistics import BATCH_TOKENS, Moments
-from moeedge.quant.team import Team, Tensors
 from moeedge.quant.transform import awq_scale, column_energy
+from moeedge.quant.workers import Tensors, Workers
 from moeedge.store.manifest import Manifest
 from moeedge.store.record import TOPPED_UP_BELOW
 from moeedge.store.weights import to_tensors
@@ -50,10 +50,10 @@ class LayerQuantiser:
         read: Reader,
         sequences: list[list[int]],
         residual: Tensor,
-        team: Team,
+        workers: Workers,
     ) -> None:
         self._manifest, self._spec, self._index, self._read = manifest, manifest.spec, index, read
-        self._sequences, self._residual, self._team = sequences, residual, team
+        self._sequences, self._residual, self._workers = sequences, residual, workers
         self._names, self._mlp = LayerNames(index), manifest.spec.layers[index].mlp
         self._weights = manifest.spec.layer_weights(index)
 
@@ -66,19 +66,21 @@ class LayerQuantiser:
 
     def _quantise_mixer(self, heads: Tensors) -> Tensors:
         names, read = self._spec.mixer_matrices(self._index), cache(self._read)
-        list(self._team.spread(read, names))
+        list(self._workers.map_threads(read, names))
 
-        def run(batch: Batch) -> dict[str, Moments]:
+        def run(batch: SequenceBatch) -> dict[str, Moments]:
             ops = _Watcher(self._spec, read, batch.sequences)
             self._residual[batch.rows] = run_mixer(ops, self._spec, self._index, self._residual[batch.rows])
             return ops.inputs
 
-        seen = _total(self._team.spread(run, cut_into_batches(self._sequences, BATCH_TOKENS)))
-        jobs = [
-            [Job(name, read(name), self._manifest.bits(name), seen.get(name), heads=heads.get(name))]
+        seen = _total(self._workers.map_threads(run, cut_into_batches(self._sequences, BATCH_TOKENS)))
+        tasks = [
+            [MatrixTask(name, read(name), self._manifest.bits(name), seen.get(name), heads=heads.get(name))]
             for name in names
         ]
-        return {key: value for done in self._team.deal(self._round, jobs) for key, value in done.items()}
+        return {
+            key: value for done in self._workers.map_ranks(self._round, tasks) for key, value in done.items()
+        }
 
     def _quantise_mlp(self) -> tuple[Tensors, list[int]]:
         """Each expert is read, run and rounded in one go, so only a few are ever in memory."""
@@ -89,7 +91,7 @@ class LayerQuantiser:
         shared = self._shared_scale(inputs) if self._manifest.recipe.method == "shared-awq" else None
 
         def run(experts: range) -> Tensors:
-            jobs, outputs = [], {}
+            tasks, outputs = [], {}
             for expert in experts:
                 gate_up, down = names.gate_up(expert), names.down(expert)
                 own = (gate_up, down, bias_of(gate_up), bias_of(down))
@@ -97,13 +99,15 @@ class LayerQuantiser:
                 output, seen = self._run_expert(expert, weights, inputs, tokens[expert], gates[expert])
                 outputs[str(expert)] = output
                 for name, scale in ((gate_up, shared), (down, None)):
-                    jobs.append(Job(name, weights[name], self._manifest.bits(name), seen.get(name), scale))
-            return outputs | self._round(jobs)
+                    tasks.append(
+                        MatrixTask(name, weights[name], self._manifest.bits(name), seen.get(name), scale)
+                    )
+            return outputs | self._round(tasks)
 
         size = self._experts_at_once()
         runs = [range(mlp.experts)[at : at + size] for at in range(0, mlp.experts, size)]
         found: Tensors = {}
-        for experts, done in zip(runs, self._team.deal(run, runs), strict=True):
+        for experts, done in zip(runs, self._workers.map_ranks(run, runs), strict=True):
             for expert in experts:
                 self._residual.index_add_(0, tokens[expert], done.pop(str(expert)))
             found |= done
@@ -128,22 +132,22 @@ class LayerQuantiser:
             torch.mul(ops.expert(x, gate, self._names, expert), gate, out=output[rows])
             return ops.inputs
 
-        seen = _total(self._team.spread(run, range(0, len(all_tokens), BATCH_TOKENS)))
+        seen = _total(self._workers.map_threads(run, range(0, len(all_tokens), BATCH_TOKENS)))
         return output[: len(tokens)], seen
 
     def _shared_scale(self, inputs: Tensor) -> Tensor:
         names = [self._names.gate_up(expert) for expert in range(self._mlp.experts)]
         energy = torch.stack(
-            list(self._team.spread(lambda name: column_energy(self._read(name)), names))
+            list(self._workers.map_threads(lambda name: column_energy(self._read(name)), names))
         ).mean(0)
-        return awq_scale(energy, Moments.of_many(inputs, self._team).hessian(energy))
+        return awq_scale(energy, Moments.of_many(inputs, self._workers).hessian(energy))
 
     def _experts_at_once(self) -> int:
         largest = max(self._weights[self._names.gate_up(0)].shape)
-        return max(1, _GPU_VALUES // largest**2) if self._team.on_gpu else 1
+        return max(1, _GPU_VALUES // largest**2) if self._workers.on_gpu else 1
 
-    def _round(self, jobs: list[Job]) -> Tensors:
-        rounded = quantise_matrices(jobs, self._team)
+    def _round(self, tasks: list[MatrixTask]) -> Tensors:
+        rounded = quantise_matrices(tasks, self._workers)
         stored = to_tensors({name: matrix for name, (matrix, _) in rounded.items()})
         errors = {name + ERROR: torch.tensor(error, device="cpu") for name, (_, error) in rounded.items()}
         return {name: torch.from_numpy(array) for name, array in stored.items()} | errors

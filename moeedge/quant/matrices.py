@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from moeedge.errors import MoeEdgeError
-from moeedge.quant.rounding import Compensator, code_range, restore, round_nearest
+from moeedge.quant.rounding import Gptq, code_range, restore, round_nearest
 from moeedge.quant.statistics import Moments
-from moeedge.quant.team import Team
 from moeedge.quant.transform import awq_scale, column_energy, flat_scale, transform_hessian, transform_weight
+from moeedge.quant.workers import Workers
 from moeedge.store.weights import Matrix, Table
 
 # Rows that are rounded at once: on a CPU, few enough to stay near the core.
@@ -22,7 +22,7 @@ _CPU_ROWS, _GPU_ROWS = 1024, 16384
 _SAMPLED_ROWS = 64
 
 
-class Job(NamedTuple):
+class MatrixTask(NamedTuple):
     name: str
     weight: Tensor
     bits: int
@@ -31,17 +31,17 @@ class Job(NamedTuple):
     heads: Tensor | None = None  # [heads, width, width]: the Hessians of a query's or a key's outputs.
 
 
-class Rounded(NamedTuple):
+class QuantisedMatrix(NamedTuple):
     matrix: Matrix
     error: float  # The RMS of the outputs' error, over that of the outputs.
 
 
-def quantise_matrices(jobs: list[Job], team: Team) -> dict[str, Rounded]:
+def quantise_matrices(tasks: list[MatrixTask], workers: Workers) -> dict[str, QuantisedMatrix]:
     """Those of one shape and width are rounded as a batch."""
-    alike: dict[object, list[Job]] = defaultdict(list)
-    for job in jobs:
-        alike[job.weight.shape, job.bits, job.inputs is None, job.heads is None or job.name].append(job)
-    return {name: rounded for batch in alike.values() for name, rounded in _quantise_batch(batch, team)}
+    alike: dict[object, list[MatrixTask]] = defaultdict(list)
+    for task in tasks:
+        alike[task.weight.shape, task.bits, task.inputs is None, task.heads is None or task.name].append(task)
+    return {name: rounded for batch in alike.values() for name, rounded in _quantise_batch(batch, workers)}
 
 
 def quantise_table(weight: Tensor) -> Table:
@@ -51,38 +51,40 @@ def quantise_table(weight: Tensor) -> Table:
     return Table(codes.numpy(force=True), steps.numpy(force=True))
 
 
-def _quantise_batch(jobs: list[Job], team: Team) -> Iterator[tuple[str, Rounded]]:
-    bits, scales, hessians = jobs[0].bits, [], []
-    for job in jobs:
-        energy = column_energy(job.weight)
-        hessian = job.inputs.hessian(energy) if job.inputs else None
+def _quantise_batch(tasks: list[MatrixTask], workers: Workers) -> Iterator[tuple[str, QuantisedMatrix]]:
+    bits, scales, hessians = tasks[0].bits, [], []
+    for task in tasks:
+        energy = column_energy(task.weight)
+        hessian = task.inputs.hessian(energy) if task.inputs else None
         if not (energy.isfinite().all() and (hessian is None or hessian.diagonal().isfinite().all())):
-            raise MoeEdgeError(f"The values of {job.name} are too large to quantise. Check the checkpoint.")
-        if job.input_scale is not None:
-            scales.append(job.input_scale)
+            raise MoeEdgeError(f"The values of {task.name} are too large to quantise. Check the checkpoint.")
+        if task.input_scale is not None:
+            scales.append(task.input_scale)
         else:
             scales.append(flat_scale(energy) if hessian is None else awq_scale(energy, hessian))
         if hessian is not None:
             hessians.append(transform_hessian(hessian, scales[-1]))
     # INT8's error is under a hundredth of INT4's, and not worth compensating.
-    compensator = Compensator(torch.stack(hessians)) if hessians and bits == 4 else None
+    gptq = Gptq(torch.stack(hessians)) if hessians and bits == 4 else None
 
     def round_rows(rows: slice) -> tuple[Tensor, Tensor]:
         weights = torch.stack(
-            [transform_weight(j.weight[rows], s) for j, s in zip(jobs, scales, strict=True)]
+            [transform_weight(j.weight[rows], s) for j, s in zip(tasks, scales, strict=True)]
         )
-        if not compensator:
+        if not gptq:
             return round_nearest(weights, bits)
-        return compensator.round(weights) if heads is None else compensator.round_heads(weights, heads)
+        return gptq.round(weights) if heads is None else gptq.round_heads(weights, heads)
 
-    heads = jobs[0].heads
-    size = len(jobs[0].weight) if heads is not None else _GPU_ROWS if team.on_gpu else _CPU_ROWS
-    runs = team.spread(round_rows, [slice(at, at + size) for at in range(0, len(jobs[0].weight), size)])
+    heads = tasks[0].heads
+    size = len(tasks[0].weight) if heads is not None else _GPU_ROWS if workers.on_gpu else _CPU_ROWS
+    runs = workers.map_threads(
+        round_rows, [slice(at, at + size) for at in range(0, len(tasks[0].weight), size)]
+    )
     codes, steps = (torch.cat(parts, 1) for parts in zip(*runs, strict=True))
-    for index, (job, scale) in enumerate(zip(jobs, scales, strict=True)):
+    for index, (task, scale) in enumerate(zip(tasks, scales, strict=True)):
         arrays = (tensor.contiguous().numpy(force=True) for tensor in (codes[index], steps[index], scale))
-        error = _error(job.weight, scale, codes[index], steps[index], hessians[index] if hessians else None)
-        yield job.name, Rounded(Matrix(bits, *arrays), error)
+        error = _error(task.weight, scale, codes[index], steps[index], hessians[index] if hessians else None)
+        yield task.name, QuantisedMatrix(Matrix(bits, *arrays), error)
 
 
 def _error(weight: Tensor, scale: Tensor, codes: Tensor, steps: Tensor, hessian: Tensor | None) -> float:

@@ -6,18 +6,20 @@ from torch import Tensor
 
 from moeedge.backends.reference.operations import Reader, Reference
 from moeedge.model.spec import EMBEDDING, FINAL_NORM
-from moeedge.quant.matrices import Job, quantise_matrices, quantise_table
+from moeedge.quant.matrices import MatrixTask, quantise_matrices, quantise_table
 from moeedge.quant.statistics import Moments
-from moeedge.quant.team import Team
+from moeedge.quant.workers import Workers
 from moeedge.store.head import COARSE_HEAD
 from moeedge.store.manifest import Manifest
 from moeedge.store.weights import Stored
 
 
-def quantise_outer(manifest: Manifest, read: Reader, residual: Tensor, team: Team) -> dict[str, Stored]:
+def quantise_outer(manifest: Manifest, read: Reader, residual: Tensor, workers: Workers) -> dict[str, Stored]:
     spec, seen = manifest.spec, None
     if len(residual):
-        seen = Moments.of_many(Reference(spec, read, []).normalise(residual, FINAL_NORM), team)
+        seen = Moments.of_many(Reference(spec, read, []).normalise(residual, FINAL_NORM), workers)
     outer: dict[str, Stored] = {name: quantise_table(read(name)) for name in {EMBEDDING, spec.head}}
-    draft = quantise_matrices([Job(COARSE_HEAD, read(spec.head), manifest.bits(COARSE_HEAD), seen)], team)
+    draft = quantise_matrices(
+        [MatrixTask(COARSE_HEAD, read(spec.head), manifest.bits(COARSE_HEAD), seen)], workers
+    )
     return outer | {COARSE_HEAD: draft[COARSE_HEAD].matrix, FINAL_NORM: read(FINAL_NORM).numpy(force=True)}

@@ -13,9 +13,9 @@ from torch.nn.functional import normalize
 from moeedge.backends.reference.operations import Reference, Routing, sort_by_expert
 from moeedge.model.decoder import run_layer
 from moeedge.model.spec import Attention, LayerNames, Mlp, Spec
-from moeedge.quant.corpus import Batch
-from moeedge.quant.team import Tensors
+from moeedge.quant.corpus import SequenceBatch
 from moeedge.quant.transform import column_energy
+from moeedge.quant.workers import Tensors
 
 # The variance of INT4's error over that of a weight.
 INT4_NOISE = 0.0085
@@ -45,7 +45,7 @@ def probe_head(ops: Reference, x: Tensor, seed: int) -> Tensor:
 
 class LayerProbe(Reference):
     def __init__(
-        self, spec: Spec, index: int, weights: Tensors, spreads: dict[str, Spread], batch: Batch
+        self, spec: Spec, index: int, weights: Tensors, spreads: dict[str, Spread], batch: SequenceBatch
     ) -> None:
         super().__init__(spec, weights.__getitem__, batch.sequences)
         self._index, self._spreads, self._weights = index, spreads, spec.layer_weights(index)

@@ -22,18 +22,18 @@ from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.quant.allocate import Budget, fixed_int8, super_experts
 from moeedge.quant.corpus import Corpus, excerpts, read_corpus
 from moeedge.quant.identity import weights_identity
-from moeedge.quant.journal import Journal
 from moeedge.quant.layer import ERROR, LayerQuantiser
 from moeedge.quant.outer import quantise_outer
-from moeedge.quant.settings import Settings
+from moeedge.quant.saved_work import SavedWork
+from moeedge.quant.settings import QuantSettings
 from moeedge.quant.survey import LayerSurvey, survey
-from moeedge.quant.team import Team, Tensors, to_bytes
 from moeedge.quant.trace import record_trace
+from moeedge.quant.workers import Tensors, Workers, to_bytes
 from moeedge.store.cache import digest
 from moeedge.store.folder import SELF_CHECK, weights_file
 from moeedge.store.manifest import Manifest, MlpReport, Origin, Recipe
 from moeedge.store.output import Output, new_output
-from moeedge.store.record import RECORD, STARVED_BELOW, MatrixRecord, Record
+from moeedge.store.record import RECORD, STARVED_BELOW, CalibrationRecord, MatrixRecord
 from moeedge.store.sizes import CHECK_TOKENS
 from moeedge.store.trace import TRACE
 from moeedge.store.weights import to_tensors
@@ -41,10 +41,12 @@ from moeedge.store.weights import to_tensors
 logger = logging.getLogger(__name__)
 
 # Raise this when the saved notes change their form, or the layers already written would come out differently.
-_JOURNAL_VERSION = 1
+_SAVED_WORK_VERSION = 1
 
 
-def quantize(files: CheckpointFiles, origin: Origin, out: Path, settings: Settings, team: Team) -> None:
+def quantize(
+    files: CheckpointFiles, origin: Origin, out: Path, settings: QuantSettings, workers: Workers
+) -> None:
     checkpoint = Checkpoint(files)
     spec, (tokenizer, text) = checkpoint.spec, read_text_parts(files)
     _check_vocabulary(files, tokenizer, spec)
@@ -67,25 +69,28 @@ def quantize(files: CheckpointFiles, origin: Origin, out: Path, settings: Settin
     if any(max(sequence) >= spec.vocab for sequence in corpus.sequences):
         raise MoeEdgeError("The calibration text has a token that the model has no embedding for. Remove it.")
     limits = settings.max_size, settings.max_read
-    key = digest([_JOURNAL_VERSION, weights_identity(files), recipe, corpus.sequences, limits])
+    key = digest([_SAVED_WORK_VERSION, weights_identity(files), recipe, corpus.sequences, limits])
 
     def read(name: str) -> Tensor:
-        return checkpoint.read(name).to(team.device)
+        return checkpoint.read(name).to(workers.device)
 
-    with new_output(out, manifest.kind, key) if team.leads else nullcontext() as output:
+    with new_output(out, manifest.kind, key) if workers.is_leader else nullcontext() as output:
         if output:
-            output.require_room(budget.largest_size() + _notes_size(manifest, settings))
+            output.require_disk_space(budget.largest_size() + _notes_size(manifest, settings))
             logger.info(
-                f"Quantising on {team.device}" + (f", with {team.ranks} ranks." if team.ranks > 1 else ".")
+                f"Quantising on {workers.device}"
+                + (f", with {workers.ranks} ranks." if workers.ranks > 1 else ".")
             )
-        journal = Journal(output, team)
+        saved_work = SavedWork(output, workers)
         surveys = []
         if corpus.sequences:
-            surveys = survey(spec, read, excerpts(corpus.sequences, settings.survey_tokens), team, journal)
+            surveys = survey(
+                spec, read, excerpts(corpus.sequences, settings.survey_tokens), workers, saved_work
+            )
         manifest = replace(manifest, int8=budget.choose_int8(surveys))
-        found = _quantise_layers(manifest, read, corpus, surveys, team, journal, output)
+        found = _quantise_layers(manifest, read, corpus, surveys, workers, saved_work, output)
         if output:
-            outer = quantise_outer(manifest, read, found["residual"], team)
+            outer = quantise_outer(manifest, read, found["residual"], workers)
             output.write_tensors(weights_file(None), to_tensors(outer))
             del outer
             trace, logits = record_trace(output.so_far(manifest), tokenizer)
@@ -110,7 +115,7 @@ def _check_vocabulary(files: CheckpointFiles, tokenizer: Tokenizer, spec: Spec) 
         )
 
 
-def _notes_size(manifest: Manifest, settings: Settings) -> int:
+def _notes_size(manifest: Manifest, settings: QuantSettings) -> int:
     """The survey's rows for every layer, and each pass's state, twice while it is being replaced."""
     spec, tokens = manifest.spec, manifest.recipe.calibration_tokens
     rows = min(tokens, settings.survey_tokens) * (len(spec.layers) + 3) + 2 * tokens
@@ -123,8 +128,8 @@ def _quantise_layers(
     read: Reader,
     corpus: Corpus,
     surveys: list[LayerSurvey],
-    team: Team,
-    journal: Journal,
+    workers: Workers,
+    saved_work: SavedWork,
     output: Output | None,
 ) -> Tensors:
     """Writes each layer. Gives the last residual, and each layer's errors and token counts."""
@@ -133,7 +138,7 @@ def _quantise_layers(
         return {"residual": Reference(manifest.spec, read, corpus.sequences).embed()}
 
     def step(index: int, state: Tensors) -> Tensors:
-        layer = LayerQuantiser(manifest, index, read, corpus.sequences, state["residual"], team)
+        layer = LayerQuantiser(manifest, index, read, corpus.sequences, state["residual"], workers)
         tensors, tokens = layer.run(surveys[index].heads if surveys else {})
         errors = {name: tensors.pop(name) for name in list(tensors) if name.endswith(ERROR)}
         if output:
@@ -141,16 +146,16 @@ def _quantise_layers(
             output.keep()
         return errors | {f"tokens {index}": torch.tensor(tokens, device="cpu")}
 
-    return journal.carry("Quantising", range(len(manifest.spec.layers)), embed, step)
+    return saved_work.run_layers("Quantising", range(len(manifest.spec.layers)), embed, step)
 
 
-def _record(corpus: Corpus, surveys: list[LayerSurvey], found: Tensors) -> Record:
+def _record(corpus: Corpus, surveys: list[LayerSurvey], found: Tensors) -> CalibrationRecord:
     def short(value: float) -> float:
         return float(f"{value:.4g}")
 
     sensitivity = {name: short(kl) for layer in surveys for name, kl in layer.sensitivity.items()}
     errors = {name.removesuffix(ERROR): short(float(e)) for name, e in found.items() if name.endswith(ERROR)}
-    return Record(
+    return CalibrationRecord(
         corpus.sources, {name: MatrixRecord(e, sensitivity.get(name)) for name, e in errors.items()}
     )
 

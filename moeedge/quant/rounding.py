@@ -34,7 +34,7 @@ def restore(codes: Tensor, steps: Tensor) -> Tensor:
     return (groups * steps[..., None].float()).flatten(-2)
 
 
-class Compensator:
+class Gptq:
     """Rounds a batch of matrices to INT4, making up for each error with the inputs still unrounded (GPTQ).
 
     With H = L L^T, the output error is |E L|^2. Column j of E L holds only columns j and later of E, so

@@ -11,7 +11,7 @@ from moeedge.store.manifest import Method
 
 
 @dataclass(frozen=True)
-class Settings:
+class QuantSettings:
     method: Method = "per-expert-awq"
     bits: Literal[4, 8] = 4
     calibration: tuple[Path, ...] = ()  # Files and folders. With none, the default set.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moeedge.quant.team import Team
+from moeedge.quant.workers import Workers
 
 BATCH_TOKENS = 2048
 _STRIP = 128
@@ -34,8 +34,8 @@ class Moments(NamedTuple):
         return cls(lower, len(x))
 
     @classmethod
-    def of_many(cls, x: Tensor, team: Team) -> Moments:
-        return reduce(cls.plus, team.spread(cls.of, x.split(BATCH_TOKENS)))
+    def of_many(cls, x: Tensor, workers: Workers) -> Moments:
+        return reduce(cls.plus, workers.map_threads(cls.of, x.split(BATCH_TOKENS)))
 
     def plus(self, other: Moments) -> Moments:
         return Moments(self.lower + other.lower, self.tokens + other.tokens)

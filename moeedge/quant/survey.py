@@ -11,10 +11,10 @@ from torch import Tensor
 from moeedge.backends.reference.operations import Reader, Reference
 from moeedge.model.decoder import run_layer
 from moeedge.model.spec import Spec
-from moeedge.quant.corpus import Batch, cut_into_batches
-from moeedge.quant.journal import Journal
+from moeedge.quant.corpus import SequenceBatch, cut_into_batches
 from moeedge.quant.probe import LayerProbe, noise_spread, probe_head
-from moeedge.quant.team import Team, Tensors
+from moeedge.quant.saved_work import SavedWork
+from moeedge.quant.workers import Tensors, Workers
 
 _BATCH_TOKENS, _HEAD_TOKENS = 1024, 128
 # A text's first tokens are many times more sensitive than the rest, and far rarer in use than in excerpts.
@@ -31,29 +31,29 @@ class LayerSurvey(NamedTuple):
 
 
 def survey(
-    spec: Spec, read: Reader, sequences: list[list[int]], team: Team, journal: Journal
+    spec: Spec, read: Reader, sequences: list[list[int]], workers: Workers, saved_work: SavedWork
 ) -> list[LayerSurvey]:
     """Each layer's input waits on disk for the way back, so memory follows one layer."""
     batches = cut_into_batches(sequences, _BATCH_TOKENS)
     lengths = [len(sequence) for batch in batches for sequence in batch.sequences]
-    counted = torch.cat([torch.arange(n, device=team.device) >= min(_OPENING, n // 4) for n in lengths])
+    counted = torch.cat([torch.arange(n, device=workers.device) >= min(_OPENING, n // 4) for n in lengths])
 
     def read_layer(index: int) -> Tensors:
         names = list(spec.layer_weights(index))
-        return dict(zip(names, team.spread(read, names), strict=True))
+        return dict(zip(names, workers.map_threads(read, names), strict=True))
 
     def embed() -> Tensors:
         return {"x": Reference(spec, read, [s for batch in batches for s in batch.sequences]).embed()}
 
     def forward(index: int, state: Tensors) -> Tensors:
-        journal.save(f"input {index}", state)
+        saved_work.save(f"input {index}", state)
         weights = read_layer(index)
 
-        def run(batch: Batch) -> Tensors:
+        def run(batch: SequenceBatch) -> Tensors:
             ops = Reference(spec, weights.__getitem__, batch.sequences)
             return {"x": run_layer(ops, spec, index, state["x"][batch.rows])}
 
-        return {"x": torch.cat([result["x"] for result in team.deal(run, batches)])}
+        return {"x": torch.cat([result["x"] for result in workers.map_ranks(run, batches)])}
 
     def turn_back(last: Tensor) -> Tensors:
         ops = Reference(spec, cache(read), [])
@@ -62,20 +62,22 @@ def survey(
         def run(start: int) -> Tensors:
             return {"gradient": probe_head(ops, last[start : start + _HEAD_TOKENS], seed=start)}
 
-        results = team.deal(run, range(0, len(last), _HEAD_TOKENS))
+        results = workers.map_ranks(run, range(0, len(last), _HEAD_TOKENS))
         return {"gradient": torch.cat([result["gradient"] for result in results])}
 
     def backward(index: int, state: Tensors) -> Tensors:
-        inputs = journal.load(f"input {index}")["x"]
+        inputs = saved_work.load(f"input {index}")["x"]
         weights = read_layer(index)
         names = _matrices(spec, index)
-        spreads = dict(zip(names, team.spread(noise_spread, [weights[name] for name in names]), strict=True))
+        spreads = dict(
+            zip(names, workers.map_threads(noise_spread, [weights[name] for name in names]), strict=True)
+        )
 
-        def run(batch: Batch) -> Tensors:
+        def run(batch: SequenceBatch) -> Tensors:
             probe = LayerProbe(spec, index, weights, spreads, batch)
             return probe.run(inputs[batch.rows], state["gradient"][batch.rows])
 
-        results = list(team.deal(run, batches))
+        results = list(workers.map_ranks(run, batches))
         parts = {key: [result[key] for result in results] for key in results[0]}
         return {name: _hedged(torch.stack(parts[name]).sum(0)) for name in names if name in parts} | {
             "gradient": torch.cat(parts["gradient"]),
@@ -85,8 +87,8 @@ def survey(
         }
 
     layers = range(len(spec.layers))
-    last = journal.carry("Surveying", layers, embed, forward)["x"]
-    found = journal.carry("Measuring sensitivity", layers[::-1], lambda: turn_back(last), backward)
+    last = saved_work.run_layers("Surveying", layers, embed, forward)["x"]
+    found = saved_work.run_layers("Measuring sensitivity", layers[::-1], lambda: turn_back(last), backward)
     return [
         LayerSurvey(
             dict(zip(_matrices(spec, index), found[f"costs {index}"].tolist(), strict=True)),

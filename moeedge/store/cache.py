@@ -57,10 +57,10 @@ def read_cached(path: Path) -> bytes | None:
 
 def write_cached(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, xxhash.xxh3_128_digest(data), data)
+    write_atomically(path, xxhash.xxh3_128_digest(data), data)
 
 
-def write_whole(path: Path, *parts: bytes) -> None:
+def write_atomically(path: Path, *parts: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         with (Path(folder) / path.name).open("wb") as file:
             file.writelines(parts)

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from moeedge.errors import MoeEdgeError
-from moeedge.model.files import LITTER
+from moeedge.model.files import FILE_MANAGER_FILES
 from moeedge.store.manifest import MANIFEST, Kind, NewerFormat, read_manifest
 
 _INNER_WORK = ".moeedge.partial"
@@ -24,14 +24,19 @@ _OUR_NAMES = re.compile(
 )
 
 
+def check_for_link_loop(path: Path) -> None:
+    """Raises OSError for a loop of symbolic links, which `Path.exists` would report as a free name."""
+    with contextlib.suppress(FileNotFoundError):
+        path.stat()
+
+
 class Destination:
     """A folder that exists stays, and only its contents change. It may be a mount point, or the working
     folder, or have permissions that someone chose."""
 
     def __init__(self, path: Path, kind: Kind) -> None:
         self.path, self._kind = Path(os.path.realpath(path)), kind
-        with contextlib.suppress(FileNotFoundError):
-            self.path.stat()  # It raises for a loop of links.
+        check_for_link_loop(self.path)
         if self.path.exists() and not self.path.is_dir():
             raise self._foreign()
         self.work = self._make_work_folder()
@@ -40,7 +45,7 @@ class Destination:
     def refuse_to_lose(self) -> None:
         """Only an empty folder, or an earlier output of the same kind, may be replaced."""
         entries = self._entries(self.path)
-        if all(path.name in LITTER for path in entries):
+        if all(path.name in FILE_MANAGER_FILES for path in entries):
             return
         if not (self.path / MANIFEST).is_file():
             raise self._foreign()
@@ -57,7 +62,7 @@ class Destination:
         if kind != self._kind:
             raise MoeEdgeError(f"{self.path} holds a {kind}, which this would replace. Choose another -o.")
         for name in names:
-            if name not in listed and Path(name).name not in LITTER:
+            if name not in listed and Path(name).name not in FILE_MANAGER_FILES:
                 raise MoeEdgeError(
                     f"Replacing {self.path} would delete {self.path / name}. Move that, or choose another -o."
                 )

@@ -20,10 +20,10 @@ logger = logging.getLogger(__name__)
 
 def cached_folder(subject: str, path: Path, make: Callable[[Path], object]) -> Folder:
     """The entry at this path, which is made if it is missing or damaged. A second process waits for it."""
-    if not (found := open_whole(path)):
+    if not (found := open_if_intact(path)):
         path.parent.mkdir(parents=True, exist_ok=True)
         with _waiting_for(FileLock(path.with_name(f".{path.name}.lock")), subject):
-            if not (found := open_whole(path)):
+            if not (found := open_if_intact(path)):
                 state = f"The cached {subject} is damaged" if path.exists() else f"There is no {subject} yet"
                 logger.info(f"{state}. Making one in {path}")
                 shutil.rmtree(path, ignore_errors=True)
@@ -47,7 +47,7 @@ def _waiting_for(lock: FileLock, subject: str) -> ExitStack:
     return stack
 
 
-def open_whole(path: Path) -> Folder | None:
+def open_if_intact(path: Path) -> Folder | None:
     """The files are read through only when one has changed since the last time."""
     if not (path / MANIFEST).exists():
         return None

@@ -47,7 +47,7 @@ class Output:
         """Lets a later run with the same key take over the files written so far."""
         write_cached(self.notes / _WRITTEN, msgspec.json.encode(self._files))
 
-    def require_room(self, size: int) -> None:
+    def require_disk_space(self, size: int) -> None:
         """For this many bytes of files and notes in all."""
         missing = size - sum(file.stat().st_size for file in self.work.rglob("*") if file.is_file())
         if missing > (free := shutil.disk_usage(self.work.parent).free):

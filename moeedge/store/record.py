@@ -18,10 +18,14 @@ class MatrixRecord(Struct):
     sensitivity: float | None  # The KL that it was expected to add in INT4.
 
 
-class Record(Struct):
+class CalibrationRecord(Struct):
     sources: list[tuple[str, int]]  # Each calibration file's name, without its folder, and its tokens.
     matrices: dict[str, MatrixRecord]
 
 
-def read_record(folder: Folder) -> Record | None:
-    return msgspec.json.decode(folder.read(RECORD), type=Record) if RECORD in folder.manifest.files else None
+def read_record(folder: Folder) -> CalibrationRecord | None:
+    return (
+        msgspec.json.decode(folder.read(RECORD), type=CalibrationRecord)
+        if RECORD in folder.manifest.files
+        else None
+    )

@@ -121,7 +121,7 @@ def read_sparse_mlp(config: Config, width_key: str, shared_width: int = 0, **rou
     )
 
 
-def read_qwen_banks(config: Config, sparse: Mlp) -> list[Mlp]:
+def read_qwen_mlps(config: Config, sparse: Mlp) -> list[Mlp]:
     step, dense = config.get("decoder_sparse_step", Count, 1), config.get("mlp_only_layers", set[int], set())
     return [
         read_dense_mlp(config) if index in dense or (index + 1) % step else sparse

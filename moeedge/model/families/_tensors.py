@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 EMBEDDING_TENSOR, HEAD_TENSOR = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class Part(NamedTuple):
+class TensorPart(NamedTuple):
     """A stored tensor, or one expert of the `stacked` along its first axis."""
 
     tensor: str
@@ -28,7 +28,7 @@ class Part(NamedTuple):
 class Source(NamedTuple):
     """A weight is its parts, joined along the rows, times the multiplier."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[TensorPart, ...]
     multiplier: float = 1.0
 
 
@@ -36,11 +36,11 @@ Sources = dict[str, Source]
 
 
 def whole(*tensors: str) -> Source:
-    return Source(tuple(map(Part, tensors)))
+    return Source(tuple(map(TensorPart, tensors)))
 
 
 def converted(tensor: str, convert: Callable[[Tensor], Tensor], *shape: int) -> Source:
-    return Source((Part(tensor, shape=shape or None, convert=convert),))
+    return Source((TensorPart(tensor, shape=shape or None, convert=convert),))
 
 
 def taps_source(tensor: str, channels: int, taps: int) -> Source:
@@ -70,7 +70,7 @@ def trunk_sources(index: int) -> Sources:
     return sources
 
 
-def mlp_sources(names: LayerNames, expert: int, module: str, stored: Container[str]) -> Sources:
+def expert_sources(names: LayerNames, expert: int, module: str, stored: Container[str]) -> Sources:
     gate, up, down = (
         ("w1", "w3", "w2") if f"{module}.w1.weight" in stored else ("gate_proj", "up_proj", "down_proj")
     )
@@ -83,24 +83,24 @@ def mlp_sources(names: LayerNames, expert: int, module: str, stored: Container[s
 def fused_sources(names: LayerNames, mlp: Mlp, gate_up: str, down: str) -> Sources:
     """Experts stacked in two 3-D tensors."""
     return {
-        name(expert): Source((Part(tensor, expert, mlp.routed),))
+        name(expert): Source((TensorPart(tensor, expert, mlp.routed),))
         for expert in range(mlp.routed)
         for name, tensor in ((names.gate_up, gate_up), (names.down, down))
     }
 
 
-def bank_sources(spec: Spec, index: int, module: str, stored: Container[str]) -> Sources:
+def mlp_sources(spec: Spec, index: int, module: str, stored: Container[str]) -> Sources:
     """A dense MLP, or a router with experts that are saved either fused or one by one."""
     names, mlp = LayerNames(index), spec.layers[index].mlp
     if mlp.router is None:
-        return mlp_sources(names, 0, module, stored)
+        return expert_sources(names, 0, module, stored)
     sources = {names.router: whole(f"{module}.gate.weight")}
     if f"{module}.experts.gate_up_proj" in stored:
         return sources | fused_sources(
             names, mlp, f"{module}.experts.gate_up_proj", f"{module}.experts.down_proj"
         )
     for expert in range(mlp.routed):
-        sources |= mlp_sources(names, expert, f"{module}.experts.{expert}", stored)
+        sources |= expert_sources(names, expert, f"{module}.experts.{expert}", stored)
     return sources
 
 
@@ -117,7 +117,7 @@ def shared_sources(spec: Spec, index: int, width: int, gate: str, up: str, down:
 
     for expert, start in enumerate(range(0, width, mlp.width), mlp.routed):
         halves = (
-            Part(tensor, shape=(rows, spec.hidden), convert=partial(piece, first=first, start=start))
+            TensorPart(tensor, shape=(rows, spec.hidden), convert=partial(piece, first=first, start=start))
             for tensor, first in ((gate, 0), (up, up_at))
         )
         sources[names.gate_up(expert)] = Source(tuple(halves))
@@ -128,4 +128,4 @@ def shared_sources(spec: Spec, index: int, width: int, gate: str, up: str, down:
 
 
 def usual_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
-    return trunk_sources(index) | bank_sources(spec, index, f"model.layers.{index}.mlp", stored)
+    return trunk_sources(index) | mlp_sources(spec, index, f"model.layers.{index}.mlp", stored)

@@ -16,7 +16,7 @@ from moeedge.model.families._settings import (
     read_mixers,
     read_sparse_mlp,
 )
-from moeedge.model.families._tensors import Part, Source, Sources, trunk_sources, whole
+from moeedge.model.families._tensors import Source, Sources, TensorPart, trunk_sources, whole
 from moeedge.model.spec import LayerNames, Positions, Positive, Spec, SwiGlu, bias_of
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
         (names.down, "down_proj", (mlp.width, spec.hidden), _outputs_first),
     ]:
         for expert in range(mlp.experts):
-            matrix = Part(f"{module}.experts.{tensor}", expert, mlp.experts, shape, convert)
+            matrix = TensorPart(f"{module}.experts.{tensor}", expert, mlp.experts, shape, convert)
             bias = matrix._replace(tensor=f"{matrix.tensor}_bias", shape=shape[1:])
             sources |= {name(expert): Source((matrix,)), bias_of(name(expert)): Source((bias,))}
     return sources

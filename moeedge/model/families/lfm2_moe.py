@@ -16,8 +16,8 @@ from moeedge.model.families._settings import (
 )
 from moeedge.model.families._tensors import (
     Sources,
-    bank_sources,
     converted,
+    mlp_sources,
     taps_source,
     trunk_sources,
     whole,
@@ -76,4 +76,4 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
             sources[name] = converted(f"{layer}.conv.in_proj.weight", rows, 3 * spec.hidden, spec.hidden)
         sources[names.taps] = taps_source(f"{layer}.conv.conv.weight", mixer.channels, mixer.taps)
         sources[names.output] = whole(f"{layer}.conv.out_proj.weight")
-    return sources | bank_sources(spec, index, f"{layer}.feed_forward", stored)
+    return sources | mlp_sources(spec, index, f"{layer}.feed_forward", stored)

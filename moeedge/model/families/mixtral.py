@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from moeedge.model.config import Config
 from moeedge.model.families._settings import assemble, read_attention, read_sparse_mlp
-from moeedge.model.families._tensors import Sources, bank_sources, trunk_sources
+from moeedge.model.families._tensors import Sources, mlp_sources, trunk_sources
 from moeedge.model.spec import Positions, Spec
 
 
@@ -16,4 +16,4 @@ def read_spec(config: Config) -> Spec:
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
     layer = f"model.layers.{index}"
     module = "mlp" if f"{layer}.mlp.gate.weight" in stored else "block_sparse_moe"
-    return trunk_sources(index) | bank_sources(spec, index, f"{layer}.{module}", stored)
+    return trunk_sources(index) | mlp_sources(spec, index, f"{layer}.{module}", stored)

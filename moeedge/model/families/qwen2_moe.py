@@ -6,11 +6,11 @@ from moeedge.model.config import Config
 from moeedge.model.families._settings import (
     assemble,
     read_attention,
-    read_qwen_banks,
     read_qwen_mixers,
+    read_qwen_mlps,
     read_sparse_mlp,
 )
-from moeedge.model.families._tensors import Part, Source, Sources, shared_sources, usual_sources
+from moeedge.model.families._tensors import Source, Sources, TensorPart, shared_sources, usual_sources
 from moeedge.model.spec import LayerNames, Mlp, Spec, Width
 
 _SHARED_WIDTH = "shared_expert_intermediate_size"
@@ -19,15 +19,15 @@ _SHARED_WIDTH = "shared_expert_intermediate_size"
 def read_spec(config: Config) -> Spec:
     mixer = read_attention(config, bias=config.get("qkv_bias", bool, True))
     mixers = read_qwen_mixers(config, mixer, slides=lambda index, bound: index < bound and index % 2 == 0)
-    return assemble(config, mixers, read_banks(config, renormalise=config.get("norm_topk_prob", bool, False)))
+    return assemble(config, mixers, read_mlps(config, renormalise=config.get("norm_topk_prob", bool, False)))
 
 
-def read_banks(config: Config, *, renormalise: bool) -> list[Mlp]:
+def read_mlps(config: Config, *, renormalise: bool) -> list[Mlp]:
     shared = config.get(_SHARED_WIDTH, Width)
     sparse = read_sparse_mlp(
         config, "moe_intermediate_size", shared, renormalise=renormalise, shared_gate=True
     )
-    return read_qwen_banks(config, sparse)
+    return read_qwen_mlps(config, sparse)
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
@@ -36,7 +36,7 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
         module = f"model.layers.{index}.mlp"
         tensors = (f"{module}.shared_expert.{part}_proj.weight" for part in ("gate", "up", "down"))
         sources |= shared_sources(spec, index, config.get(_SHARED_WIDTH, Width), *tensors)
-        router = Part(f"{module}.gate.weight", shape=(mlp.routed, spec.hidden))
-        gate = Part(f"{module}.shared_expert_gate.weight", shape=(1, spec.hidden))
+        router = TensorPart(f"{module}.gate.weight", shape=(mlp.routed, spec.hidden))
+        gate = TensorPart(f"{module}.shared_expert_gate.weight", shape=(1, spec.hidden))
         sources[LayerNames(index).router] = Source((router, gate))
     return sources

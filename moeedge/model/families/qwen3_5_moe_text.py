@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from moeedge.model.config import Config
 from moeedge.model.families import qwen2_moe
 from moeedge.model.families._settings import FULL, assemble, read_attention, read_mixers
-from moeedge.model.families._tensors import Part, Source, Sources, converted, taps_source, whole
+from moeedge.model.families._tensors import Source, Sources, TensorPart, converted, taps_source, whole
 from moeedge.model.spec import FINAL_NORM, Attention, Count, DeltaNet, LayerNames, Mixer, Spec, Taps
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def read_spec(config: Config, tied: bool = False, renormalise: bool = True) -> S
     }
     interval = config.get("full_attention_interval", Count, 4)
     mixers = read_mixers(config, kinds, lambda index: _LINEAR if (index + 1) % interval else FULL)
-    return assemble(config, mixers, qwen2_moe.read_banks(config, renormalise=renormalise), tied=tied)
+    return assemble(config, mixers, qwen2_moe.read_mlps(config, renormalise=renormalise), tied=tied)
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
@@ -55,20 +55,20 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
         names.beta_decay: whole(f"{module}.in_proj_b.weight", f"{module}.in_proj_a.weight"),
         names.taps: taps_source(f"{module}.conv1d.weight", mixer.channels, mixer.taps),
         names.decay: Source(
-            (Part(f"{module}.A_log", convert=lambda log: log.exp()), Part(f"{module}.dt_bias"))
+            (TensorPart(f"{module}.A_log", convert=lambda log: log.exp()), TensorPart(f"{module}.dt_bias"))
         ),
         names.output_norm: whole(f"{module}.norm.weight"),
         names.output: whole(f"{module}.out_proj.weight"),
     }
 
 
-def by_head(tensor: str, heads: int, sizes: list[int], hidden: int) -> list[Part]:
+def by_head(tensor: str, heads: int, sizes: list[int], hidden: int) -> list[TensorPart]:
     """The matrices in a tensor that holds, for each head in turn, this many rows of each."""
 
-    def part(which: int) -> Part:
+    def part(which: int) -> TensorPart:
         def convert(rows: Tensor) -> Tensor:
             return rows.view(heads, -1, hidden).narrow(1, sum(sizes[:which]), sizes[which]).flatten(0, 1)
 
-        return Part(tensor, shape=(heads * sum(sizes), hidden), convert=convert)
+        return TensorPart(tensor, shape=(heads * sum(sizes), hidden), convert=convert)
 
     return list(map(part, range(len(sizes))))

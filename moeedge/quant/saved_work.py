@@ -9,7 +9,7 @@ import torch
 
 from moeedge.errors import MoeEdgeError
 from moeedge.progress import progress_bar
-from moeedge.quant.team import Team, Tensors, from_bytes, to_bytes
+from moeedge.quant.workers import Tensors, Workers, from_bytes, to_bytes
 from moeedge.store.cache import read_cached, write_cached
 from moeedge.store.output import Output
 
@@ -18,13 +18,13 @@ logger = logging.getLogger(__name__)
 _DONE = "layers done"
 
 
-class Journal:
+class SavedWork:
     """Every rank calls it alike. The leader has the output, and passes on what it reads there."""
 
-    def __init__(self, output: Output | None, team: Team) -> None:
-        self._output, self._team = output, team
+    def __init__(self, output: Output | None, workers: Workers) -> None:
+        self._output, self._workers = output, workers
 
-    def carry(
+    def run_layers(
         self,
         task: str,
         layers: Sequence[int],
@@ -57,4 +57,4 @@ class Journal:
 
     def _find(self, name: str) -> Tensors:
         data = read_cached(self._output.notes / name) if self._output else None
-        return self._team.share(from_bytes(data, self._team.device) if data else {})
+        return self._workers.broadcast(from_bytes(data, self._workers.device) if data else {})

@@ -33,31 +33,31 @@ _MOST_THREADS = 16
 _PATIENCE = timedelta(hours=6)
 
 
-class Team:
+class Workers:
     def __init__(self, device: torch.device, pool: ThreadPoolExecutor | None, rank: int, ranks: int) -> None:
         self.device, self.rank, self.ranks = device, rank, ranks
         self.on_gpu = device.type != "cpu"
         self._pool, self._home = pool, threading.current_thread()
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Only the leader writes files and talks to the user."""
         return self.rank == 0
 
-    def spread(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def map_threads(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         """Over this process's threads. A lone item stays on this one, so that it can spread its own parts."""
         if self._pool and len(items) > 1 and threading.current_thread() is self._home:
             return self._pool.map(work, items)
         return map(work, items)
 
-    def deal(self, work: Callable[[Item], Tensors], items: Sequence[Item]) -> Iterator[Tensors]:
+    def map_ranks(self, work: Callable[[Item], Tensors], items: Sequence[Item]) -> Iterator[Tensors]:
         """Over all ranks, each of which gets every result."""
-        mine = self.spread(work, items[self.rank :: self.ranks])
+        mine = self.map_threads(work, items[self.rank :: self.ranks])
         for index in range(len(items)):
             owner = index % self.ranks
-            yield self.share(next(mine) if owner == self.rank else {}, owner)
+            yield self.broadcast(next(mine) if owner == self.rank else {}, owner)
 
-    def share(self, tensors: Tensors, owner: int = 0) -> Tensors:
+    def broadcast(self, tensors: Tensors, owner: int = 0) -> Tensors:
         """The owner's tensors, on every rank."""
         if self.ranks == 1:
             return tensors
@@ -84,7 +84,7 @@ def from_bytes(data: bytes, device: torch.device) -> Tensors:
 
 
 @contextmanager
-def gather_team(device_name: str | None, *, ranks: bool = False) -> Iterator[Team]:
+def start_workers(device_name: str | None, *, ranks: bool = False) -> Iterator[Workers]:
     """With `ranks`, joins the other processes that torchrun started, if it did."""
     size = int(os.environ.get("WORLD_SIZE", 1)) if ranks else 1
     device = _choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
@@ -105,7 +105,7 @@ def gather_team(device_name: str | None, *, ranks: bool = False) -> Iterator[Tea
             distributed.init_process_group("gloo", timeout=_PATIENCE)
             stack.callback(distributed.destroy_process_group)
         try:
-            yield Team(device, pool, distributed.get_rank() if size > 1 else 0, size)
+            yield Workers(device, pool, distributed.get_rank() if size > 1 else 0, size)
         except torch.OutOfMemoryError:
             raise Interrupted(f"{device} ran out of memory. Free some, or use --device cpu.") from None
 
