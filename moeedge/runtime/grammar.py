@@ -63,7 +63,7 @@ class Vocabulary:
             ) from None
         return_freed_memory()
 
-    def require_disk_space(self, *, new: bool) -> None:
+    def require_room(self, *, new: bool) -> None:
         """A grammar grows as it is used, by an amount that cannot be known beforehand."""
         cap = self._memory_cap
         if cap and resident_bytes() + _GROWTH_BYTES + cap.kept_free * new > cap.total:
@@ -76,7 +76,7 @@ class Vocabulary:
 class Constraint:
     def __init__(self, vocabulary: Vocabulary, rule: Rule) -> None:
         self._rule, self._size, self._active = rule, vocabulary.size, rule.after is None
-        self._require_room = vocabulary.require_disk_space
+        self._require_room = vocabulary.require_room
         self._require_room(new=True)
         grammar = f"start: GAP? body\nGAP: /\\n\\n?| /\n{rule.body}"
         self._matcher = vocabulary.library.LLMatcher(vocabulary.tokens, grammar, log_level=0)
