@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 
 import moeedge
 from moeedge.backends.cpu.layout import LAYOUT
-from moeedge.backends.experts.files import Split
-from moeedge.backends.experts.room import Room
+from moeedge.backends.experts.files import LayerFiles
+from moeedge.backends.experts.usage import MemoryUse
 from moeedge.measure.sensors import peak_resident_bytes
 from moeedge.model.files import read_text
 from moeedge.model.text import encode_start
@@ -35,7 +35,7 @@ _CONTEXT, _PROMPT, _TOKENS = 512, 64, 192
 class MappedWeights:
     """The same kernels on mapped files, with the paging left to the system."""
 
-    def __init__(self, bundle: Folder, split: Split, *_: object, **__: object) -> None:
+    def __init__(self, bundle: Folder, split: LayerFiles, *_: object, **__: object) -> None:
         self.regions = {
             name: region for in_file in split.regions.values() for name, region in in_file.items()
         }
@@ -53,7 +53,7 @@ def decode(bundle: Path, text: Path, way: str, memory: int) -> dict[str, Any]:
     """The text's own tokens are fed one by one, so that every way meets the same routing."""
     if way == "mmap":
         patch("moeedge.backends.cpu.backend.Weights", MappedWeights).start()
-        patch("moeedge.backends.cpu.backend.host_room", lambda: Room(0, 1 << 50)).start()
+        patch("moeedge.backends.cpu.backend.host_memory_use", lambda: MemoryUse(0, 1 << 50)).start()
     model = moeedge.load(bundle, context=_CONTEXT, memory=memory if way == "pool" else None)
     tokens = encode_start(model.tokenizer, read_text(text), _PROMPT + _TOKENS)
     pool = model.context.backend.pool
@@ -107,7 +107,7 @@ def main() -> None:
         )
 
     bundle = Folder(arguments.bundle)
-    size = int(np.median(np.concatenate(Split(LAYOUT, bundle.manifest).sizes)))
+    size = int(np.median(np.concatenate(LayerFiles(LAYOUT, bundle.manifest).sizes)))
     for text in arguments.text:
         rounds: list[dict[str, float]] = []
         for _ in range(arguments.rounds):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import moeedge
-from moeedge.backends.experts.heat import ABSENT, HALF_LIFE, Heat
+from moeedge.backends.experts.policy import ABSENT, HALF_LIFE, LfuPolicy
 from moeedge.model.files import read_text
 from moeedge.model.text import encode_start
 from moeedge.store.folder import Folder
@@ -20,7 +20,10 @@ Trace = NDArray[np.int32]  # [tokens, layers, chosen]
 
 
 def by_heat(trace: Trace, shares: NDArray[np.float64], slots: int, half_life: float) -> int:
-    heat, misses = Heat(np.ones(shares.shape, int).tolist(), shares.ravel().tolist(), slots, half_life), 0
+    heat, misses = (
+        LfuPolicy(np.ones(shares.shape, int).tolist(), shares.ravel().tolist(), slots, half_life),
+        0,
+    )
     for token in trace:
         for layer, chosen in enumerate(token):
             misses += int((heat.places[heat.starts[layer] + chosen] == ABSENT).sum())
@@ -68,7 +71,7 @@ def main() -> None:
 
     model = moeedge.load(arguments.bundle)
     shares = np.array(Folder(arguments.bundle).manifest.expert_shares())
-    titles = [f"Heat, half-life {each:g}" for each in arguments.half_lives]
+    titles = [f"LfuPolicy, half-life {each:g}" for each in arguments.half_lives]
     print("Text", "Resident", "LRU", "Calibration's counts alone", *titles, "Optimum", sep=" | ")
     for path in arguments.text:
         tokens = encode_start(model.tokenizer, read_text(path), arguments.tokens)

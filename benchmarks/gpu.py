@@ -24,7 +24,7 @@ from moeedge.backends.cuda.build import add_kernels, record_plan
 from moeedge.backends.cuda.driver import DriverLauncher
 from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.backends.cuda.plan import Launch, Place, Plan
-from moeedge.backends.experts.room import room_in
+from moeedge.backends.experts.usage import memory_use
 from moeedge.backends.packing import file_size
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
@@ -193,7 +193,7 @@ def main() -> None:
     arguments = parser.parse_args()
     deadline = perf_counter() + arguments.seconds
     detect.require_gpu("cuda", "run benchmarks/sass.py")
-    bandwidth, room = gpu_bandwidth(), room_in(Cuda("cuda"))
+    bandwidth, room = gpu_bandwidth(), memory_use(Cuda("cuda"))
     print(f"Bandwidth of a copy: {bandwidth / 1e9:,.0f} GB/s")
     timed = {}
     for shape in arguments.shape or SHAPES:

@@ -13,7 +13,7 @@ from moeedge import sources, stages
 from moeedge.arguments import AnyPath, as_path, one_of
 from moeedge.backends import Backend
 from moeedge.backends.engines.index import MAX_CAPACITY
-from moeedge.backends.experts.budget import Request
+from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.device.detect import find_gpu
 from moeedge.errors import MoeEdgeError, explaining_os_errors, require_torch
 from moeedge.model.tokenizer_reader import read_text_parts
@@ -108,7 +108,7 @@ def open_backend(
     """Without the self-check."""
     longest = bundle.manifest.spec.max_positions
     longest = longest if backend in ("cpu", "cuda") else min(longest, MAX_CAPACITY)
-    request = Request(choose_context(longest, context), context is None, memory, reserved)
+    request = MemoryLimits(choose_context(longest, context), context is None, memory, reserved)
     try:
         return _open(bundle, backend, request, threads, eager)
     except MemoryError:
@@ -117,7 +117,7 @@ def open_backend(
         ) from None
 
 
-def _open(bundle: Folder, backend: str, request: Request, threads: int | None, eager: bool) -> Backend:
+def _open(bundle: Folder, backend: str, request: MemoryLimits, threads: int | None, eager: bool) -> Backend:
     if backend == "cpu":
         from moeedge.backends.cpu.backend import CpuBackend
 

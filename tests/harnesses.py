@@ -17,7 +17,7 @@ from moeedge.backends.cuda.driver import DriverLauncher
 from moeedge.backends.cuda.plan import Plan
 from moeedge.backends.cuda.tape import Tape
 from moeedge.backends.cuda.workspace import CHUNK, Workspace
-from moeedge.backends.experts.files import Split
+from moeedge.backends.experts.files import LayerFiles
 from moeedge.device import detect
 from moeedge.store.output import Output
 
@@ -36,7 +36,7 @@ class CpuHarness:
         for layer in LAYOUT.files(manifest):
             output.write(LAYOUT.file_name(layer), LAYOUT.pack_file(manifest, layer, read).data)
         ops = cpu.Recorder(
-            manifest.spec, Weights(output.so_far(manifest), Split(LAYOUT, manifest), 1), isa, CONTEXT, 2
+            manifest.spec, Weights(output.so_far(manifest), LayerFiles(LAYOUT, manifest), 1), isa, CONTEXT, 2
         )
         rows = [ops.rows(str(number), array.shape[1]) for number, array in enumerate(inputs)]
         result = operation(ops, *rows)

@@ -9,7 +9,7 @@ import pytest
 from moeedge.backends.cpu import compiler
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import NeonDot, runs_here
-from moeedge.backends.experts.budget import Request
+from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.runtime.context import Context
 from moeedge.store.folder import Folder
 
@@ -29,7 +29,10 @@ def test_a_bundle_built_on_x86_gives_its_logits(tmp_path):
     with tarfile.open(Path(__file__).parent / "released/0.1.0.tar.xz") as archive:
         archive.extractall(tmp_path)
     bundle = Folder(tmp_path / "cpu")
-    check, backend = bundle.read_tensors("self-check.safetensors"), CpuBackend(bundle, Request(64), threads=2)
+    check, backend = (
+        bundle.read_tensors("self-check.safetensors"),
+        CpuBackend(bundle, MemoryLimits(64), threads=2),
+    )
     logits = Context(backend).score(check["tokens"].tolist())[0]
     assert "neon-dot" in backend.description
     assert (logits - check["logits"]).std() < 0.05 * check["logits"].std()

@@ -17,7 +17,7 @@ from moeedge.backends.cpu import compiler
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import Avx512Vnni, Isa
 from moeedge.backends.cpu.layout import LAYOUT
-from moeedge.backends.experts.budget import Request
+from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.backends.packing import PAGE_BYTES
 from moeedge.device import limits
 from moeedge.model.spec import LayerNames
@@ -26,7 +26,7 @@ from moeedge.store.folder import Folder
 
 
 def on_cpu(bundle, isa=None, threads=2):
-    return Context(CpuBackend(Folder(bundle), Request(700), threads, isa and runnable(isa)))
+    return Context(CpuBackend(Folder(bundle), MemoryLimits(700), threads, isa and runnable(isa)))
 
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)

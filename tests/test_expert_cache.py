@@ -22,8 +22,8 @@ from moeedge.backends.cuda.build import record_plan
 from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.backends.engines import loading as engines
 from moeedge.backends.experts import budget
-from moeedge.backends.experts.heat import ABSENT, Heat, smallest_pool
-from moeedge.backends.experts.room import Room
+from moeedge.backends.experts.policy import ABSENT, LfuPolicy, smallest_pool
+from moeedge.backends.experts.usage import MemoryUse
 from moeedge.bundling import build
 from moeedge.device.target import find_target
 from moeedge.measure.random_model import RandomModel
@@ -38,12 +38,12 @@ def squeeze(monkeypatch):
     """Gives whatever is loaded next the least pool, and this share of the other experts."""
 
     def to(share):
-        def settle(needs, request, free):
+        def fit_budget(needs, request, free):
             least = smallest_pool(needs.experts)
-            return budget.Shares(request.context, least + int(share * (needs.all_experts - least)), 1)
+            return budget.Allocation(request.context, least + int(share * (needs.all_experts - least)), 1)
 
         for module in (cpu, driver, engines):
-            monkeypatch.setattr(module, "settle", settle)
+            monkeypatch.setattr(module, "fit_budget", fit_budget)
 
     return to
 
@@ -58,7 +58,7 @@ def test_slots_never_overlap_and_hold_what_is_in_use(seed):
     random = np.random.default_rng(seed)
     sizes = [random.choice([10, 15, 20], count).tolist() for count in (6, 0, 9, 4)]
     pool = smallest_pool(sizes) + int(random.integers(100)) * (seed % 2)
-    heat = Heat(sizes, random.random(19), pool)
+    heat = LfuPolicy(sizes, random.random(19), pool)
     for layer in random.choice([0, 2, 3], 200):
         needed = heat.use(layer, random.integers(len(sizes[layer]), size=(random.integers(5), 3)))
         heat.expect(2 if layer != 2 else 0, random.permutation(6).tolist(), most=3)
@@ -70,7 +70,7 @@ def test_slots_never_overlap_and_hold_what_is_in_use(seed):
 
 
 def test_a_hot_expert_outlasts_a_scan_and_cools_in_the_end():
-    heat = Heat([[1] * 4] * 3, [0.9, *[0.01] * 11], pool=5)
+    heat = LfuPolicy([[1] * 4] * 3, [0.9, *[0.01] * 11], pool=5)
     for layer in (1, 2):
         heat.use(layer, np.arange(4)[None])
     assert heat.places[0] != ABSENT
@@ -84,11 +84,11 @@ def test_a_hot_expert_outlasts_a_scan_and_cools_in_the_end():
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "lfm2_moe", "qwen3_next", "gpt_oss"])
 def test_the_cpu_s_logits_are_the_resident_run_s(made, squeeze, monkeypatch, family, share):
     def coldest_first(manifest, sizes, pool):
-        return Heat(sizes, [1 - each for layer in manifest.expert_shares() for each in layer], pool)
+        return LfuPolicy(sizes, [1 - each for layer in manifest.expert_shares() for each in layer], pool)
 
     ids, resident = tiny.tokens(560), moeedge.load(made("bundle", family))
     if share == 0.9:  # Otherwise so full a pool may lack only experts that this text never chooses.
-        monkeypatch.setattr("moeedge.backends.cpu.paging.starting_heat", coldest_first)
+        monkeypatch.setattr("moeedge.backends.cpu.paging.starting_policy", coldest_first)
     squeeze(share)
     paged = moeedge.load(made("bundle", family))
     np.testing.assert_array_equal(all_logits(paged, ids, 30), all_logits(resident, ids, 30))
@@ -130,9 +130,11 @@ def test_the_gpu_s_slots_in_the_interpreter(made, squeeze, tmp_path, monkeypatch
     source, output = Folder(made("quantised")), Output(tmp_path)
     LAYOUT.write(source, output)
     squeeze(0)
-    monkeypatch.setattr(driver, "room_in", lambda memory: Room(0, 0, discrete=True))
+    monkeypatch.setattr(driver, "memory_use", lambda memory: MemoryUse(0, 0, discrete=True))
     plan = record_plan(source.manifest)
-    backend = driver.open_plan(output.so_far(source.manifest), plan, Interpreter(plan), budget.Request(64))
+    backend = driver.open_plan(
+        output.so_far(source.manifest), plan, Interpreter(plan), budget.MemoryLimits(64)
+    )
     models = Model(backend, source.read_tokenizer(), source.manifest.text), interpreted(source.path)
     ids = tiny.tokens(6)
     np.testing.assert_array_equal(*([m.context.next_logits(ids[:end]) for end in (4, 5, 6)] for m in models))
@@ -184,8 +186,8 @@ def test_a_paged_model_outlasts_a_rebuild_a_chdir_and_a_fork(made, copied, squee
 
 
 def test_the_default_context_is_one_that_fits():
-    needs = budget.Needs(100 << 20, (5 << 30) // 16384, [[1 << 20] * 8] * 4, lazy_cache=True)
-    shares = budget.settle(needs, budget.Request(16384, may_shorten=True), free=int(2.4 * 2**30))
+    needs = budget.MemoryNeeds(100 << 20, (5 << 30) // 16384, [[1 << 20] * 8] * 4, lazy_cache=True)
+    shares = budget.fit_budget(needs, budget.MemoryLimits(16384, may_shorten=True), free=int(2.4 * 2**30))
     assert shares.pool is None and shares.context > 4096
     assert needs.fixed + needs.all_experts + needs.cache(shares.context) <= 2.4 * 2**30
 
@@ -226,7 +228,7 @@ def test_the_least_budget_is_named_works_and_is_kept(large):
 
 
 def test_a_model_that_does_not_fit_gets_a_budget_and_says_so(large, monkeypatch, capsys):
-    monkeypatch.setattr(cpu, "host_room", lambda: Room(0, 100 << 20))
+    monkeypatch.setattr(cpu, "host_memory_use", lambda: MemoryUse(0, 100 << 20))
     assert moeedge.load(large).context.backend.pool
     assert re.search(r"does not fit.*--memory 85MiB.\n.*% of the experts", capsys.readouterr().err)
 

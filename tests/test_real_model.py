@@ -21,7 +21,7 @@ from moeedge import MoeEdgeError, stages
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cuda.driver import open_plan
 from moeedge.backends.cuda.plan import PLAN, Plan
-from moeedge.backends.experts.budget import Request
+from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference
 from moeedge.device import detect
@@ -72,7 +72,7 @@ def on_cpu(granite, tmp_path_factory):
 def healthy(on_cpu):
     """A run on other text than the trace's."""
     ids = on_cpu.read_tokenizer().encode((Path(__file__).parents[1] / "LICENSE").read_text()).ids[:600]
-    return parity.run(Context(CpuBackend(on_cpu, Request(600), None)), ids, decoded=32)
+    return parity.run(Context(CpuBackend(on_cpu, MemoryLimits(600), None)), ids, decoded=32)
 
 
 def test_every_expert_graph_of_granite(granite, tmp_path):
@@ -83,7 +83,7 @@ def test_every_expert_graph_of_granite(granite, tmp_path):
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)
 def test_the_self_check_passes_every_instruction_set(on_cpu, isa):
-    closest = check_bundle(on_cpu, CpuBackend(on_cpu, Request(600), None, runnable(isa))).closest
+    closest = check_bundle(on_cpu, CpuBackend(on_cpu, MemoryLimits(600), None, runnable(isa))).closest
     print(f"{isa}: {closest:.0%} of the limit")
     assert closest < 0.7
 
@@ -100,7 +100,7 @@ def test_the_self_check_passes_onnx_runtime(granite, tmp_path, precision):
 def test_the_self_check_refuses_a_planted_fault(on_cpu, healthy, monkeypatch, fault):
     plant, blamed = FAULTS[fault]
     plant(monkeypatch, on_cpu.manifest.spec)
-    backend = CpuBackend(on_cpu, Request(600), None)
+    backend = CpuBackend(on_cpu, MemoryLimits(600), None)
     kl = tiny.divergence(healthy.logits, parity.run(Context(backend), healthy.ids, decoded=32).logits)
     print(f"{fault}: KL {kl[:-32].mean():.4f} on a prompt, and {kl[-32:].mean():.4f} while decoding")
     with pytest.raises(MoeEdgeError, match="from the " + blamed.format(middle=middle(on_cpu.manifest.spec))):
@@ -118,7 +118,7 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
         model = moeedge.load(out)
     else:
         plan = msgspec.json.decode(bundle.read(PLAN), type=Plan)
-        backend = open_plan(bundle, plan, Interpreter(plan), Request(64))
+        backend = open_plan(bundle, plan, Interpreter(plan), MemoryLimits(64))
         model = Model(backend, bundle.read_tokenizer(), bundle.manifest.text)
 
     # Each token's logits are read where the step that drew it left them, which spares a second pass.

@@ -15,7 +15,7 @@ import moeedge
 from moeedge import MoeEdgeError
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import runs_here
-from moeedge.backends.experts.budget import Request
+from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.runtime import passes
 from moeedge.runtime.context import Context
 from moeedge.runtime.self_check import check_bundle
@@ -39,7 +39,7 @@ def checks(made, tmp_path, monkeypatch):
 def test_healthy_back_ends_pass(made, family):
     bundle = Folder(made("bundle", family))
     for isa in filter(runs_here, ISAS):
-        assert check_bundle(bundle, CpuBackend(bundle, Request(700), 2, isa)).tokens == TRACE_TOKENS
+        assert check_bundle(bundle, CpuBackend(bundle, MemoryLimits(700), 2, isa)).tokens == TRACE_TOKENS
     for precision in ("fp32", "fp16"):
         export = made(precision, family)
         assert check_bundle(Folder(export), moeedge.load(export).context.backend).tokens == TRACE_TOKENS
@@ -58,7 +58,7 @@ def test_a_planted_fault_is_refused_by_name_and_fails_the_parity_tests(made, che
     plant(monkeypatch, bundle.manifest.spec)
     with pytest.raises(MoeEdgeError, match="from the " + blamed.format(middle=middle(bundle.manifest.spec))):
         moeedge.load(bundle.path)
-    ran = parity.run(Context(CpuBackend(bundle, Request(700), 2)), tiny.tokens(600), decoded=8)
+    ran = parity.run(Context(CpuBackend(bundle, MemoryLimits(700), 2)), tiny.tokens(600), decoded=8)
     with pytest.raises(AssertionError):
         parity.assert_follows(made("quantised"), ran)
 

@@ -11,7 +11,7 @@ from moeedge import bundling, stages
 from moeedge.api.outputs import Written, output_path
 from moeedge.arguments import AnyPath, as_list, as_path, one_of
 from moeedge.backends.engines.index import INDEX, Precision, read_index
-from moeedge.backends.experts.budget import Request
+from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.device.detect import detect_target
 from moeedge.device.target import Target, find_target
 from moeedge.errors import explaining_os_errors
@@ -68,7 +68,7 @@ def build(
         bundling.check_backends(device, asked or ["tensorrt"] * (device.engines == "tensorrt-rtx"))
         source = stages.as_quantised(name)
 
-    request = Request(choose_context(source.manifest.spec.max_positions, None), may_shorten=True)
+    request = MemoryLimits(choose_context(source.manifest.spec.max_positions, None), may_shorten=True)
     fit = Planner(source.manifest, request).fit(device)
     if fit.remedy:
         logger.warning(f"This model may not fit. {fit.verdict()}")

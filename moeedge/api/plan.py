@@ -8,7 +8,7 @@ from numbers import Real
 from msgspec import Struct
 
 from moeedge.arguments import AnyPath, as_path
-from moeedge.backends.experts.budget import Request
+from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.device.target import find_target, known_targets
 from moeedge.errors import explaining_os_errors
 from moeedge.loading import choose_context
@@ -49,7 +49,7 @@ def plan(
     targets = known_targets().values() if target is None else [find_target(as_path("target", target))]
     stored = open_stored(name)
     spec = stored.manifest.spec if stored else read_spec(read_config(find_config(name)))
-    request = Request(choose_context(spec.max_positions, context), context is None, budget)
+    request = MemoryLimits(choose_context(spec.max_positions, context), context is None, budget)
     planner = Planner(stored.manifest if stored else spec, request)
     fits = [planner.fit(each, refill) for each in targets]
     if smaller := [fit.target for fit in fits if budget and fit.available_bytes != budget]:

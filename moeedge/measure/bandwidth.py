@@ -11,7 +11,7 @@ import numpy as np
 from moeedge.backends.cpu.compiler import load_kernels
 from moeedge.backends.cpu.isa import choose_isa
 from moeedge.backends.cpu.kernels.stream import TASK_WORDS, Stream
-from moeedge.backends.cpu.records import Heap
+from moeedge.backends.cpu.records import Arena
 from moeedge.backends.cpu.threads import Threads
 from moeedge.device.cuda import Cuda
 
@@ -26,9 +26,9 @@ class BandwidthProbe:
         self._checksums = np.zeros(len(self._words) // TASK_WORDS, np.uint32)
         self._expected = self._words.sum(dtype=np.uint32)
         team = Threads(load_kernels(choose_isa()), threads, scratch_floats=1)
-        self._heap = Heap()
+        self._arena = Arena()
         pack = partial(
-            self._heap.pack, Stream, data=self._words, count=len(self._words), checksums=self._checksums
+            self._arena.pack, Stream, data=self._words, count=len(self._words), checksums=self._checksums
         )
         self._patterns = [
             team.link([(Stream, pack(streams=streams, ahead=ahead))])

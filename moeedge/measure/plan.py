@@ -12,9 +12,16 @@ from msgspec import Struct
 from moeedge.backends.cpu.layout import LAYOUT as CPU_LAYOUT
 from moeedge.backends.cpu.needs import cpu_needs
 from moeedge.backends.cuda.layout import LAYOUT as CUDA_LAYOUT
-from moeedge.backends.experts.budget import CACHE_STEP, Needs, Request, least_memory, share_out, starting_heat
-from moeedge.backends.experts.files import Split
-from moeedge.backends.experts.heat import ABSENT
+from moeedge.backends.experts.budget import (
+    CACHE_STEP,
+    MemoryLimits,
+    MemoryNeeds,
+    divide_memory,
+    least_memory,
+    starting_policy,
+)
+from moeedge.backends.experts.files import LayerFiles
+from moeedge.backends.experts.policy import ABSENT
 from moeedge.backends.packing import Layout
 from moeedge.device.limits import default_threads
 from moeedge.device.target import Target, known_targets
@@ -73,7 +80,7 @@ def count_parameters(spec: Spec) -> tuple[int, int]:
 
 
 class Planner:
-    def __init__(self, model: Spec | Manifest, request: Request) -> None:
+    def __init__(self, model: Spec | Manifest, request: MemoryLimits) -> None:
         """A spec stands for what the default settings would make of it."""
         self._manifest = manifest_for(model, []) if isinstance(model, Spec) else model
         self.spec, self._request = self._manifest.spec, request
@@ -119,9 +126,9 @@ class Planner:
             paged=paged,
         )
 
-    def _on_layout(self, layout: Layout) -> tuple[int, int, Needs]:
+    def _on_layout(self, layout: Layout) -> tuple[int, int, MemoryNeeds]:
         """The weights' size, what a token reads of them, and the memory needed."""
-        split = Split(layout, self._manifest)
+        split = LayerFiles(layout, self._manifest)
         weights = sum(cuts[-1] for cuts in split.cuts.values())
         growth = int(weights * (self._size_growth - 1))
         if layout is CPU_LAYOUT:
@@ -130,12 +137,12 @@ class Planner:
             needs = split.needs(_GPU_WORKING_BYTES + 4 * self.spec.state_values + growth)
         return weights + growth, int(layout.bytes_per_token(self._manifest) * self._read_growth), needs
 
-    def _paged(self, needs: Needs, memory: int, refill: float, ceiling: float | None) -> Paged | None:
+    def _paged(self, needs: MemoryNeeds, memory: int, refill: float, ceiling: float | None) -> Paged | None:
         """As if the pool kept calibration's hottest experts. Following the text usually does better."""
-        shares = share_out(needs, self._request, memory)
+        shares = divide_memory(needs, self._request, memory)
         if shares.pool is None:
             return None
-        heat = starting_heat(self._manifest, needs.experts, shares.pool)
+        heat = starting_policy(self._manifest, needs.experts, shares.pool)
         uses = np.concatenate(self._manifest.expert_shares())
         missed = uses * (heat.places == ABSENT)
         fetched = int(missed @ heat.sizes)
@@ -143,7 +150,7 @@ class Planner:
         hit_rate = float(1 - missed.sum() / uses.sum())
         return Paged(memory, shares.context, heat.pool / needs.all_experts, hit_rate, fetched, refill, speed)
 
-    def _remedy(self, needs: Needs, available: int, paged: Paged | None) -> str:
+    def _remedy(self, needs: MemoryNeeds, available: int, paged: Paged | None) -> str:
         resident = needs.fixed + needs.all_experts
         if (longest := (available - resident) // (needs.cache(1) or 1) * CACHE_STEP) > 0:
             return f"Run it with --context {longest}."

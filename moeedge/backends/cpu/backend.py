@@ -20,10 +20,10 @@ from moeedge.backends.cpu.program import Program
 from moeedge.backends.cpu.recorder import Recorder
 from moeedge.backends.cpu.threads import Threads
 from moeedge.backends.cpu.weights import Weights
-from moeedge.backends.experts.budget import Request, settle
-from moeedge.backends.experts.files import Split
+from moeedge.backends.experts.budget import MemoryLimits, fit_budget
+from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.pool import ExpertPool
-from moeedge.backends.experts.room import host_room
+from moeedge.backends.experts.usage import host_memory_use
 from moeedge.device.limits import default_threads
 from moeedge.model.decoder import run_body
 from moeedge.store.folder import Folder
@@ -33,12 +33,14 @@ class CpuBackend:
     chunk = CHUNK
     observer: Observer | None = None
 
-    def __init__(self, bundle: Folder, request: Request, threads: int | None, isa: Isa | None = None) -> None:
+    def __init__(
+        self, bundle: Folder, request: MemoryLimits, threads: int | None, isa: Isa | None = None
+    ) -> None:
         isa, threads, self.spec = isa or choose_isa(), threads or default_threads(), bundle.manifest.spec
         self.description = f"cpu ({isa.name}, {describe_threads(threads)})"
         self.platform = describe_platform()
-        kernels, split, room = load_kernels(isa), Split(LAYOUT, bundle.manifest), host_room()
-        self.context, pool_bytes, memory = settle(
+        kernels, split, room = load_kernels(isa), LayerFiles(LAYOUT, bundle.manifest), host_memory_use()
+        self.context, pool_bytes, memory = fit_budget(
             cpu_needs(split, room.taken_with(request.reserved), threads), request, room.free
         )
         self.has_budget, self._weight_bytes = memory is not None, LAYOUT.bytes_per_token(bundle.manifest)

@@ -39,11 +39,11 @@ def emit_kernels(isa: Isa) -> ir.Module:
             arguments, task, scratch = function.args
             kernel(Pointer(arguments, I64)).run(isa, Value(task), Pointer(scratch, F32))
     with define(module, "lead", VOID, [ADDRESS, ADDRESS]) as function:
-        team, program = (Pointer(argument, I64) for argument in function.args)
-        schedule.lead(isa, schedule.Team(team), schedule.Program(program))
+        queue, program = (Pointer(argument, I64) for argument in function.args)
+        schedule.lead(isa, schedule.WorkQueue(queue), schedule.StepList(program))
     with define(module, "assist", VOID, [ADDRESS, I64, I64]) as function:
-        team, thread, patience = function.args
-        schedule.assist(isa, schedule.Team(Pointer(team, I64)), Value(thread), Value(patience))
+        queue, thread, patience = function.args
+        schedule.assist(isa, schedule.WorkQueue(Pointer(queue, I64)), Value(thread), Value(patience))
     return module
 
 

@@ -6,8 +6,8 @@ from moeedge.backends import SAVED_STATES
 from moeedge.backends.cpu.kernels.inputs import InputGroup
 from moeedge.backends.cpu.layout import HALF_PANEL
 from moeedge.backends.cpu.pasts import CHUNK, HEAD_CHUNK
-from moeedge.backends.experts.budget import Needs
-from moeedge.backends.experts.files import Split
+from moeedge.backends.experts.budget import MemoryNeeds
+from moeedge.backends.experts.files import LayerFiles
 from moeedge.model.spec import LayerNames, Spec
 from moeedge.store.weights import GROUP, round_up
 
@@ -16,7 +16,7 @@ _PADDING = 4 * GROUP
 _BYTES_PER_MATRIX = 1024  # Of the Python objects that describe it.
 
 
-def cpu_needs(split: Split, taken: int, threads: int) -> Needs:
+def cpu_needs(split: LayerFiles, taken: int, threads: int) -> MemoryNeeds:
     spec = split.manifest.spec
     described = _BYTES_PER_MATRIX * sum(map(len, split.regions.values()))
     states = 4 * spec.state_values * (1 + SAVED_STATES)

@@ -14,8 +14,8 @@ from moeedge.backends.cpu.program import Program
 from moeedge.backends.cpu.recorder import RoutedLayer
 from moeedge.backends.cpu.records import aligned_zeros
 from moeedge.backends.cpu.threads import Call, Threads
-from moeedge.backends.experts.budget import starting_heat
-from moeedge.backends.experts.files import Split
+from moeedge.backends.experts.budget import starting_policy
+from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.pool import ExpertPool, Fill, on_threads
 from moeedge.backends.packing import PAGE_BYTES
 from moeedge.device.disk import ReadQueue
@@ -33,11 +33,11 @@ class PagedProgram:
         calls: Sequence[Call],
         residual: NDArray[np.float32],
         layers: Sequence[RoutedLayer],
-        split: Split,
+        split: LayerFiles,
         pieces: dict[int | None, Pieces],
         pool_bytes: int,
     ) -> None:
-        heat = starting_heat(split.manifest, split.sizes, pool_bytes)
+        heat = starting_policy(split.manifest, split.sizes, pool_bytes)
         memory = aligned_zeros(heat.pool, np.uint8, PAGE_BYTES)
 
         self.pool, self._start = ExpertPool(heat, _filler(pieces, memory)), memory.ctypes.data

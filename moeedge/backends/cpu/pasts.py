@@ -32,9 +32,9 @@ class Pasts:
         self.context, self.page_stride = context, sum(map(_page_values, spec.attentions))
         self._page_used = self._state_used = self._angles_ready = 0
         self._angles: dict[Attention, NDArray[np.float32]] = {}
-        self._records = np.zeros((CHUNK, len(base.Past.fields)), np.int64)
+        self._records = np.zeros((CHUNK, len(base.SegmentRows.fields)), np.int64)
         self.all_rows, self.wanted_rows, self.head_rows = (
-            np.array([0, 0, 1, self._records.ctypes.data], np.int64) for _ in range(3)
+            np.array([0, 0, 0, 1, self._records.ctypes.data], np.int64) for _ in range(3)
         )
 
     def reserve_cache(self, mixer: Attention) -> int:
@@ -53,11 +53,19 @@ class Pasts:
         return Past(pages, aligned_zeros(self._state_used, np.float32))
 
     def set_batch(self, pasts: Sequence[Past], positions: Sequence[int], count: int, wanted: int) -> None:
-        for record, past, position in zip(self._records, pasts, positions, strict=False):
-            record[:] = position, past.pages.ctypes.data, past.state.ctypes.data
+        each = count // len(pasts)
+        for at, (past, position) in enumerate(zip(pasts, positions, strict=True)):
+            self._records[at] = (
+                at * each,
+                (at + 1) * each,
+                position,
+                past.pages.ctypes.data,
+                past.state.ctypes.data,
+            )
             if not position:
                 past.state[:] = 0
-        self.all_rows[:3], self.wanted_rows[:3] = (0, count, len(pasts)), (count - wanted, wanted, len(pasts))
+        self.all_rows[:4] = 0, count, each, len(pasts)
+        self.wanted_rows[:4] = count - wanted, wanted, min(each, wanted), len(pasts)
         if (needed := max(positions) + count) > self._angles_ready:
             start, stop = self._angles_ready, min(needed + CHUNK, self.context)
             for mixer, angles in self._angles.items():

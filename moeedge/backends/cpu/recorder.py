@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.attention import Attend, Heads, RopeAndCache
-from moeedge.backends.cpu.kernels.base import Kernel, Matrix, Plan, Rows
+from moeedge.backends.cpu.kernels.base import Dispatch, Kernel, Matrix, Rows
 from moeedge.backends.cpu.kernels.channels import ACTIVATIONS, Convolve, Gate, Normalise
 from moeedge.backends.cpu.kernels.inputs import InputGroup, Prepare
 from moeedge.backends.cpu.kernels.multiply import MAX_ROWS
@@ -23,7 +23,7 @@ from moeedge.backends.cpu.kernels.route import Choices, Gather, Route
 from moeedge.backends.cpu.kernels.tables import Embed, Rescore, Shortlist, Table
 from moeedge.backends.cpu.layout import HALF_PANEL
 from moeedge.backends.cpu.pasts import CHUNK, HEAD_CHUNK, Pasts
-from moeedge.backends.cpu.records import Content, Heap, Packed, aligned_zeros
+from moeedge.backends.cpu.records import Arena, Content, Packed, aligned_zeros
 from moeedge.backends.cpu.threads import Call
 from moeedge.backends.cpu.weights import Weights
 from moeedge.model.decoder import Activation
@@ -48,8 +48,8 @@ _TASKS = 4
 Floats = NDArray[np.float32]
 
 
-class Routing(NamedTuple):
-    plan: Packed
+class Dispatched(NamedTuple):
+    dispatch: Packed
     tiles: int  # The most that it can have.
 
 
@@ -69,9 +69,9 @@ class Recorder:
 
     def __init__(self, spec: Spec, weights: Weights, isa: Isa, context: int, threads: int) -> None:
         self._spec, self._weights, self._isa, self._threads = spec, weights, isa, threads
-        self._heap, self._calls = Heap(), list[Call]()
+        self._arena, self._calls = Arena(), list[Call]()
         self._buffer = cache(self._new_buffer)
-        self._unrouted: dict[tuple[int, int], Routing] = {}
+        self._unrouted: dict[tuple[int, int], Dispatched] = {}
 
         # What the caller fills in before a run, and reads after it.
         self.tokens, self.pasts = np.zeros(CHUNK, np.int64), Pasts(spec, context)
@@ -102,7 +102,7 @@ class Recorder:
     def attend(
         self, query: Floats, key: Floats, value: Floats, mixer: Attention, names: LayerNames
     ) -> Floats:
-        heads = self._heap.pack(
+        heads = self._arena.pack(
             Heads,
             offset=self.pasts.reserve_cache(mixer),
             page_stride=self.pasts.page_stride,
@@ -194,7 +194,7 @@ class Recorder:
         product = self._prepare(x, self._matrices([matrix]), self._to_all(1), normalise=False)
         return self._accumulate(residual, product)
 
-    def route(self, x: Floats, mlp: Mlp, names: LayerNames) -> Routing:
+    def route(self, x: Floats, mlp: Mlp, names: LayerNames) -> Dispatched:
         router, chosen = mlp.router, np.zeros((CHUNK, mlp.active), np.int64)
         assert router
         self.routes.append(chosen[:, : router.top_k])
@@ -226,7 +226,7 @@ class Recorder:
         )
         return self._gather("experts", choices, mlp.active, mlp.experts)
 
-    def add_experts(self, x: Floats, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Floats:
+    def add_experts(self, x: Floats, routing: Dispatched | None, mlp: Mlp, names: LayerNames) -> Floats:
         routing, experts = routing or self._to_all(1), range(mlp.experts)
         gate_ups, downs = (self._matrices(list(map(name, experts))) for name in (names.gate_up, names.down))
         if mlp.router:
@@ -235,7 +235,9 @@ class Recorder:
         hidden = self._inputs("hidden", routing, mlp.width)
         activation = {name: float(math.inf if x is None else x) for name, x in asdict(mlp.activation).items()}
         self._call(GateUp, product=product, downs=downs, hidden=hidden, **activation)
-        return self._accumulate(x, self._heap.pack(Product, plan=routing.plan, matrices=downs, inputs=hidden))
+        return self._accumulate(
+            x, self._arena.pack(Product, dispatch=routing.dispatch, matrices=downs, inputs=hidden)
+        )
 
     def logits(self, x: Floats) -> Floats:
         self._batch, vocab = self.pasts.head_rows, self._spec.vocab
@@ -261,19 +263,19 @@ class Recorder:
         if layer == len(self._spec.layers) - 1:
             self._batch = self.pasts.wanted_rows  # Nothing reads the other tokens again.
 
-    def _prepare(self, x: Floats, matrices: Packed, routing: Routing, *, normalise: bool) -> Packed:
+    def _prepare(self, x: Floats, matrices: Packed, routing: Dispatched, *, normalise: bool) -> Packed:
         inputs = self._inputs("inputs", routing, x.shape[1])
-        product: dict[str, Content] = {"plan": routing.plan, "matrices": matrices, "inputs": inputs}
+        product: dict[str, Content] = {"dispatch": routing.dispatch, "matrices": matrices, "inputs": inputs}
         self._call(Prepare, source=self._pack(x), eps=self._eps(normalise), **product)
-        return self._heap.pack(Product, **product)
+        return self._arena.pack(Product, **product)
 
     def _accumulate(self, residual: Floats, product: Packed) -> Floats:
         columns = min(MAX_ROWS, round_up(-(-residual.shape[1] // (_TASKS * self._threads)), GROUP))
         self._call(Accumulate, product=product, target=self._pack(residual), columns=columns)
         return residual
 
-    def _to_all(self, matrices: int) -> Routing:
-        """The plan that sends every token to every matrix. It is made once in a run."""
+    def _to_all(self, matrices: int) -> Dispatched:
+        """The dispatch that sends every token to every matrix. It is made once in a run."""
         key = id(self._batch), matrices
         if key not in self._unrouted:
             chosen = np.tile(np.arange(matrices, dtype=np.int64), (CHUNK, 1))
@@ -282,17 +284,17 @@ class Recorder:
         return self._unrouted[key]
 
     def _choices(self, chosen: NDArray[np.int64], gates: Floats, among: int) -> Packed:
-        return self._heap.pack(Choices, matrices=chosen, gates=gates, each=chosen.shape[1], among=among)
+        return self._arena.pack(Choices, matrices=chosen, gates=gates, each=chosen.shape[1], among=among)
 
-    def _gather(self, purpose: str, choices: Packed, each: int, among: int) -> Routing:
+    def _gather(self, purpose: str, choices: Packed, each: int, among: int) -> Dispatched:
         tiles = CHUNK * each // self._isa.tile + among
-        # Every list in a plan fits in as many words as it has slots.
-        lists = self._buffer(purpose, (len(Plan.fields), tiles * self._isa.tile), np.int64)
-        plan = self._heap.pack(Plan, **dict(zip(Plan.fields, lists, strict=True)))
-        self._call(Gather, batch=self._batch, choices=choices, plan=plan)
-        return Routing(plan, tiles)
+        # Every list in a dispatch fits in as many words as it has slots.
+        lists = self._buffer(purpose, (len(Dispatch.fields), tiles * self._isa.tile), np.int64)
+        dispatch = self._arena.pack(Dispatch, **dict(zip(Dispatch.fields, lists, strict=True)))
+        self._call(Gather, batch=self._batch, choices=choices, dispatch=dispatch)
+        return Dispatched(dispatch, tiles)
 
-    def _inputs(self, purpose: str, routing: Routing, width: int) -> NDArray[np.int8]:
+    def _inputs(self, purpose: str, routing: Dispatched, width: int) -> NDArray[np.int8]:
         return self._buffer(purpose, routing.tiles * -(-width // GROUP) * InputGroup.size(self._isa), np.int8)
 
     def _matrices(self, names: Sequence[str]) -> Packed:
@@ -305,20 +307,20 @@ class Recorder:
                 {"factors": self._weights[name], "biased": region.weight.biased, "column": column, **shape}
             )
             column += region.rows
-        return self._heap.pack_array(Matrix, records)
+        return self._arena.pack_array(Matrix, records)
 
     def _table(self, name: str) -> Packed:
         region = self._weights.regions[name]
-        return self._heap.pack(Table, codes=self._weights[name], rows=region.rows, columns=region.columns)
+        return self._arena.pack(Table, codes=self._weights[name], rows=region.rows, columns=region.columns)
 
     def _pack(self, x: Floats) -> Packed:
-        return self._heap.pack(Rows, data=x, stride=x.strides[0] // x.itemsize, width=x.shape[1])
+        return self._arena.pack(Rows, data=x, stride=x.strides[0] // x.itemsize, width=x.shape[1])
 
     def _eps(self, normalise: bool) -> float:
         return max(float(self._spec.norm_eps), 1e-37) if normalise else 0.0
 
     def _call(self, kernel: type[Kernel], **arguments: Content) -> None:
-        self._calls.append((kernel, self._heap.pack(kernel, **arguments)))
+        self._calls.append((kernel, self._arena.pack(kernel, **arguments)))
 
     @staticmethod
     def _new_buffer(purpose: str, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

@@ -69,7 +69,7 @@ def aligned_zeros(
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-class Heap:
+class Arena:
     """Packs records, and keeps alive everything that they point to.
 
     Records lie one after another, in the order that a program reads them, so they can be prefetched.

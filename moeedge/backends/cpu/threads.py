@@ -14,8 +14,8 @@ import numpy as np
 
 from moeedge.backends.cpu.compiler import Library
 from moeedge.backends.cpu.kernels.base import Kernel
-from moeedge.backends.cpu.kernels.schedule import SPACING, STEPS_AHEAD, Program, Step, Team
-from moeedge.backends.cpu.records import Content, Heap, Packed, aligned_zeros
+from moeedge.backends.cpu.kernels.schedule import SPACING, STEPS_AHEAD, Step, StepList, WorkQueue
+from moeedge.backends.cpu.records import Arena, Content, Packed, aligned_zeros
 from moeedge.store.weights import round_up
 
 Call = tuple[type[Kernel], Packed]
@@ -26,11 +26,11 @@ _PATIENCE = 100_000
 
 class Threads:
     def __init__(self, library: Library, count: int, scratch_floats: int) -> None:
-        self._library, self._heap = library, Heap()
+        self._library, self._arena = library, Arena()
         scratch = aligned_zeros((count, round_up(scratch_floats, 1024)), np.float32)
         counters = aligned_zeros((count + 1, SPACING), np.int64, 8 * SPACING)
-        team = self._heap.pack(
-            Team,
+        queue = self._arena.pack(
+            WorkQueue,
             threads=count,
             unfinished=counters[0],
             runs=counters[1:],
@@ -38,7 +38,7 @@ class Threads:
             scratch_stride=scratch.shape[1],
             yield_core=_yield_address(),
         )
-        self._team = team.ctypes.data
+        self._queue = queue.ctypes.data
         self._lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library.address("lead"))
         self._count, self._helpers = count, list[_Helper]()
         self._start_helpers()
@@ -46,7 +46,9 @@ class Threads:
 
     def _start_helpers(self) -> None:
         self._process = os.getpid()
-        self._helpers[:] = [_Helper(self._library, self._heap, self._team, n) for n in range(1, self._count)]
+        self._helpers[:] = [
+            _Helper(self._library, self._arena, self._queue, n) for n in range(1, self._count)
+        ]
 
     def link(self, calls: Sequence[Call]) -> Callable[[], None]:
         """A function that runs these kernels, in order. The caller keeps their arguments alive."""
@@ -60,8 +62,8 @@ class Threads:
             for kind, packed in calls
         ]
         steps += [dict.fromkeys(Step.fields, 0)] * STEPS_AHEAD
-        program = self._heap.pack(
-            Program, steps=self._heap.pack_array(Step, steps), length=len(calls)
+        program = self._arena.pack(
+            StepList, steps=self._arena.pack_array(Step, steps), length=len(calls)
         ).ctypes.data
 
         def run() -> None:
@@ -69,17 +71,17 @@ class Threads:
                 self._start_helpers()
             for helper in self._helpers:
                 helper.wanted.set()
-            self._lead(self._team, program)
+            self._lead(self._queue, program)
 
         return run
 
 
 class _Helper(threading.Thread):
-    def __init__(self, library: Library, heap: Heap, team: int, thread: int) -> None:
+    def __init__(self, library: Library, arena: Arena, queue: int, thread: int) -> None:
         super().__init__(name=f"moeedge-{thread}", daemon=True)
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-        self._assist, self._arguments = signature(library.address("assist")), (team, thread, _PATIENCE)
-        self._kept = library, heap
+        self._assist, self._arguments = signature(library.address("assist")), (queue, thread, _PATIENCE)
+        self._kept = library, arena
         self.wanted, self.dismissed = threading.Event(), False
         self.start()
 

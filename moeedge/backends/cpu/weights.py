@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends.cpu.records import aligned_zeros
-from moeedge.backends.experts.files import Split
+from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.packing import PAGE_BYTES, Region
 from moeedge.store.folder import Folder
 
@@ -17,7 +17,7 @@ from moeedge.store.folder import Folder
 class Weights:
     """They are read and not mapped: that checks every byte, and lets them lie in huge pages."""
 
-    def __init__(self, bundle: Folder, split: Split, threads: int, *, with_experts: bool = True) -> None:
+    def __init__(self, bundle: Folder, split: LayerFiles, threads: int, *, with_experts: bool = True) -> None:
         starts = list(
             accumulate((cuts[-1 if with_experts else 1] for cuts in split.cuts.values()), initial=0)
         )

@@ -13,10 +13,10 @@ from moeedge.backends.cuda.backend import CudaBackend, Launcher
 from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.backends.cuda.paging import Pager
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Plan, cubin_file
-from moeedge.backends.experts.budget import Request, settle
-from moeedge.backends.experts.files import Split
+from moeedge.backends.experts.budget import MemoryLimits, fit_budget
+from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.pool import READERS
-from moeedge.backends.experts.room import room_in
+from moeedge.backends.experts.usage import memory_use
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
 from moeedge.device.limits import free_memory
@@ -28,13 +28,13 @@ logger = logging.getLogger(__name__)
 _HOST_SHARE = 0.8  # Of free memory, the most that copies of the experts may take.
 
 
-def on_cuda(bundle: Folder, request: Request, *, eager: bool) -> CudaBackend:
+def on_cuda(bundle: Folder, request: MemoryLimits, *, eager: bool) -> CudaBackend:
     plan = msgspec.json.decode(bundle.read(PLAN), type=Plan)
     return open_plan(bundle, plan, DriverLauncher(bundle, eager=eager), request)
 
 
-def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, request: Request) -> CudaBackend:
-    split, room = Split(LAYOUT, bundle.manifest), room_in(launcher.memory)
+def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, request: MemoryLimits) -> CudaBackend:
+    split, room = LayerFiles(LAYOUT, bundle.manifest), memory_use(launcher.memory)
     fixed, per_position = (
         sum(
             each.count * np.dtype(each.dtype).itemsize
@@ -48,7 +48,7 @@ def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, request: Request) 
     needs = split.needs(room.taken_with(request.reserved) + fixed + staging)._replace(
         per_position=per_position
     )
-    shares, pager = settle(needs, request, room.free), None
+    shares, pager = fit_budget(needs, request, room.free), None
     if shares.pool is not None:
         in_host_memory = room.discrete and needs.all_experts < _HOST_SHARE * free_memory()
         logger.info(f"The other experts will come from {'host memory' if in_host_memory else 'the disk'}.")

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from moeedge.backends.cuda.plan import Launch, Place, Plan
-from moeedge.backends.experts.budget import starting_heat
-from moeedge.backends.experts.files import Split
+from moeedge.backends.experts.budget import starting_policy
+from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.pool import ExpertPool, on_threads
 from moeedge.device.memory import Memory, Tensor
 from moeedge.model.spec import LayerNames
@@ -38,7 +38,7 @@ class Pager:
         self,
         bundle: Folder,
         plan: Plan,
-        split: Split,
+        split: LayerFiles,
         pool_bytes: int,
         copier: Memory,
         *,
@@ -47,7 +47,7 @@ class Pager:
         """`copier` has a stream of its own, so that filling a slot overlaps with the kernels."""
         self._plan, self._pieces = plan, split.open(bundle)
         self.trunks = {split.layout.file_name(layer): (layer, cuts[1]) for layer, cuts in split.cuts.items()}
-        heat = starting_heat(bundle.manifest, split.sizes, min(pool_bytes, _LARGEST_POOL))
+        heat = starting_policy(bundle.manifest, split.sizes, min(pool_bytes, _LARGEST_POOL))
         self.slots, self._middle = copier.allocate((heat.pool,), np.dtype(np.uint8)), heat.pool // 8192 * 4096
         pieces, slots, staging = self._pieces, self.slots, threading.local()
 

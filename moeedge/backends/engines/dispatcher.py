@@ -14,7 +14,7 @@ from moeedge.backends.engines.cache import Cache
 from moeedge.backends.engines.index import GROUPER, HEAD_CHUNK, TOKENS, Index, expert_name, trunk_name
 from moeedge.backends.engines.paging import expert_pool
 from moeedge.backends.engines.tables import Tables
-from moeedge.backends.experts.budget import Shares
+from moeedge.backends.experts.budget import Allocation
 from moeedge.device.memory import Memory, Tensor
 from moeedge.store.folder import Folder
 from moeedge.store.head import RESCORED_ROWS
@@ -50,7 +50,7 @@ class Dispatcher:
 
     observer: Observer | None = None
 
-    def __init__(self, bundle: Folder, index: Index, runner: Runner, shares: Shares) -> None:
+    def __init__(self, bundle: Folder, index: Index, runner: Runner, shares: Allocation) -> None:
         self.spec, self.context, self.description = bundle.manifest.spec, shares.context, runner.description
         self._index, self._runner, self._memory, self._tables = index, runner, runner.memory, Tables(bundle)
         spec, most = self.spec, {axis: sizes[-1] for axis, sizes in index.axes.items()}

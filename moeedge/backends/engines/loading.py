@@ -9,19 +9,19 @@ from moeedge.backends.engines.paging import engine_needs
 from moeedge.backends.engines.trt_build import engine_reader
 from moeedge.backends.engines.trt_library import TensorRt
 from moeedge.backends.engines.trt_runner import TrtRunner
-from moeedge.backends.experts.budget import Request, settle
-from moeedge.backends.experts.room import room_in
+from moeedge.backends.experts.budget import MemoryLimits, fit_budget
+from moeedge.backends.experts.usage import memory_use
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
 from moeedge.store.folder import Folder
 
 
-def on_onnxruntime(bundle: Folder, request: Request, threads: int | None) -> Dispatcher:
+def on_onnxruntime(bundle: Folder, request: MemoryLimits, threads: int | None) -> Dispatcher:
     index = read_index(bundle)
     return _dispatch(bundle, index, OrtRunner(bundle, index, threads), request)
 
 
-def on_tensorrt(bundle: Folder, request: Request, *, eager: bool) -> Dispatcher:
+def on_tensorrt(bundle: Folder, request: MemoryLimits, *, eager: bool) -> Dispatcher:
     gpu = detect.require_gpu("tensorrt", "use --backend onnxruntime")
     target, index = bundle.manifest.target, read_index(bundle)
     library = (target if gpu.sm in target.sm else detect.detect_target()).engines
@@ -31,11 +31,13 @@ def on_tensorrt(bundle: Folder, request: Request, *, eager: bool) -> Dispatcher:
     return _dispatch(bundle, index, runner, request)
 
 
-def _dispatch(bundle: Folder, index: Index, runner: Runner, request: Request) -> Dispatcher:
-    room = room_in(runner.memory)
+def _dispatch(bundle: Folder, index: Index, runner: Runner, request: MemoryLimits) -> Dispatcher:
+    room = memory_use(runner.memory)
     return Dispatcher(
         bundle,
         index,
         runner,
-        settle(engine_needs(bundle, index, runner, room.taken_with(request.reserved)), request, room.free),
+        fit_budget(
+            engine_needs(bundle, index, runner, room.taken_with(request.reserved)), request, room.free
+        ),
     )

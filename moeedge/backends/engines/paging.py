@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from moeedge.backends.engines.index import TABLES, TOKENS, GraphEntry, Index, expert_name, trunk_name
-from moeedge.backends.experts.budget import Needs, starting_heat
+from moeedge.backends.experts.budget import MemoryNeeds, starting_policy
 from moeedge.backends.experts.pool import ExpertPool
 from moeedge.model.spec import Spec
 from moeedge.store.folder import Folder
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _GROWTH, GRAPH_BYTES = 2.5, 256 << 10
 
 
-def engine_needs(bundle: Folder, index: Index, runner: Runner, taken: int) -> Needs:
+def engine_needs(bundle: Folder, index: Index, runner: Runner, taken: int) -> MemoryNeeds:
     spec, chunk = bundle.manifest.spec, index.axes[TOKENS][-1]
     sizes = _expert_sizes(spec, index, runner)
     trunks = sum(_loaded_size(graph, runner) for graph in index.graphs.values()) - sum(map(sum, sizes))
@@ -26,7 +26,7 @@ def engine_needs(bundle: Folder, index: Index, runner: Runner, taken: int) -> Ne
     buffers = 4 * (4 * index.axes["results"][-1] * spec.hidden + chunk * spec.vocab + 2 * spec.state_values)
     cache = spec.cached_per_position * (2 if index.precision == "fp16" else 4) * 5 // 4
     scores = 16 * chunk * max((mixer.heads for mixer in spec.attentions), default=0)
-    return Needs(taken + trunks + passing + buffers, cache + scores, sizes, lazy_cache=True)
+    return MemoryNeeds(taken + trunks + passing + buffers, cache + scores, sizes, lazy_cache=True)
 
 
 def expert_pool(
@@ -41,7 +41,7 @@ def expert_pool(
         loaded[place] = layer, expert
         runner.load(expert_name(layer, expert))
 
-    heat = starting_heat(bundle.manifest, _expert_sizes(bundle.manifest.spec, index, runner), pool_bytes)
+    heat = starting_policy(bundle.manifest, _expert_sizes(bundle.manifest.spec, index, runner), pool_bytes)
     return ExpertPool(heat, swap)
 
 

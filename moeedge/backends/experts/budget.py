@@ -6,7 +6,7 @@ import logging
 import math
 from typing import NamedTuple
 
-from moeedge.backends.experts.heat import Heat, Sizes, smallest_pool
+from moeedge.backends.experts.policy import LfuPolicy, Sizes, smallest_pool
 from moeedge.device.limits import return_freed_memory
 from moeedge.errors import MoeEdgeError
 from moeedge.store.manifest import Manifest
@@ -21,7 +21,7 @@ _CACHE_SHARE, _FREE_SHARE = 1 / 4, 0.85
 _MEBIBYTE = 1 << 20
 
 
-class Needs(NamedTuple):
+class MemoryNeeds(NamedTuple):
     fixed: int
     per_position: int
     experts: Sizes
@@ -35,25 +35,25 @@ class Needs(NamedTuple):
         return sum(map(sum, self.experts))
 
 
-class Request(NamedTuple):
+class MemoryLimits(NamedTuple):
     context: int
     may_shorten: bool = False  # The context is only a default.
     memory: int | None = None
     reserved: int = 0  # Host memory that the caller will take later, such as for grammars and request bodies.
 
 
-class Shares(NamedTuple):
+class Allocation(NamedTuple):
     context: int
     pool: int | None = None  # None holds every expert.
     memory: int | None = None  # The budget, if there is one.
 
 
-def least_memory(needs: Needs, request: Request) -> int:
+def least_memory(needs: MemoryNeeds, request: MemoryLimits) -> int:
     context = min(request.context, CACHE_STEP) if request.may_shorten else request.context
     return needs.fixed + smallest_pool(needs.experts) + needs.cache(context)
 
 
-def share_out(needs: Needs, request: Request, memory: int) -> Shares:
+def divide_memory(needs: MemoryNeeds, request: MemoryLimits, memory: int) -> Allocation:
     """For a budget of at least `least_memory`."""
     spare, context = memory - needs.fixed, request.context
     if request.may_shorten and needs.per_position:
@@ -63,10 +63,10 @@ def share_out(needs: Needs, request: Request, memory: int) -> Shares:
             room = max(int(pooled * _CACHE_SHARE), min(pooled // 3, useful)) if needs.all_experts else spare
         context = min(context, CACHE_STEP * max(1, room // needs.cache(1)))
     pool = spare - needs.cache(context)
-    return Shares(context, pool if pool < needs.all_experts else None, memory)
+    return Allocation(context, pool if pool < needs.all_experts else None, memory)
 
 
-def settle(needs: Needs, request: Request, free: int) -> Shares:
+def fit_budget(needs: MemoryNeeds, request: MemoryLimits, free: int) -> Allocation:
     """Says what it decides. `free` is the most that the process could hold."""
     memory, least = request.memory, least_memory(needs, request)
     if memory is None:
@@ -78,7 +78,7 @@ def settle(needs: Needs, request: Request, free: int) -> Shares:
                 logger.warning(
                     f"A full context will not fit in the {_show(free)} that is free. Lower --context."
                 )
-            return Shares(request.context)
+            return Allocation(request.context)
         memory = min(free, max(least, int(free * _FREE_SHARE)))
         logger.warning(
             f"This model does not fit in the {_show(free)} that is free, so it gets --memory {_show(memory)}."
@@ -90,14 +90,14 @@ def settle(needs: Needs, request: Request, free: int) -> Shares:
             f"{_show(memory)} is too little memory for this model. It needs --memory {enough}{remedy}."
         )
     return_freed_memory(from_now_on=True)
-    shares = share_out(needs, request, memory)
+    shares = divide_memory(needs, request, memory)
     held = f"{math.floor(100 * shares.pool / needs.all_experts)}% of the" if shares.pool else "all the"
     logger.info(f"Within {_show(memory)}: {held} experts, and a context of {shares.context:,} tokens.")
     return shares
 
 
-def starting_heat(manifest: Manifest, sizes: Sizes, pool: int) -> Heat:
-    return Heat(sizes, [share for layer in manifest.expert_shares() for share in layer], pool)
+def starting_policy(manifest: Manifest, sizes: Sizes, pool: int) -> LfuPolicy:
+    return LfuPolicy(sizes, [share for layer in manifest.expert_shares() for share in layer], pool)
 
 
 def _show(size: int) -> str:

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends.experts.budget import Needs
+from moeedge.backends.experts.budget import MemoryNeeds
 from moeedge.backends.experts.pool import READERS
 from moeedge.backends.packing import Layout, file_size
 from moeedge.model.spec import LayerNames
@@ -17,7 +17,7 @@ from moeedge.store.manifest import Manifest
 from moeedge.store.pieces import Pieces
 
 
-class Split:
+class LayerFiles:
     def __init__(self, layout: Layout, manifest: Manifest) -> None:
         self.layout, self.manifest, self.regions = layout, manifest, layout.files(manifest)
         self.cuts: dict[int | None, list[int]] = {}
@@ -30,9 +30,9 @@ class Split:
             if layer is not None
         ]
 
-    def needs(self, working_bytes: int, *, lazy_cache: bool = False) -> Needs:
+    def needs(self, working_bytes: int, *, lazy_cache: bool = False) -> MemoryNeeds:
         trunks = sum(cuts[1] for cuts in self.cuts.values())
-        return Needs(
+        return MemoryNeeds(
             trunks + working_bytes, 2 * self.manifest.spec.cached_per_position, self.sizes, lazy_cache
         )
 

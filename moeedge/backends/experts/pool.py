@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends.experts.heat import ABSENT, Heat
+from moeedge.backends.experts.policy import ABSENT, LfuPolicy
 from moeedge.errors import MoeEdgeError
 
 Wait = Callable[[], object]
@@ -45,7 +45,7 @@ def on_threads(fill: Callable[[int, int, int], object]) -> Fill:
 
 
 class ExpertPool:
-    def __init__(self, heat: Heat, fill: Fill) -> None:
+    def __init__(self, heat: LfuPolicy, fill: Fill) -> None:
         self._heat, self._fill = heat, fill
         # By offset. A slot is listed as holding an expert only once that is whole and checked.
         self._holding: dict[int, int] = {}

@@ -19,7 +19,7 @@ from moeedge.backends.cpu.emit import (
     when,
 )
 from moeedge.backends.cpu.isa import Isa
-from moeedge.backends.cpu.kernels.base import Batch, Kernel, Past, Rows, normalise
+from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows, SegmentRows, normalise
 from moeedge.backends.cpu.kernels.half_product import AHEAD, half_product
 from moeedge.backends.cpu.kernels.maths import exponentiate, zeros
 from moeedge.backends.cpu.layout import HALF_PANEL
@@ -50,17 +50,21 @@ class Heads(Record):
     head_dim = integer()
     padded_dim = integer()
 
-    def keys(self, past: Past, head: Value, position: Value) -> Pointer:
+    def keys(self, segment: SegmentRows, head: Value, position: Value) -> Pointer:
         """The panel that holds this position."""
-        return self._page(past, head, position) + position % PAGE // HALF_PANEL * HALF_PANEL * self.head_dim
+        return (
+            self._page(segment, head, position) + position % PAGE // HALF_PANEL * HALF_PANEL * self.head_dim
+        )
 
-    def values(self, past: Past, head: Value, position: Value, channel: Value) -> Pointer:
-        panel = self._page(past, head, position) + (self.head_dim + channel // HALF_PANEL * HALF_PANEL) * PAGE
+    def values(self, segment: SegmentRows, head: Value, position: Value, channel: Value) -> Pointer:
+        panel = (
+            self._page(segment, head, position) + (self.head_dim + channel // HALF_PANEL * HALF_PANEL) * PAGE
+        )
         return panel + (position % PAGE * HALF_PANEL + channel % HALF_PANEL)
 
-    def _page(self, past: Past, head: Value, position: Value) -> Pointer:
+    def _page(self, segment: SegmentRows, head: Value, position: Value) -> Pointer:
         within = self.offset + head * (self.head_dim + self.padded_dim) * PAGE
-        return past.cache + (position // PAGE * self.page_stride + within)
+        return segment.kv_cache + (position // PAGE * self.page_stride + within)
 
 
 class RopeAndCache(Kernel):
@@ -78,21 +82,21 @@ class RopeAndCache(Kernel):
     eps = real()  # 0 if heads are not normalised.
 
     def tasks(self, isa: Isa) -> Index:
-        return self.batch.sequences * self.heads.kv_heads
+        return self.batch.segment_count * self.heads.kv_heads
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         heads, size = self.heads, self.heads.head_dim
-        past, first, kv_head = self.batch.split(task)
-        for step in loop(self.batch.length):
-            token, position = first + step, past.position + step
+        segment, kv_head = self.batch.split(task)
+        for token in loop(segment.stop, start=segment.first):
+            position = segment.position_of(token)
             angles = self.angles + position * self.rotary_dim
             for head in loop((kv_head + 1) * heads.gqa_group, start=kv_head * heads.gqa_group):
                 self._apply_rope(isa, self.queries.row(token) + head * size, self.query_gains, angles)
             key, value = self.keys.row(token) + kv_head * size, self.values.row(token) + kv_head * size
             self._apply_rope(isa, key, self.key_gains, angles)
-            column = heads.keys(past, kv_head, position) + position % HALF_PANEL
+            column = heads.keys(segment, kv_head, position) + position % HALF_PANEL
             for channel, lanes in spans(size, isa.lanes):
-                heads.values(past, kv_head, position, channel)[0] = isa.to_half(value.load(channel, lanes))
+                heads.values(segment, kv_head, position, channel)[0] = isa.to_half(value.load(channel, lanes))
                 halves = isa.to_half(key.load(channel, lanes))
                 for lane in range(lanes):
                     column[(channel + lane) * HALF_PANEL] = halves.pick([lane])
@@ -119,12 +123,28 @@ class Attend(Kernel):
     sinks = pointer(F32)  # Minus infinity where there are none.
 
     def tasks(self, isa: Isa) -> Index:
-        return self.batch.sequences * self.heads.kv_heads * self._tiles(isa)
+        return self.batch.segment_count * self.heads.kv_heads * self._tiles(isa)
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        heads, size, (past, first_token, task) = self.heads, self.heads.head_dim, self.batch.split(task)
+        segment, task = self.batch.split(task)
         head, first = task // self._tiles(isa), task % self._tiles(isa) * isa.tile
-        count = minimum(self.batch.length * heads.gqa_group - first, isa.tile)
+        first_token = maximum(segment.first, self.batch.first)
+        count = minimum((segment.stop - first_token) * self.heads.gqa_group - first, isa.tile)
+        with when(count > 0):  # Every segment gets as many tiles as the longest one needs.
+            self._run_tile(isa, segment, head, first_token, first, count, scratch)
+
+    def _run_tile(
+        self,
+        isa: Isa,
+        segment: SegmentRows,
+        head: Value,
+        first_token: Value,
+        first: Value,
+        count: Value,
+        scratch: Pointer,
+    ) -> None:
+        """The tile has `count` queries, from number `first` on. A token has one for each head."""
+        heads, size = self.heads, self.heads.head_dim
         queries, mixed = scratch, scratch + isa.tile * _HEAD_STRIDE
         totals = mixed + isa.tile * _HEAD_STRIDE
         scores = totals + isa.tile * _SKEW
@@ -137,7 +157,7 @@ class Attend(Kernel):
 
         def sight(row: Value) -> tuple[Value, Value]:
             """The first position that the row sees, and the one after its last."""
-            stop = past.position + self.batch.first + (first + row) // heads.gqa_group + 1
+            stop = segment.position_of(first_token + (first + row) // heads.gqa_group) + 1
             return maximum(stop - self.window, 0), stop
 
         for row in loop(count):
@@ -151,10 +171,10 @@ class Attend(Kernel):
         padded = ceil_div(stop - start, HALF_PANEL) * HALF_PANEL
         stride, head_stride = padded + _SKEW, constant(_HEAD_STRIDE)
         for position in loop(stop, start, HALF_PANEL):
-            keys, target = heads.keys(past, head, position), scores + (position - start)
+            keys, target = heads.keys(segment, head, position), scores + (position - start)
             half_product(isa, False, queries, head_stride, count, keys, size, target, stride)
         for channel in loop(size, step=HALF_PANEL):
-            heads.values(past, head, start, channel).prefetch(AHEAD)
+            heads.values(segment, head, start, channel).prefetch(AHEAD)
         for row in loop(count):
             own, (lowest, highest) = scores + row * stride, sight(row)
             for index in loop(lowest - start):
@@ -164,7 +184,7 @@ class Attend(Kernel):
             position = maximum(page, start)
             odds, depth = scores + (position - start), minimum(page + PAGE, stop) - position
             for channel in loop(size, step=HALF_PANEL):
-                values = heads.values(past, head, position, channel)
+                values = heads.values(segment, head, position, channel)
                 half_product(isa, True, odds, stride, count, values, depth, mixed + channel, head_stride)
 
         for row in loop(count):
@@ -173,4 +193,4 @@ class Attend(Kernel):
                 target[at] = mixed.load(row * _HEAD_STRIDE + at, lanes) * scale
 
     def _tiles(self, isa: Isa) -> Value:
-        return ceil_div(self.batch.length * self.heads.gqa_group, isa.tile)
+        return ceil_div(self.batch.longest * self.heads.gqa_group, isa.tile)

@@ -28,30 +28,31 @@ class Kernel(Record):
         raise NotImplementedError
 
 
-class Past(Record):
-    """What one sequence has read before this run."""
+class SegmentRows(Record):
+    """The rows of a batch that belong to one sequence, and that sequence's state."""
 
-    position = integer()  # Of its first row in the batch.
-    cache = pointer(I16)
-    state = pointer(F32)
+    first = integer()
+    stop = integer()
+    position = integer()  # The first row's position in its sequence.
+    kv_cache = pointer(I16)
+    recurrent_state = pointer(F32)
+
+    def position_of(self, row: Value) -> Value:
+        return self.position + row - self.first
 
 
 class Batch(Record):
-    """The rows to work on. They are one sequence's last rows, or equal runs of several sequences."""
+    """The rows to work on. In the last layer they start at the first row whose logits are wanted."""
 
     first = integer()
     count = integer()
-    sequences = integer()
-    pasts = record(Past)
+    longest = integer()  # The most of these rows that belong to one segment.
+    segment_count = integer()
+    segments = record(SegmentRows)
 
-    @property
-    def length(self) -> Value:
-        return self.count // self.sequences
-
-    def split(self, task: Value) -> tuple[Past, Value, Value]:
-        """A task's sequence, that one's first row, and the task's number within it."""
-        sequence = task % self.sequences
-        return self.pasts.at(sequence), self.first + sequence * self.length, task // self.sequences
+    def split(self, task: Value) -> tuple[SegmentRows, Value]:
+        """Returns the task's segment, and the task's number within that segment."""
+        return self.segments.at(task % self.segment_count), task // self.segment_count
 
 
 class Rows(Record):
@@ -107,7 +108,7 @@ class Matrix(Record):
         return rows // PANEL * self.groups
 
 
-class Plan(Record):
+class Dispatch(Record):
     """Which tokens each matrix of a bank multiplies.
 
     Each pair of a token and a matrix has a slot. A tile is `isa.tile` slots with one matrix, and a
@@ -115,7 +116,7 @@ class Plan(Record):
     """
 
     totals = pointer(I64)  # Segments, then tiles.
-    segment_starts = pointer(I64)  # Each one's first tile, and one more entry for the end.
+    span_starts = pointer(I64)  # Each one's first tile, and one more entry for the end.
     tile_matrices = pointer(I64)
     tile_counts = pointer(I64)
     slot_tokens = pointer(I64)
@@ -130,4 +131,4 @@ class Plan(Record):
         return self.totals[1]
 
     def matrix_of(self, segment: Value) -> Value:
-        return self.tile_matrices[self.segment_starts[segment]]
+        return self.tile_matrices[self.span_starts[segment]]

@@ -77,13 +77,13 @@ class Convolve(Kernel):
     activation = integer()
 
     def tasks(self, isa: Isa) -> Index:
-        return self.batch.sequences * ceil_div(self.rows.width, _CHANNELS)
+        return self.batch.segment_count * ceil_div(self.rows.width, _CHANNELS)
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        past, first, block = self.batch.split(task)
+        segment, block = self.batch.split(task)
         width, start, length, activation = self.rows.width, block * _CHANNELS, self.length, self.activation
-        taps, history = self.taps + start, past.state + (self.history + start)
-        for token in loop(first + self.batch.length, start=first):
+        taps, history = self.taps + start, segment.recurrent_state + (self.history + start)
+        for token in loop(segment.stop, start=segment.first):
             row = self.rows.row(token) + start
             (row + self.rows.stride).prefetch(_CHANNELS)
             for at, lanes in spans(minimum(width - start, _CHANNELS), 2 * isa.lanes):

@@ -17,7 +17,7 @@ from moeedge.backends.cpu.emit import (
     when,
 )
 from moeedge.backends.cpu.isa import Isa
-from moeedge.backends.cpu.kernels.base import Kernel, Matrix, Plan, Rows
+from moeedge.backends.cpu.kernels.base import Dispatch, Kernel, Matrix, Rows
 from moeedge.backends.cpu.kernels.maths import ROUNDER
 from moeedge.backends.cpu.records import pointer, real, record
 from moeedge.store.weights import GROUP
@@ -66,22 +66,22 @@ def _hadamard(x: Value) -> Value:
 
 
 class Prepare(Kernel):
-    """Fills every slot of a plan. Each matrix has its own AWQ scales, and so its own inputs."""
+    """Fills every slot of a dispatch. Each matrix has its own AWQ scales, and so its own inputs."""
 
     source = record(Rows)
     eps = real()  # Of the norm that comes first, or 0 if none does.
-    plan = record(Plan)
+    dispatch = record(Dispatch)
     matrices = record(Matrix)
     inputs = pointer(I8)
 
     def tasks(self, isa: Isa) -> Index:
-        return self.plan.tiles
+        return self.dispatch.tiles
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        matrix = self.matrices.at(self.plan.tile_matrices[task])
+        matrix = self.matrices.at(self.dispatch.tile_matrices[task])
         factors, groups, inputs = matrix.factors, matrix.groups, self.inputs
-        for slot in loop(self.plan.tile_counts[task]):
-            token = self.plan.slot_tokens[task * isa.tile + slot]
+        for slot in loop(self.dispatch.tile_counts[task]):
+            token = self.dispatch.slot_tokens[task * isa.tile + slot]
             row, scale = self.source.row(token), Variable(constant(1, F32))
             with when(self.eps > 0):
                 scale.value = self.source.inverse_rms(isa, token, self.eps)

@@ -1,4 +1,4 @@
-"""Quantised products over a plan. They differ in how they share out the work and where results go."""
+"""Quantised products over a dispatch. They differ in how they share out the work and where results go."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from moeedge.backends.cpu.emit import (
     when,
 )
 from moeedge.backends.cpu.isa import Isa
-from moeedge.backends.cpu.kernels.base import Kernel, Matrix, Plan, Rows
+from moeedge.backends.cpu.kernels.base import Dispatch, Kernel, Matrix, Rows
 from moeedge.backends.cpu.kernels.inputs import InputGroup, store_group
 from moeedge.backends.cpu.kernels.maths import capped, exp
 from moeedge.backends.cpu.kernels.multiply import MAX_ROWS, multiply
@@ -32,20 +32,23 @@ _STRIP = 2 * GROUP
 class Product(Record):
     """A bank of matrices, and their prepared inputs."""
 
-    plan = record(Plan)
+    dispatch = record(Dispatch)
     matrices = record(Matrix)
     inputs = pointer(I8)
 
     def matrix(self, segment: Value) -> Matrix:
-        return self.matrices.at(self.plan.matrix_of(segment))
+        return self.matrices.at(self.dispatch.matrix_of(segment))
 
     def strip(
         self, isa: Isa, segment: Value, row: Value, rows: Value, scratch: Pointer
     ) -> Iterator[tuple[Value, Value, Pointer]]:
         """Multiplies these rows by a segment's inputs, and yields each (tile, slot, products)."""
-        matrix, starts = self.matrix(segment), self.plan.segment_starts
+        matrix, starts = self.matrix(segment), self.dispatch.span_starts
         for tile in loop(starts[segment + 1], start=starts[segment]):
-            inputs, count = InputGroup(isa, self.inputs, tile * matrix.groups), self.plan.tile_counts[tile]
+            inputs, count = (
+                InputGroup(isa, self.inputs, tile * matrix.groups),
+                self.dispatch.tile_counts[tile],
+            )
             multiply(isa, matrix.words, row, rows, inputs.codes(0), count, scratch)
             for slot in loop(count):
                 yield tile, slot, scratch + slot * MAX_ROWS
@@ -59,18 +62,18 @@ class Project(Kernel):
 
     def tasks(self, isa: Isa) -> Index:
         strips = Variable(0)
-        for segment in loop(self.product.plan.segments):
+        for segment in loop(self.product.dispatch.segments):
             strips.value += ceil_div(self.product.matrix(segment).rows, _STRIP)
         return strips.value
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         product, strip = self.product, Variable(task)
-        for segment in loop(product.plan.segments):
+        for segment in loop(product.dispatch.segments):
             matrix, row = product.matrix(segment), strip.value * _STRIP
             with when((row >= 0) & (row < matrix.rows)):
                 rows = minimum(matrix.rows - row, _STRIP)
                 for tile, slot, products in product.strip(isa, segment, row, rows, scratch):
-                    token = product.plan.slot_tokens[tile * isa.tile + slot]
+                    token = product.dispatch.slot_tokens[tile * isa.tile + slot]
                     target = self.target.row(token) + (matrix.column + row)
                     for at in loop(rows, step=GROUP):
                         target[at] = products.load(at, GROUP)
@@ -88,12 +91,12 @@ class GateUp(Kernel):
     shift = real()
 
     def tasks(self, isa: Isa) -> Index:
-        return self.product.plan.segments * self.downs.groups
+        return self.product.dispatch.segments * self.downs.groups
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         product, groups, lanes = self.product, self.downs.groups, 2 * isa.lanes
         segment, group = task // groups, task % groups
-        factors = self.downs.at(product.plan.matrix_of(segment)).factors + group * GROUP
+        factors = self.downs.at(product.dispatch.matrix_of(segment)).factors + group * GROUP
         factors.prefetch(GROUP)
         for tile, slot, products in product.strip(isa, segment, group * _STRIP, constant(_STRIP), scratch):
             for at in loop(GROUP, step=lanes):
@@ -119,11 +122,11 @@ class Accumulate(Kernel):
         return ceil_div(self.product.matrices.rows, self.columns)
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        product, plan, row = self.product, self.product.plan, task * self.columns
+        product, dispatch, row = self.product, self.product.dispatch, task * self.columns
         rows = minimum(product.matrices.rows - row, self.columns)
-        for segment in loop(plan.segments):
+        for segment in loop(dispatch.segments):
             for tile, slot, products in product.strip(isa, segment, row, rows, scratch):
                 index = tile * isa.tile + slot
-                target, gate = self.target.row(plan.slot_tokens[index]) + row, plan.slot_gates[index]
+                target, gate = self.target.row(dispatch.slot_tokens[index]) + row, dispatch.slot_gates[index]
                 for at in loop(rows, step=GROUP):
                     target[at] = fma(products.load(at, GROUP), gate, target.load(at, GROUP))

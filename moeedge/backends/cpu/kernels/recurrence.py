@@ -41,16 +41,20 @@ class DeltaRule(Kernel):
     value_dim = integer()
 
     def tasks(self, isa: Isa) -> Index:
-        return self.batch.sequences * self.heads * ceil_div(self.value_dim, strip_width(isa))
+        return self.batch.segment_count * self.heads * ceil_div(self.value_dim, strip_width(isa))
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        (past, first, task), lanes, size = self.batch.split(task), strip_width(isa), self.key_dim
+        segment, task = self.batch.split(task)
+        lanes, size = strip_width(isa), self.key_dim
         strips, keys = ceil_div(self.value_dim, lanes), self.key_heads * size
         head, start = task // strips, task % strips * lanes
-        memory, column = past.state + (self.memory + task * size * lanes), head * self.value_dim + start
+        memory, column = (
+            segment.recurrent_state + (self.memory + task * size * lanes),
+            head * self.value_dim + start,
+        )
         width = minimum(self.value_dim - start, lanes)
         scratch[0] = zeros(lanes)
-        for token in loop(first + self.batch.length, start=first):
+        for token in loop(segment.stop, start=segment.first):
             row, beta_decay = self.qkv.row(token), self.beta_decay.row(token)
             query = row + head // (self.heads // self.key_heads) * size
             key, value = query + keys, row + (2 * keys + column)

@@ -24,7 +24,7 @@ from moeedge.backends.cpu.emit import (
     when,
 )
 from moeedge.backends.cpu.isa import Isa
-from moeedge.backends.cpu.kernels.base import Batch, Kernel, Plan, Rows
+from moeedge.backends.cpu.kernels.base import Batch, Dispatch, Kernel, Rows
 from moeedge.backends.cpu.kernels.half_product import half_product
 from moeedge.backends.cpu.kernels.maths import exponentiate, sigmoid
 from moeedge.backends.cpu.layout import HALF_PANEL
@@ -118,14 +118,14 @@ class Route(Kernel):
 
 
 class Gather(Kernel):
-    """Sorts a batch's choices into a plan, by counting."""
+    """Sorts a batch's choices into a dispatch, by counting."""
 
     batch = record(Batch)
     choices = record(Choices)
-    plan = record(Plan)
+    dispatch = record(Dispatch)
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        plan, each, matrices = self.plan, self.choices.each, self.choices.matrices
+        dispatch, each, matrices = self.dispatch, self.choices.each, self.choices.matrices
         first, stop = self.batch.first, self.batch.first + self.batch.count
         counts = scratch.view(I64)
         next_slots = counts + self.choices.among
@@ -137,17 +137,17 @@ class Gather(Kernel):
         segments, tiles = Variable(0), Variable(0)
         for matrix in loop(self.choices.among):
             with when(counts[matrix] > 0):
-                plan.segment_starts[segments.value], next_slots[matrix] = tiles.value, tiles.value * isa.tile
+                dispatch.span_starts[segments.value], next_slots[matrix] = tiles.value, tiles.value * isa.tile
                 segments.value += 1
                 for placed in loop(counts[matrix], step=isa.tile):
-                    plan.tile_matrices[tiles.value] = matrix
-                    plan.tile_counts[tiles.value] = minimum(counts[matrix] - placed, isa.tile)
+                    dispatch.tile_matrices[tiles.value] = matrix
+                    dispatch.tile_counts[tiles.value] = minimum(counts[matrix] - placed, isa.tile)
                     tiles.value += 1
-        plan.segment_starts[segments.value] = tiles.value
-        plan.totals[0], plan.totals[1] = segments.value, tiles.value
+        dispatch.span_starts[segments.value] = tiles.value
+        dispatch.totals[0], dispatch.totals[1] = segments.value, tiles.value
 
         for token in loop(stop, start=first):
             for choice in loop((token + 1) * each, start=token * each):
                 slot = next_slots[matrices[choice]]
                 next_slots[matrices[choice]] = slot + 1
-                plan.slot_tokens[slot], plan.slot_gates[slot] = token, self.choices.gates[choice]
+                dispatch.slot_tokens[slot], dispatch.slot_gates[slot] = token, self.choices.gates[choice]

@@ -47,12 +47,12 @@ class Step(Record):
     arguments = pointer(I64)
 
 
-class Program(Record):
+class StepList(Record):
     steps = record(Step)
     length = integer()
 
 
-class Team(Record):
+class WorkQueue(Record):
     threads = integer()
     unfinished = pointer(I64)
     # For each thread, a word with its next task in the low half and its end in the high half, and
@@ -63,43 +63,43 @@ class Team(Record):
     yield_core = integer()  # The address of the system's function for that.
 
 
-def lead(isa: Isa, team: Team, program: Program) -> None:
+def lead(isa: Isa, queue: WorkQueue, program: StepList) -> None:
     leader = constant(0)
     for index in loop(program.length):
         step = program.steps.at(index)
         tasks = Value(_call(step.count_tasks, I64, step.arguments.ir))
         with when(tasks.equals(1)):
-            _run_task(team, leader, step, constant(0))
+            _run_task(queue, leader, step, constant(0))
         with when(tasks > 1):
-            _deal(team, step, tasks)
-            _work(team, leader)
+            _publish(queue, step, tasks)
+            _work(queue, leader)
             polls = Variable(0)
-            with as_long_as(lambda: _load(team.unfinished) > 0):
+            with as_long_as(lambda: _load(queue.unfinished) > 0):
                 polls.value += 1
-                _wait(isa, team, polls.value)
+                _wait(isa, queue, polls.value)
 
 
-def assist(isa: Isa, team: Team, thread: Value, patience: Value) -> None:
+def assist(isa: Isa, queue: WorkQueue, thread: Value, patience: Value) -> None:
     """Returns after finding no work this many times in a row."""
     idle = Variable(0)
     with as_long_as(lambda: idle.value < patience):
-        idle.value = select(_work(team, thread) > 0, 0, idle.value + 1)
-        _wait(isa, team, idle.value)
+        idle.value = select(_work(queue, thread) > 0, 0, idle.value + 1)
+        _wait(isa, queue, idle.value)
 
 
-def _wait(isa: Isa, team: Team, polls: Value) -> None:
+def _wait(isa: Isa, queue: WorkQueue, polls: Value) -> None:
     """With more threads than free cores, the thread that holds up the rest may be waiting for this core."""
     isa.pause()
     with when((polls % _POLLS_BEFORE_YIELD).equals(_POLLS_BEFORE_YIELD - 1)):
-        _call(team.yield_core, VOID)
+        _call(queue.yield_core, VOID)
 
 
-def _deal(team: Team, step: Step, tasks: Value) -> None:
-    team.unfinished[0] = tasks
-    for dealt in loop(team.threads):
-        thread = team.threads - 1 - dealt  # The leader's last, or a helper would start on that.
-        start, end = tasks * thread // team.threads, tasks * (thread + 1) // team.threads
-        run = team.runs + thread * SPACING
+def _publish(queue: WorkQueue, step: Step, tasks: Value) -> None:
+    queue.unfinished[0] = tasks
+    for dealt in loop(queue.threads):
+        thread = queue.threads - 1 - dealt  # The leader's last, or a helper would start on that.
+        start, end = tasks * thread // queue.threads, tasks * (thread + 1) // queue.threads
+        run = queue.runs + thread * SPACING
         run[1] = Value(builder().ptrtoint(step.words.ir, I64))
         store = ir.instructions.StoreAtomicInstr(
             builder().block, (end << 32 | start).ir, run.ir, "release", 8
@@ -107,9 +107,9 @@ def _deal(team: Team, step: Step, tasks: Value) -> None:
         builder()._insert(store)  # The builder's own method takes only typed pointers.
 
 
-def _work(team: Team, thread: Value) -> Value:
+def _work(queue: WorkQueue, thread: Value) -> Value:
     """Runs tasks until none is left. Their step cannot end before they are reported."""
-    finished, step, own = Variable(0), Variable(0), team.runs + thread * SPACING
+    finished, step, own = Variable(0), Variable(0), queue.runs + thread * SPACING
 
     def drain(run: Pointer, is_own: Value) -> None:
         # If a new step is dealt meanwhile, this thread goes back to its own run.
@@ -117,21 +117,21 @@ def _work(team: Team, thread: Value) -> Value:
             claim = _add(run, 1)
             with when(_has_task(claim)):
                 step.value = run[1]
-                _run_task(team, thread, _step_at(step.value), claim & 0xFFFFFFFF)
+                _run_task(queue, thread, _step_at(step.value), claim & 0xFFFFFFFF)
                 finished.value += 1
 
-    for offset in loop(team.threads):
-        drain(team.runs + (thread + offset) % team.threads * SPACING, offset.equals(0))
+    for offset in loop(queue.threads):
+        drain(queue.runs + (thread + offset) % queue.threads * SPACING, offset.equals(0))
     with when(finished.value > 0):
-        _add(team.unfinished, 0 - finished.value)
+        _add(queue.unfinished, 0 - finished.value)
         # Weights have pushed everything else out of the caches. A kernel's records end with its own.
         for later in range(1, STEPS_AHEAD + 1):
             (_step_at(step.value).at(later).arguments + -32).prefetch(48)
     return finished.value
 
 
-def _run_task(team: Team, thread: Value, step: Step, task: Value) -> None:
-    _call(step.run_task, VOID, step.arguments.ir, task.ir, (team.scratch + thread * team.scratch_stride).ir)
+def _run_task(queue: WorkQueue, thread: Value, step: Step, task: Value) -> None:
+    _call(step.run_task, VOID, step.arguments.ir, task.ir, (queue.scratch + thread * queue.scratch_stride).ir)
 
 
 def _has_task(run: Value) -> Value:

@@ -27,7 +27,7 @@ def smallest_pool(sizes: Sizes) -> int:
     return sum(size * count for size, count in fewest_slots(sizes).items())
 
 
-class Heat:
+class LfuPolicy:
     """An expert's heat is the share of recent tokens that chose it, and the coldest gives up its slot.
 
     Experts are numbered through all the layers. Each size has slots of its own, so nothing is ever moved.

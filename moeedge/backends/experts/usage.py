@@ -14,7 +14,7 @@ _SLACK_BYTES = 24 << 20
 GPU_CONTEXT_BYTES = 300 << 20
 
 
-class Room(NamedTuple):
+class MemoryUse(NamedTuple):
     taken: int
     free: int
     discrete: bool = False
@@ -24,15 +24,15 @@ class Room(NamedTuple):
         return self.taken + (0 if self.discrete else host_bytes)
 
 
-def host_room() -> Room:
+def host_memory_use() -> MemoryUse:
     limits.return_freed_memory()
-    return Room(limits.resident_bytes() + _SLACK_BYTES, limits.free_memory())
+    return MemoryUse(limits.resident_bytes() + _SLACK_BYTES, limits.free_memory())
 
 
-def room_in(memory: Memory) -> Room:
+def memory_use(memory: Memory) -> MemoryUse:
     if not isinstance(memory, Cuda):
-        return host_room()
+        return host_memory_use()
     if detect.require_gpu("cuda", "build for --target cpu").integrated:
-        host = host_room()
-        return Room(host.taken + GPU_CONTEXT_BYTES, host.free + GPU_CONTEXT_BYTES)
-    return Room(GPU_CONTEXT_BYTES, memory.free_bytes() + GPU_CONTEXT_BYTES, discrete=True)
+        host = host_memory_use()
+        return MemoryUse(host.taken + GPU_CONTEXT_BYTES, host.free + GPU_CONTEXT_BYTES)
+    return MemoryUse(GPU_CONTEXT_BYTES, memory.free_bytes() + GPU_CONTEXT_BYTES, discrete=True)
