@@ -5,9 +5,9 @@ import sys
 
 import pytest
 from conftest import LAPTOP, ORIN
+from moeedge.backends.experts.room import room_in
 
 from moeedge import MoeEdgeError
-from moeedge.backends.experts.room import room_in
 from moeedge.cli.main import main
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda

@@ -30,7 +30,7 @@ from moeedge.serve.errors import ApiError, from_failure
 from moeedge.serve.guard import Guard
 from moeedge.serve.metrics import Metrics
 from moeedge.serve.reply import Json, Reply
-from moeedge.serve.requests import ChatRequest, CompletionRequest, Request, parse_request
+from moeedge.serve.requests import ApiRequest, ChatRequest, CompletionRequest, parse_request
 from moeedge.serve.worker import Ticket, Worker
 
 # One wide character makes Python keep a 4 MiB text in 16 MiB, and rendering it takes two more copies.
@@ -89,7 +89,7 @@ class Service:
             message = f"This server has only the model '{self._name}'. Ask for that, or start it with --name."
             raise ApiError(message, 404, param="model", code="model_not_found")
 
-    async def _post(self, kind: type[Request], replier: Replier, http: Http) -> ASGIApp:
+    async def _post(self, kind: type[ApiRequest], replier: Replier, http: Http) -> ASGIApp:
         with new_spool() as body:
             await receive_body(http, body)
             if self._requests >= self._most_requests:
@@ -108,7 +108,9 @@ class Service:
     def _leave_queue(self) -> None:
         self._requests -= 1
 
-    def _start(self, body: IO[bytes], kind: type[Request], replier: Replier) -> tuple[Reply, bool] | Response:
+    def _start(
+        self, body: IO[bytes], kind: type[ApiRequest], replier: Replier
+    ) -> tuple[Reply, bool] | Response:
         """The reply, and whether its stream ends with the usage.
 
         A refusal is returned and not raised, as its traceback would keep the parsed body alive.

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from moeedge.runtime.settings import Settings
 from moeedge.serve.errors import ApiError, unsupported
 
-R = TypeVar("R", bound="Request")
+R = TypeVar("R", bound="ApiRequest")
 
 MAX_MESSAGES, MAX_TOOLS, MAX_VALUES = 4096, 128, 100_000
 # These change nothing in an answer.
@@ -81,7 +81,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Request(Strict, kw_only=True):
+class ApiRequest(Strict, kw_only=True):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -100,18 +100,18 @@ class Request(Strict, kw_only=True):
     ignore_eos: bool = False
 
     def settings(self, **own: Any) -> Settings:
-        shared = Request.__struct_fields__[Request.__struct_fields__.index("temperature") :]
+        shared = ApiRequest.__struct_fields__[ApiRequest.__struct_fields__.index("temperature") :]
         seed = None if self.seed is None else self.seed % (1 << 64)
         given: dict[str, Any] = {name: getattr(self, name) for name in shared} | {"seed": seed} | own
         return Settings(**given)
 
 
-class CompletionRequest(Request, kw_only=True):
+class CompletionRequest(ApiRequest, kw_only=True):
     prompt: str | list[int | str | list[int]]
     logprobs: int | None = None
 
 
-class ChatRequest(Request, kw_only=True):
+class ChatRequest(ApiRequest, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
