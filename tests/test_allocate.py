@@ -10,8 +10,10 @@ import tiny
 import torch
 
 from moeedge import MoeEdgeError
+from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.backends.reference.operations import Reference
 from moeedge.cli.shared import byte_size
+from moeedge.measure.random_model import manifest_for
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_body
 from moeedge.quant.allocate import Upgrade, best_upgrades
@@ -21,6 +23,7 @@ from moeedge.quant.survey import survey
 from moeedge.quant.workers import start_workers
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output
+from moeedge.store.sizes import read_per_token
 
 
 def test_sensitivity_predicts_the_kl_of_noise_in_a_matrix(made, tmp_path, monkeypatch):
@@ -90,6 +93,15 @@ def test_a_limit_that_is_too_small_names_one_that_works(command, made, calibrati
     least = byte_size(re.search(r"at least (\S+MB)", error)[1])
     tight, loose = (json.loads(command(*words, f"{limit}B").out) for limit in (least, least + 30_000))
     assert tight[figure] <= least < loose[figure] <= least + 30_000
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_budget_counts_the_reads_of_a_cpu_bundle(made, family):
+    spec = Checkpoint(made("checkpoint", family)).spec
+    names = list(spec.weights())
+    for int8 in ([], names[::3], names):
+        manifest = manifest_for(spec, int8)
+        assert read_per_token(manifest) == LAYOUT.bytes_per_token(manifest)
 
 
 def test_the_most_sensitive_matrices_get_the_room(made):
