@@ -1,6 +1,5 @@
-"""What users are told: errors that they can fix, and notes on what is happening."""
+"""Errors that the user can fix."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -31,10 +30,6 @@ def explaining_os_errors() -> Iterator[None]:
         raise
     except OSError as error:
         raise MoeEdgeError(f"{error}. Check the path, its permissions and the free space.") from error
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def install_line(extra: str) -> str:

@@ -38,14 +38,32 @@ logger = logging.getLogger(__name__)
 _DEFAULTS = QuantSettings()
 
 
-def quantize(model: str, out: Path, settings: QuantSettings = _DEFAULTS, device: str | None = None) -> Folder:
-    checkpoint, origin = find_checkpoint(model)
+def quantize(
+    model: str,
+    out: Path,
+    settings: QuantSettings = _DEFAULTS,
+    device: str | None = None,
+    *,
+    adapter: str | None = None,
+    ranks: bool = False,
+) -> Folder | None:
+    """Quantises a checkpoint into `out`.
+
+    With `ranks`, the processes that torchrun started share the work, and all but the first return None.
+    """
+    checkpoint, origin = find_checkpoint(model, adapter=adapter)
+    # These import torch. If it is missing, `find_checkpoint` has already explained how to install it.
     from moeedge.quant.quantize import quantize
     from moeedge.quant.workers import start_workers
 
-    with start_workers(device) as workers:
+    with start_workers(device, ranks=ranks) as workers:
         quantize(checkpoint, origin, out, settings, workers)
-    return Folder(out)
+    return Folder(out) if workers.is_leader else None
+
+
+def as_stored(model: str) -> Folder:
+    """Opens a bundle or a quantised model. A checkpoint is first quantised in the cache."""
+    return open_stored(model) or _cached_quantised(model, _DEFAULTS)
 
 
 def as_quantised(model: str, settings: QuantSettings = _DEFAULTS) -> Folder:

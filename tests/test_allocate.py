@@ -12,7 +12,7 @@ import torch
 from moeedge import MoeEdgeError
 from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.backends.reference.operations import Reference
-from moeedge.cli.shared import byte_size
+from moeedge.cli.options import byte_size
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_body

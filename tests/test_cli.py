@@ -5,12 +5,15 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
 
 import moeedge
+
+ON_PATH = os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
 
 
 def test_quantize_build_and_run(command, made):
@@ -107,8 +110,10 @@ def test_mistakes_get_a_message(command, made, calibration, words, named):
 def test_the_shell_completes_commands_and_choices():
     script = subprocess.check_output([sys.executable, "-m", "moeedge", "--completion", "bash"], text=True)
     for words, expected in [("moeedge se", "serve"), ("moeedge run --backend cu", "cuda")]:
-        ask = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _shtab_moeedge; echo $COMPREPLY"
-        assert subprocess.check_output(["bash"], input=f"{script}\n{ask}", text=True).strip() == expected
+        ask = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _moeedge_completion moeedge"
+        ask += "; echo $COMPREPLY"
+        answer = subprocess.check_output(["bash"], input=f"{script}\n{ask}", text=True, env=ON_PATH)
+        assert answer.strip() == expected
 
 
 def test_output_is_utf_8_whatever_the_locale(made, tmp_path):

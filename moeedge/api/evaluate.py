@@ -41,7 +41,7 @@ def evaluate(
     name = as_path("model", model)
     check_range("windows", windows, Integral, 1, 4096)
     prose = read_prose(Path(as_path("text", text)))
-    stored = open_stored(name) or stages.as_quantised(name)
+    stored = stages.as_stored(name)
     origin = stored.manifest.origin if original is None else Origin(as_path("original", original))
     if original is None and not (origin.revision or Path(origin.model).exists()):
         raise MoeEdgeError(f"The original model is no longer at {origin.model}. Name it with --original.")

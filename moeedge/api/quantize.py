@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
+from moeedge import stages
 from moeedge.api.outputs import Written, output_path
 from moeedge.arguments import AnyPath, as_list, as_path, one_of
 from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.errors import explaining_os_errors
 from moeedge.quant.settings import QuantSettings
 from moeedge.runtime.settings import parse_size
-from moeedge.sources import find_checkpoint
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import Method
 from moeedge.store.output import check_output
@@ -60,15 +60,15 @@ def quantize(
     path = output_path(out, name, f"int{bits}")
     if os.environ.get("RANK", "0") == "0":  # Under torchrun, only the first rank writes.
         check_output(path, "quantised model")
-    files, origin = find_checkpoint(name, adapter=None if adapter is None else as_path("adapter", adapter))
-
-    # These import torch, and finding the checkpoint has just shown that it is installed.
-    from moeedge.quant import quantize as quantiser
-    from moeedge.quant.workers import start_workers
-
-    with start_workers(None if device is None else str(device).lower(), ranks=True) as workers:
-        quantiser.quantize(files, origin, path, settings, workers)
-    return _describe(Folder(path)) if workers.is_leader else None
+    folder = stages.quantize(
+        name,
+        path,
+        settings,
+        device=None if device is None else str(device).lower(),
+        adapter=None if adapter is None else as_path("adapter", adapter),
+        ranks=True,
+    )
+    return None if folder is None else _describe(folder)
 
 
 def _describe(folder: Folder) -> QuantisedModel:

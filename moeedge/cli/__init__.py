@@ -1,1 +1,1 @@
-"""The command line. Each command imports what it needs only when it runs, to keep start-up short."""
+"""The command line. To keep start-up short, each command imports the library only when it runs."""

@@ -1,39 +1,44 @@
-"""Build a bundle: a quantised model made ready for a device."""
+"""`moeedge build`"""
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+import click
+
 import moeedge
-from moeedge.cli.shared import report
+from moeedge.cli.options import PATH_OR_NAME, json_option, model_argument, output_option
+from moeedge.cli.output import megabytes, print_result
 from moeedge.runtime.settings import BUNDLE_BACKENDS
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "model", help="a quantised model or a checkpoint; or an export or a bundle, to add engines"
-    )
-    parser.add_argument("-o", "--output", type=Path, metavar="BUNDLE", help="default: NAME-TARGET")
-    parser.add_argument(
-        "--target", help="cpu, orin, rtx, another name or a .toml file (default: this machine)"
-    )
-    parser.add_argument(
-        "--backend",
-        type=str.lower,
-        choices=BUNDLE_BACKENDS,
-        action="append",
-        help="may be repeated (default: the target's own)",
-    )
+@click.command()
+@model_argument
+@output_option("BUNDLE", "the bundle", default="NAME-TARGET")
+@click.option(
+    "--target",
+    type=PATH_OR_NAME,
+    metavar="NAME|FILE",
+    help="The device: a name such as cpu, orin or rtx, or a .toml file. The default is this machine.",
+)
+@click.option(
+    "--backend",
+    "backends",
+    type=click.Choice(BUNDLE_BACKENDS, case_sensitive=False),
+    multiple=True,
+    help="A back end to build. It can be repeated. The default depends on the target.",
+)
+@json_option
+def build(
+    model: str, output: Path | None, target: str | None, backends: tuple[str, ...], as_json: bool
+) -> None:
+    """Build a bundle, which is a model made ready for a device.
 
-
-def main(arguments: Namespace) -> None:
-    bundle = moeedge.build(
-        arguments.model, arguments.output, target=arguments.target, backend=arguments.backend
-    )
-    size, backends = f"{bundle.bytes / 1e6:,.1f} MB", ", ".join(bundle.backends)
-    text = f"Wrote {bundle.output}: {size}, for '{bundle.target}' ({backends})"
-    engines = (
-        f", with {bundle.engines:,} engines of {bundle.engine_bytes / 1e6:,.1f} MB" if bundle.engines else ""
-    )
-    report(arguments, bundle, f"{text}{engines}.")
+    MODEL is a quantised model or a checkpoint. Give an export or a GPU bundle to add TensorRT engines to it.
+    """
+    bundle = moeedge.build(model, output, target=target, backend=backends)
+    text = f"Wrote {bundle.output}: {megabytes(bundle.bytes)}"
+    text += f", for '{bundle.target}' ({', '.join(bundle.backends)})"
+    if bundle.engines:
+        text += f", with {bundle.engines:,} engines of {megabytes(bundle.engine_bytes)}"
+    print_result(bundle, f"{text}.", as_json)

@@ -1,44 +1,43 @@
-"""Say what this machine can run, and how to get the rest."""
+"""`moeedge doctor`"""
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from moeedge.cli.shared import report, table
+import click
+
+from moeedge.cli.options import json_option
+from moeedge.cli.output import format_table, print_result
 
 if TYPE_CHECKING:
     from moeedge.measure.doctor import Diagnosis
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    """It has none of its own."""
-
-
-def main(arguments: Namespace) -> None:
-
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Show what this machine can run, and how to install the rest."""
     from moeedge.measure.doctor import diagnose
 
-    found = diagnose()
-    sections = [table(describe_machine(found))]
-    for title, abilities in (("Back ends", found.backends), ("Commands", found.tools)):
-        rows = {
-            f"  {name}": f"{'yes' if each.usable else 'no '}  {each.detail}"
-            for name, each in abilities.items()
-        }
-        sections.append(f"{title}\n{table(rows)}")
-    report(arguments, found, "\n\n".join(sections))
+    diagnosis = diagnose()
+    rows = machine_rows(diagnosis)
+    for title, abilities in [("Back ends", diagnosis.backends), ("Commands", diagnosis.tools)]:
+        rows += [(), (title,)]
+        rows += [
+            (f"  {name}", "yes" if each.usable else "no", each.detail) for name, each in abilities.items()
+        ]
+    print_result(diagnosis, format_table(rows), as_json)
 
 
-def describe_machine(found: Diagnosis) -> dict[str, str]:
-    lines = {
-        "System": f"{found.system}, {found.cores} cores, {found.memory_gb} GB",
-        "Board": found.board,
-        "GPU": found.gpu or "none found",
-        "Driver": found.driver,
-        "JetPack": found.jetpack,
-        "Power mode": ". ".join(filter(None, [found.power_mode, found.power_advice])),
-        "Target": found.target,
-        "Libraries": ", ".join(f"{name} {version}" for name, version in found.libraries.items() if version),
+def machine_rows(machine: Diagnosis) -> list[tuple[str, ...]]:
+    values = {
+        "System": f"{machine.system}, {machine.cores} cores, {machine.memory_gb} GB",
+        "Board": machine.board,
+        "GPU": machine.gpu or "none found",
+        "Driver": machine.driver,
+        "JetPack": machine.jetpack,
+        "Power mode": ". ".join(filter(None, [machine.power_mode, machine.power_advice])),
+        "Target": machine.target,
+        "Libraries": ", ".join(f"{name} {version}" for name, version in machine.libraries.items() if version),
     }
-    return {name: value for name, value in lines.items() if value}
+    return [(label, value) for label, value in values.items() if value]

@@ -1,22 +1,33 @@
-"""Export ONNX graphs: the trunk cut at each router, and one graph for each expert."""
+"""`moeedge export`"""
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+import click
+
 import moeedge
-from moeedge.cli.shared import report
+from moeedge.cli.options import json_option, model_argument, output_option
+from moeedge.cli.output import megabytes, print_result
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help="a quantised model, a checkpoint's folder or a Hugging Face name")
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: NAME-onnx")
-    meaning = "of matrix products and the cache: fp16 for a GPU (the default), or fp32 for a CPU"
-    parser.add_argument("--precision", type=str.lower, choices=["fp16", "fp32"], default="fp16", help=meaning)
+@click.command()
+@model_argument
+@output_option("DIR", "the graphs", default="NAME-onnx")
+@click.option(
+    "--precision",
+    type=click.Choice(["fp16", "fp32"], case_sensitive=False),
+    default="fp16",
+    help="The precision of matrix products and the KV cache. Use fp16 for a GPU, and fp32 for a CPU.",
+)
+@json_option
+def export(model: str, output: Path | None, precision: str, as_json: bool) -> None:
+    """Export a model as ONNX graphs.
 
+    The model is cut at each router, and each expert gets a graph of its own.
 
-def main(arguments: Namespace) -> None:
-    made = moeedge.export(arguments.model, arguments.output, precision=arguments.precision)
-    summary = f"{made.bytes / 1e6:,.1f} MB, {made.graphs:,} graphs, listed in {made.index}"
-    report(arguments, made, f"Wrote {made.output}: {summary}.")
+    MODEL is a quantised model, a checkpoint's folder or a Hugging Face name.
+    """
+    result = moeedge.export(model, output, precision=precision)
+    summary = f"{megabytes(result.bytes)}, {result.graphs:,} graphs, listed in {result.index}"
+    print_result(result, f"Wrote {result.output}: {summary}.", as_json)

@@ -1,107 +1,131 @@
-"""The `moeedge` command."""
+"""The `moeedge` command: its subcommands, and the exit status for each way in which it can end."""
 
 from __future__ import annotations
 
-import argparse
 import io
 import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import suppress
 
-from moeedge.cli import bench, build, doctor, evaluate, export, plan, quantize, report, run, serve, verify
-from moeedge.errors import MoeEdgeError, explaining_os_errors, say
+import click
 
-_COMMANDS = {
-    "plan": plan,
-    "quantize": quantize,
-    "export": export,
-    "build": build,
-    "run": run,
-    "serve": serve,
-    "verify": verify,
-    "bench": bench,
-    "eval": evaluate,
-    "report": report,
-    "doctor": doctor,
-}
+from moeedge.cli.bench import bench
+from moeedge.cli.build import build
+from moeedge.cli.doctor import doctor
+from moeedge.cli.evaluate import evaluate
+from moeedge.cli.export import export
+from moeedge.cli.plan import plan
+from moeedge.cli.quantize import quantize
+from moeedge.cli.report import report
+from moeedge.cli.run import run
+from moeedge.cli.serve import serve
+from moeedge.cli.verify import verify
+from moeedge.errors import MoeEdgeError, explaining_os_errors
+from moeedge.logs import log_to_stderr
 
+_PROGRAM = "moeedge"
+# The completion script sets this variable when it calls the program for suggestions.
+_COMPLETE_VARIABLE = "_MOEEDGE_COMPLETE"
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import version
-
-        print(f"moeedge {version('moeedge')}", flush=True)
-        parser.exit()
-
-
-class _Completion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, _: object, shell: object, *__: object) -> None:
-        import shtab
-
-        print(shtab.complete(_with_paths(parser, shtab.FILE), str(shell)), flush=True)
-        parser.exit()
+# A shell reports these statuses for a program that SIGINT or SIGPIPE has ended.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
-def _with_paths(parser: argparse.ArgumentParser, completer: object) -> argparse.ArgumentParser:
-    for action in parser._actions:
-        if isinstance(action.choices, dict):
-            for command in action.choices.values():
-                _with_paths(command, completer)
-        elif action.type is Path or action.dest in ("model", "baseline", "original", "calibration"):
-            vars(action)["complete"] = completer
-    return parser
+class _OrderedGroup(click.Group):
+    """A group whose help lists the commands in the order in which they are used, not by name."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
 
 
-def make_parser() -> argparse.ArgumentParser:
-    description = "Quantise a Mixture-of-Experts model per expert, and run it fast on small machines."
-    parser = argparse.ArgumentParser(prog="moeedge", description=description)
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    parser.add_argument(
-        "--completion", action=_Completion, choices=["bash", "zsh", "tcsh"], help="print a completion script"
-    )
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
-        command.set_defaults(command=module.main)
-    return parser
+def _complete(instruction: str) -> int:
+    from moeedge.cli.completion import shell_complete
+
+    return shell_complete(cli, {}, _PROGRAM, _COMPLETE_VARIABLE, instruction)
 
 
-class _Stderr(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+def _print_completion_script(ctx: click.Context, _: click.Parameter, shell: str | None) -> None:
+    if shell and not ctx.resilient_parsing:
+        ctx.exit(_complete(f"{shell}_source"))
+
+
+@click.group(
+    cls=_OrderedGroup,
+    commands=[plan, quantize, export, build, run, serve, verify, bench, evaluate, report, doctor],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
+)
+@click.version_option(package_name="moeedge", message="%(prog)s %(version)s")
+@click.option(
+    "--completion",
+    type=click.Choice(["bash", "zsh", "tcsh"]),
+    callback=_print_completion_script,
+    is_eager=True,
+    expose_value=False,
+    help="Print a tab completion script and exit.",
+)
+def cli() -> None:
+    """Quantise a Mixture-of-Experts model per expert, and run it fast on small machines."""
 
 
 def show_log() -> None:
-    logger = logging.getLogger("moeedge")
-    logger.handlers = [_Stderr()]
-    logger.setLevel(logging.INFO)
+    """Shows the library's progress messages and warnings on stderr."""
+    log_to_stderr(logging.INFO)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows would otherwise refuse most languages.
+    """Runs a command line, which is `sys.argv[1:]` by default, and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows, the default encoding of a pipe cannot hold most languages.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     show_log()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half-written files are cleared away.
+    # SIGTERM then acts like Ctrl-C, so that half-written files are removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        arguments = make_parser().parse_args(argv)
         with explaining_os_errors():
-            arguments.command(arguments)
-            sys.stdout.flush()
-    except KeyboardInterrupt:
-        say("\nmoeedge: interrupted.")
-        return 130
+            return _invoke(list(sys.argv[1:] if argv is None else argv))
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python's last flush fails too.
-        return 141
+        return _PIPE_CLOSED
+    except KeyboardInterrupt:
+        _print_last_message("\nmoeedge: interrupted.")
+        return _INTERRUPTED
     except MoeEdgeError as error:
-        say(f"moeedge: {error}")
+        _print_last_message(f"moeedge: {error}")
+        return 1
     except MemoryError:
-        say("moeedge: out of memory. Close other programs, or use a smaller model.")
-    else:
-        return 0
-    return 1
+        _print_last_message("moeedge: out of memory. Close other programs, or use a smaller model.")
+        return 1
+    finally:
+        _discard_unwritable_output()
+
+
+def _invoke(args: list[str]) -> int:
+    """This takes the place of `cli.main`, which exits with status 1 on a closed pipe."""
+    if instruction := os.environ.get(_COMPLETE_VARIABLE):
+        return _complete(instruction)
+    try:
+        with cli.make_context(_PROGRAM, args) as ctx:
+            cli.invoke(ctx)
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    return 0
+
+
+def _print_last_message(message: str) -> None:
+    with suppress(OSError):  # If stderr is closed, the exit status must still give the first cause.
+        click.echo(message, err=True)
+
+
+def _discard_unwritable_output() -> None:
+    """Python flushes both streams as it exits. If that fails, it changes the exit status to 120."""
+    for stream in filter(None, [sys.stdout, sys.stderr]):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,59 +1,97 @@
-"""Say whether a model fits a device and how fast it could go, from its config alone."""
+"""`moeedge plan`"""
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+from functools import partial
 from typing import TYPE_CHECKING
 
+import click
+
 import moeedge
-from moeedge.cli.shared import ANY_MODEL, add_context_argument, add_memory_argument, report, table
+from moeedge.cli.options import (
+    ANY_MODEL,
+    PATH_OR_NAME,
+    context_option,
+    json_option,
+    memory_option,
+    model_argument,
+)
+from moeedge.cli.output import format_table, megabytes, print_result
 
 if TYPE_CHECKING:
     from moeedge.measure.plan import Fit, Paged
 
-_CAVEAT = "Speeds are projections: the whole bandwidth over the bytes that a token reads, or that it fetches."
+_CAVEAT = "Speeds are projections: the full bandwidth divided by the bytes read or fetched for each token."
+_FITS = {True: "yes", False: "no", None: "unknown"}
+
+_megabytes = partial(megabytes, decimals=0)
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help=ANY_MODEL)
-    parser.add_argument(
-        "--target", help="a name, as for build, or a .toml file (default: a table of them all)"
-    )
-    add_context_argument(parser)
-    add_memory_argument(parser)
-    meaning = "how fast missing experts arrive (default: 2 from a disk, and 10 to a discrete GPU)"
-    parser.add_argument("--refill", type=float, metavar="GB/S", help=meaning)
+@click.command(epilog=ANY_MODEL)
+@model_argument
+@click.option(
+    "--target",
+    type=PATH_OR_NAME,
+    metavar="NAME|FILE",
+    help="The device: a name such as cpu, orin or rtx, or a .toml file. The default is all known ones.",
+)
+@context_option
+@memory_option
+@click.option(
+    "--refill",
+    type=float,
+    metavar="GB/S",
+    help="How fast experts that are not in memory can be loaded. "
+    "The default is 2 from a disk, and 10 from the host to a discrete GPU.",
+)
+@json_option
+def plan(
+    model: str,
+    target: str | None,
+    context: int | None,
+    memory: int | None,
+    refill: float | None,
+    as_json: bool,
+) -> None:
+    """Show whether a model fits a device, and how fast it could run.
+
+    Only the model's config is read.
+    """
+    result = moeedge.plan(model, target=target, context=context, memory=memory, refill=refill)
+    active = f"{result.active_parameters / 1e6:,.0f} million are active"
+    rows = [
+        ("Parameters", f"{result.parameters / 1e6:,.0f} million, of which {active}"),
+        ("Quantised", _megabytes(result.quantised_bytes)),
+        ("KV cache", f"{_megabytes(result.cache_bytes)} for {result.context:,} tokens"),
+    ]
+    if target:
+        sections = [format_table(rows + _detail_rows(result.targets[0]))]
+    else:
+        sections = [format_table(rows), _overview(result.targets)]
+    if any(fit.projected_tokens_per_second or fit.paged for fit in result.targets):
+        sections.append(_CAVEAT)
+    print_result(result, "\n\n".join(sections), as_json)
 
 
-def main(arguments: Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in ("target", "context", "memory", "refill")}
-    found = moeedge.plan(arguments.model, **options)
-    total, active, fits = found.parameters / 1e6, found.active_parameters / 1e6, found.targets
-    lines = {
-        "Parameters": f"{total:,.0f} million, of which {active:,.0f} million are active",
-        "Quantised": _megabytes(found.quantised_bytes),
-        "Cache": f"{_megabytes(found.cache_bytes)} for {found.context:,} tokens",
-    }
-    parts = [table(lines | _details(fits[0]))] if arguments.target else [table(lines), _overview(fits)]
-    if any(fit.projected_tokens_per_second or fit.paged for fit in fits):
-        parts.append(_CAVEAT)
-    report(arguments, found, "\n\n".join(parts))
+def _detail_rows(fit: Fit) -> list[tuple[str, str]]:
+    if speed := fit.projected_tokens_per_second:
+        at_full_context = fit.projected_tokens_per_second_at_full_context
+        ceiling = f"{speed:,.0f} tokens/s, and {at_full_context:,.0f} with a full KV cache"
+    else:
+        ceiling = "Unknown, because the target has no bandwidth_gb_per_s"
+    rows = [
+        ("Bundle", f"{_megabytes(fit.bundle_bytes)}, for the {fit.backend} back end"),
+        ("Fits", f"{_FITS[fit.fits].capitalize()}. {fit.verdict()}"),
+        ("Read for each token", _megabytes(fit.bytes_per_token)),
+        ("Decode ceiling", ceiling),
+        ("Least memory", _megabytes(fit.least_bytes)),
+    ]
+    if fit.paged:
+        rows.append(("Expert cache", _describe_expert_cache(fit.paged)))
+    return rows
 
 
-def _details(fit: Fit) -> dict[str, str]:
-    empty, full = fit.projected_tokens_per_second, fit.projected_tokens_per_second_at_full_context
-    return {
-        "Bundle": f"{_megabytes(fit.bundle_bytes)}, for the {fit.backend} back end",
-        "Fits": f"{_answer(fit).capitalize()}. {fit.verdict()}",
-        "Read for each token": _megabytes(fit.bytes_per_token),
-        "Decode ceiling": f"{empty:,.0f} tokens/s, and {full:,.0f} with a full cache"
-        if empty
-        else "Unknown, as the target has no bandwidth_gb_per_s",
-        "Least memory": _megabytes(fit.least_bytes),
-    } | ({"Expert cache": _describe_paged(fit.paged)} if fit.paged else {})
-
-
-def _describe_paged(paged: Paged) -> str:
+def _describe_expert_cache(paged: Paged) -> str:
     held = f"{paged.resident_share:.0%} of the experts and {paged.context:,} tokens of context"
     fetched = f"{_megabytes(paged.fetched_per_token)} a token at {paged.refill_gb_per_s:g} GB/s"
     return f"{held}: {paged.hit_rate:.0%} hits, and {fetched}"
@@ -64,13 +102,5 @@ def _overview(fits: list[Fit]) -> str:
     for fit in fits:
         has = _megabytes(fit.available_bytes) if fit.available_bytes else "-"
         speed = f"{fit.projected_tokens_per_second:,.0f}" if fit.projected_tokens_per_second else "-"
-        rows.append((fit.target, _megabytes(fit.needed_bytes), has, _answer(fit), speed, fit.remedy or ""))
-    return "\n".join("{:12}{:>12}{:>12}{:>6}{:>10}  {}".format(*row).rstrip() for row in rows)
-
-
-def _answer(fit: Fit) -> str:
-    return {True: "yes", False: "no", None: "unknown"}[fit.fits]
-
-
-def _megabytes(count: int) -> str:
-    return f"{count / 1e6:,.0f} MB"
+        rows.append((fit.target, _megabytes(fit.needed_bytes), has, _FITS[fit.fits], speed, fit.remedy or ""))
+    return format_table(rows, align_right={1, 2, 3, 4})

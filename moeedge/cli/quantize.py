@@ -1,78 +1,109 @@
-"""Quantise a Hugging Face model."""
+"""`moeedge quantize`"""
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import click
+
 import moeedge
-from moeedge.cli.shared import byte_size, report
+from moeedge.cli.list_options import ListCommand, ListOption
+from moeedge.cli.options import PATH_OR_NAME, byte_size, check_exclusive, json_option, output_option
+from moeedge.cli.output import megabytes, print_result
 from moeedge.errors import MoeEdgeError
 
 if TYPE_CHECKING:
     from moeedge.api.quantize import QuantisedModel
 
-_METHODS = {
-    "per-expert-awq": "give every expert its own AWQ scales (the default)",
-    "shared-awq": "share the gate and up scales among a layer's experts",
-    "rtn": "round to nearest with no calibration: quick, and further from the original",
-}
+_MAX_LISTED_EXPERTS = 8
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="a Hugging Face name or a checkpoint's folder")
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: NAME-int4 or NAME-int8")
-    parser.add_argument("--adapter", metavar="PATH", help="a LoRA adapter to merge, as PEFT saves it")
-    methods = parser.add_mutually_exclusive_group()
-    for method, meaning in _METHODS.items():
-        methods.add_argument(f"--{method}", dest="method", action="store_const", const=method, help=meaning)
-    parser.add_argument("--bits", type=int, choices=[4, 8], default=4, help="default: 4")
-    parser.add_argument(
-        "--calibration",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="PATH",
-        help="your own text: files or folders, as prose, JSON or JSON Lines",
-    )
-    parser.add_argument(
-        "--max-size", type=byte_size, metavar="SIZE", help="of the result, such as 822MB or 4GiB"
-    )
-    parser.add_argument(
-        "--max-read", type=byte_size, metavar="SIZE", help="of the weights read for each token"
-    )
-    parser.add_argument(
-        "--device", type=str.lower, help="cpu, cuda or cuda:N (default: a GPU if there is one)"
-    )
-    parser.set_defaults(method="per-expert-awq")
+@click.command(cls=ListCommand)
+@click.argument("model", type=PATH_OR_NAME, required=False, metavar="MODEL")
+@output_option("DIR", "the quantised model", default="NAME-int4 or NAME-int8")
+@click.option("--adapter", type=PATH_OR_NAME, help="A LoRA adapter to merge, as PEFT saves it.")
+@click.option(
+    "--per-expert-awq", is_flag=True, help="Give every expert its own AWQ scales. This is the default."
+)
+@click.option("--shared-awq", is_flag=True, help="Share the gate and up scales among the experts of a layer.")
+@click.option(
+    "--rtn", is_flag=True, help="Round to nearest, with no calibration. This is quick, but less accurate."
+)
+@click.option("--bits", type=click.Choice([4, 8]), default=4, help="The number of bits for each weight.")
+@click.option(
+    "--calibration",
+    cls=ListOption,
+    type=PATH_OR_NAME,
+    metavar="PATH...",
+    help="Files or folders of your own calibration text, as plain text, JSON or JSON Lines.",
+)
+@click.option(
+    "--max-size", type=byte_size, metavar="SIZE", help="A limit on the result's size, such as 822MB or 4GiB."
+)
+@click.option(
+    "--max-read", type=byte_size, metavar="SIZE", help="A limit on the weights read for each token."
+)
+@click.option(
+    "--device", metavar="cpu|cuda|cuda:N", help="Where to compute. The default is a GPU if there is one."
+)
+@json_option
+def quantize(
+    model: str | None,
+    output: Path | None,
+    adapter: str | None,
+    per_expert_awq: bool,
+    shared_awq: bool,
+    rtn: bool,
+    bits: int,
+    calibration: tuple[str, ...],
+    max_size: int | None,
+    max_read: int | None,
+    device: str | None,
+    as_json: bool,
+) -> None:
+    """Quantise a Hugging Face model.
 
-
-def main(arguments: Namespace) -> None:
-    if arguments.model is None:  # It came after --calibration, which took it for one of its own.
-        if len(arguments.calibration) < 2:
+    MODEL is a Hugging Face name or a checkpoint's folder.
+    """
+    check_exclusive({"--per-expert-awq": per_expert_awq, "--shared-awq": shared_awq, "--rtn": rtn})
+    if model is None:
+        if len(calibration) < 2:
             raise MoeEdgeError("Name the model to quantise: a Hugging Face name or a checkpoint's folder.")
-        arguments.model = arguments.calibration.pop()
-    names = "method", "bits", "calibration", "max_size", "max_read", "adapter", "device"
-    options = {name: getattr(arguments, name) for name in names}
-    if made := moeedge.quantize(arguments.model, arguments.output, **options):
-        report(arguments, made, _summarise(made))
+        # In `--calibration a.txt MODEL`, the option has taken the model as its last value.
+        model = calibration[-1]
+        calibration = calibration[:-1]
+    result = moeedge.quantize(
+        model,
+        output,
+        method="rtn" if rtn else "shared-awq" if shared_awq else "per-expert-awq",
+        bits=bits,
+        calibration=calibration,
+        max_size=max_size,
+        max_read=max_read,
+        adapter=adapter,
+        device=device,
+    )
+    if result is not None:  # Under torchrun, only the first rank has a result.
+        print_result(result, _summarise(result), as_json)
 
 
-def _summarise(made: QuantisedModel) -> str:
+def _summarise(result: QuantisedModel) -> str:
     lines = [
-        f"Wrote {made.output}: {made.bytes / 1e6:,.1f} MB, INT{made.bits}, {made.method}, "
-        f"{made.calibration_tokens:,} calibration tokens.",
-        f"{made.int8_matrices:,} matrices are INT8, "
-        f"and a token reads about {made.bytes_per_token / 1e6:,.1f} MB.",
+        f"Wrote {result.output}: {megabytes(result.bytes)}, INT{result.bits}, {result.method}, "
+        f"{result.calibration_tokens:,} calibration tokens.",
+        f"{result.int8_matrices:,} matrices are INT8, "
+        f"and a token reads about {megabytes(result.bytes_per_token)}.",
     ]
-    if made.super_experts:
-        lines.append(f"Super experts, kept in INT8: {_listed(made.super_experts)}.")
-    if starved := made.starved_experts:
-        lines.append(f"Experts with too few tokens, which used their layer's statistics: {_listed(starved)}.")
+    if result.super_experts:
+        lines.append(f"Super experts, kept in INT8: {_list_experts(result.super_experts)}.")
+    if result.starved_experts:
+        starved = _list_experts(result.starved_experts)
+        lines.append(f"Experts with too few tokens, which used their layer's statistics: {starved}.")
     return "\n".join(lines)
 
 
-def _listed(experts: list[tuple[int, int]], most: int = 8) -> str:
-    named = ", ".join(f"layer {layer} expert {expert}" for layer, expert in experts[:most])
-    return named if len(experts) <= most else f"{named} and {len(experts) - most} more (see --json)"
+def _list_experts(experts: list[tuple[int, int]]) -> str:
+    listed = ", ".join(f"layer {layer} expert {expert}" for layer, expert in experts[:_MAX_LISTED_EXPERTS])
+    more = len(experts) - _MAX_LISTED_EXPERTS
+    return f"{listed} and {more} more (see --json)" if more > 0 else listed

@@ -1,47 +1,52 @@
-"""Write a page on a quantised model's experts, widths, errors and routing."""
+"""`moeedge report`"""
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moeedge.cli.shared import ANY_MODEL, default_output, report
+import click
+
+from moeedge.cli.options import ANY_MODEL, PATH, json_option, model_argument, output_option
+from moeedge.cli.output import print_result
 from moeedge.errors import MoeEdgeError, require_torch
+from moeedge.runtime.settings import check_range
 
 if TYPE_CHECKING:
     from moeedge.measure.report import RouterTest
     from moeedge.store.folder import Folder
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help=ANY_MODEL)
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: NAME-report.html")
-    parser.add_argument(
-        "--text",
-        type=Path,
-        metavar="FILE",
-        help="test the routers on your own text: plain, .jsonl or a folder",
-    )
-    parser.add_argument(
-        "--windows", type=int, default=16, metavar="N", help="use about N x 512 of its tokens (default: 16)"
-    )
+@click.command(epilog=ANY_MODEL)
+@model_argument
+@output_option("FILE", "the page", default="NAME-report.html")
+@click.option(
+    "--text",
+    type=PATH,
+    help="Test the routers on your own text: a folder, or a plain text or JSON Lines file.",
+)
+@click.option(
+    "--windows", default=16, metavar="N", help="The number of 512-token windows to use from --text."
+)
+@json_option
+def report(model: str, output: Path | None, text: Path | None, windows: int, as_json: bool) -> None:
+    """Write an HTML report on a quantised model.
 
-
-def main(arguments: Namespace) -> None:
+    It shows the bit width, the quantisation error and the share of tokens of each expert.
+    """
     import msgspec
 
-    from moeedge import sources, stages
+    from moeedge import stages
+    from moeedge.api.outputs import output_path
     from moeedge.measure.page import PAGE, write_page
     from moeedge.measure.report import make_report
-    from moeedge.runtime.settings import check_range
 
-    check_range("--windows", arguments.windows, Integral, 1, 64)
-    out = arguments.output or default_output(arguments.model, "report.html")
+    check_range("--windows", windows, Integral, 1, 64)
+    out = output_path(output, model, "report.html")
     PAGE.check_destination(out)
-    stored = sources.open_stored(arguments.model) or stages.as_quantised(arguments.model)
-    result = make_report(stored, _test_routers(stored, arguments) if arguments.text else None)
+    stored = stages.as_stored(model)
+    result = make_report(stored, _test_routers(model, stored, text, windows) if text else None)
     write_page(result, out)
 
     lines = [f"Wrote {out}."]
@@ -49,20 +54,18 @@ def main(arguments: Namespace) -> None:
         flagged = ", ".join(str(index) for index, test in tests.items() if test.concentrated)
         dead = sum(len(test.dead_experts) for test in tests.values())
         lines.append(f"Dead experts on {result.text_tokens:,} tokens: {dead}.")
-        lines.append(f"Layers whose top three experts take too much: {flagged or 'none'}.")
-    report(arguments, {"output": str(out), **msgspec.to_builtins(result)}, "\n".join(lines))
+        lines.append(f"Layers whose top three experts get too many tokens: {flagged or 'none'}.")
+    print_result({"output": str(out), **msgspec.to_builtins(result)}, "\n".join(lines), as_json)
 
 
-def _test_routers(stored: Folder, arguments: Namespace) -> list[RouterTest | None]:
+def _test_routers(model: str, stored: Folder, text: Path, windows: int) -> list[RouterTest | None]:
     require_torch("Testing the routers")
     from moeedge.measure.routing import measure_routers
     from moeedge.quant.corpus import WINDOW, read_corpus, sample
 
     if not any(layer.mlp.router for layer in stored.manifest.spec.layers):
-        raise MoeEdgeError(f"{arguments.model} is a dense model, with no routers to test. Leave out --text.")
+        raise MoeEdgeError(f"{model} is a dense model, with no routers to test. Leave out --text.")
     if stored.manifest.kind == "bundle":
-        raise MoeEdgeError(
-            f"{arguments.model} is a bundle. --text needs the quantised model it was built from."
-        )
-    corpus = read_corpus([arguments.text], stored.read_tokenizer(), stored.manifest.text)
-    return measure_routers(stored, sample(corpus.sequences, arguments.windows * WINDOW))
+        raise MoeEdgeError(f"{model} is a bundle. --text needs the quantised model it was built from.")
+    corpus = read_corpus([text], stored.read_tokenizer(), stored.manifest.text)
+    return measure_routers(stored, sample(corpus.sequences, windows * WINDOW))

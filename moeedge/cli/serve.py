@@ -1,50 +1,83 @@
-"""Serve a model over HTTP, with OpenAI's interface."""
+"""`moeedge serve`"""
 
 from __future__ import annotations
 
 import os
-from argparse import ArgumentParser, Namespace
 from numbers import Integral
 
+import click
+
 from moeedge.arguments import short_name
-from moeedge.cli.shared import ANY_MODEL, add_loading_arguments, load_model, report
-from moeedge.errors import import_extra, say
+from moeedge.cli.options import (
+    ANY_MODEL,
+    backend_options,
+    context_option,
+    json_option,
+    memory_option,
+    model_argument,
+)
+from moeedge.cli.output import print_result
+from moeedge.errors import import_extra
 from moeedge.runtime.settings import check_range
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help=ANY_MODEL)
-    parser.add_argument("--host", default="127.0.0.1", help="any but loopback needs an API key")
-    parser.add_argument("--port", type=int, default=8000, help="default: 8000, and 0 takes any that is free")
-    parser.add_argument(
-        "--api-key", metavar="KEY", help="default: MOEEDGE_API_KEY, which other users cannot see"
-    )
-    parser.add_argument("--name", help="the model's name in the API (default: its folder's)")
-    parser.add_argument(
-        "--sequences", type=int, default=8, metavar="N", help="to decode together (default: 8)"
-    )
-    parser.add_argument(
-        "--queue", type=int, default=64, metavar="N", help="requests that may wait (default: 64)"
-    )
-    add_loading_arguments(parser)
-
-
-def main(arguments: Namespace) -> None:
+@click.command(epilog=ANY_MODEL)
+@model_argument
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    metavar="ADDRESS",
+    help="The address to listen on. Any address other than loopback needs an API key.",
+)
+@click.option("--port", default=8000, metavar="N", help="The port to listen on. 0 takes any free port.")
+@click.option(
+    "--api-key",
+    metavar="KEY",
+    help="The key that clients must send. The default is the variable MOEEDGE_API_KEY, "
+    "which is safer because other users can see a command line.",
+)
+@click.option("--name", help="The model's name in the API. The default is the name of its folder.")
+@click.option("--sequences", default=8, metavar="N", help="The number of requests to decode together.")
+@click.option("--queue", default=64, metavar="N", help="The number of requests that may wait.")
+@context_option
+@memory_option
+@backend_options()
+@json_option
+def serve(
+    model: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    name: str | None,
+    sequences: int,
+    queue: int,
+    context: int | None,
+    memory: int | None,
+    backend: str | None,
+    eager: bool,
+    threads: int | None,
+    as_json: bool,
+) -> None:
+    """Serve a model over HTTP, with an OpenAI-compatible API."""
     for module in ("llguidance", "prometheus_client", "starlette", "uvicorn"):
         import_extra(module, "serve", "Serving")
+    from moeedge.loading import load_reserving
     from moeedge.serve.app import Service, serving_bytes
     from moeedge.serve.server import Server, address_of, listen
 
-    check_range("--port", arguments.port, Integral, 0, 65535)
-    check_range("--queue", arguments.queue, Integral, 0, 512)
-    key = (arguments.api_key or os.environ.get("MOEEDGE_API_KEY", "")).strip() or None
-    with listen(arguments.host, arguments.port, key) as listener:  # First, as loading can take minutes.
-        model = load_model(arguments, arguments.sequences, serving_bytes)
-        name, url = arguments.name or short_name(arguments.model), f"{address_of(listener)}/v1"
-        together = model.batcher.sequences if model.batcher else 1
-        if together < arguments.sequences:
-            say("This back end cannot batch, so requests take turns.")
-        result = {"url": url, "model": name, "backend": model.backend, "sequences": together}
-        report(arguments, result, f"Serving '{name}' at {url} on {model.backend}, {together} at a time.")
-        Server(Service(model, name, arguments.queue, key)).serve_on(listener)
-    say("Stopped.")
+    check_range("--port", port, Integral, 0, 65535)
+    check_range("--queue", queue, Integral, 0, 512)
+    # click's `envvar` is not used, because an empty --api-key would then switch off the variable's key.
+    key = (api_key or os.environ.get("MOEEDGE_API_KEY", "")).strip() or None
+    name = name or short_name(model)
+    # Loading can take minutes, so a port that is in use must be found first.
+    with listen(host, port, key) as listener:
+        loaded = load_reserving(serving_bytes, model, backend, threads, context, eager, memory, sequences)
+        together = loaded.batcher.sequences if loaded.batcher else 1
+        if together < sequences:
+            click.echo("This back end cannot batch, so requests take turns.", err=True)
+        url = f"{address_of(listener)}/v1"
+        result = {"url": url, "model": name, "backend": loaded.backend, "sequences": together}
+        print_result(result, f"Serving '{name}' at {url} on {loaded.backend}, {together} at a time.", as_json)
+        Server(Service(loaded, name, queue, key)).serve_on(listener)
+    click.echo("Stopped.", err=True)

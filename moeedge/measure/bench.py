@@ -18,6 +18,7 @@ from moeedge.backends.engines.index import read_index
 from moeedge.device import detect
 from moeedge.device.limits import default_threads
 from moeedge.errors import MoeEdgeError
+from moeedge.logs import with_current_log_level
 from moeedge.measure.llama_cpp import LlamaCpp
 from moeedge.measure.plan import count_parameters
 from moeedge.measure.trial import Figures, Setup, Trial, Workload, bits_per_byte, run_trial
@@ -103,7 +104,7 @@ def _apart(work: Callable[[], T]) -> T:
     spawn, quiet = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_DFL)
     with ProcessPoolExecutor(1, spawn, signal.signal, quiet) as process:
         try:
-            return process.submit(work).result()
+            return process.submit(with_current_log_level(work)).result()
         except BrokenExecutor:
             raise MoeEdgeError(
                 "The process that ran this model was killed, most likely for want of memory. "

@@ -1,0 +1,35 @@
+"""Options that take several values, such as `--depths 0 512 2048`. click has no such option of its own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+_OPTION = re.compile(r"-\D")  # A negative number is a value, and so is a lone "-".
+
+
+class ListOption(click.Option):
+    """An option that takes every value up to the next option. Its command must be a `ListCommand`."""
+
+    def __init__(self, names: Sequence[str], **kwargs: Any) -> None:
+        super().__init__(names, multiple=True, **kwargs)
+
+
+class ListCommand(click.Command):
+    """A command that rewrites `--depths 0 512` as `--depths 0 --depths 512` before click parses it."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        names = {name for param in self.params if isinstance(param, ListOption) for name in param.opts}
+        end = args.index("--") if "--" in args else len(args)
+        rewritten: list[str] = []
+        last_option = ""
+        for arg in args[:end]:
+            if _OPTION.match(arg):
+                last_option = arg
+            elif last_option in names and rewritten[-1] != last_option:
+                rewritten.append(last_option)
+            rewritten.append(arg)
+        return super().parse_args(ctx, rewritten + args[end:])
