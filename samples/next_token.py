@@ -8,6 +8,6 @@ import moeedge
 
 model = moeedge.load(sys.argv[1])
 logits = model.logits(model.tokenizer.encode("The longest river in Africa is the").ids)[-1]
-odds = np.exp(logits - logits.max())
-for token in np.argsort(-odds)[:5]:
-    print(f"{odds[token] / odds.sum():6.1%}  {model.tokenizer.decode([token])!r}")
+weights = np.exp(logits - logits.max())
+for token in np.argsort(-weights)[:5]:
+    print(f"{weights[token] / weights.sum():6.1%}  {model.tokenizer.decode([token])!r}")

@@ -1,4 +1,4 @@
-"""Dense models to set beside an MoE, made with its own quantiser settings, target and back end."""
+"""Dense baselines for an MoE. They use the MoE's quantiser settings, target and back end."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from moeedge.quant.settings import QuantSettings
 from moeedge.store.folder import Folder
 from moeedge.store.weights import GROUP
 
-_USUAL_WIDENING = 4  # A dense MLP's width over the residual's.
+_MLP_RATIO = 4  # The usual intermediate size of a dense MLP, divided by the hidden size.
 
 
 def baseline_for(bundle: Folder, backend: str, model: str) -> Folder:
-    stored, recipe = sources.open_stored(model), bundle.manifest.recipe
+    stored = sources.open_stored(model)
+    recipe = bundle.manifest.recipe
     if stored and stored.manifest.kind == "bundle":
         return stages.as_bundle(model, backend)
     quantised = stages.as_quantised(model, QuantSettings(recipe.method, recipe.bits))
@@ -24,29 +25,35 @@ def baseline_for(bundle: Folder, backend: str, model: str) -> Folder:
 
 
 def generated_baselines(bundle: Folder, backend: str) -> dict[str, Folder]:
-    spec, made = bundle.manifest.spec, {}
+    spec = bundle.manifest.spec
+    baselines = {}
     for name, dense in (("equal active", equal_active(spec)), ("equal total", equal_total(spec))):
         model = RandomModel(dense, bundle.manifest.recipe.bits, bundle.read_tokenizer())
-        made[f"dense, {name}"] = stages.cached_bundle(
+        baselines[f"dense, {name}"] = stages.cached_bundle(
             model, f"the dense model of {name} size", bundle.manifest.target, backend
         )
-    return made
+    return baselines
 
 
 def equal_active(spec: Spec) -> Spec:
+    """A dense model whose MLP is as wide as all the experts that one token uses."""
     layers = (replace(x, mlp=Mlp(1, x.mlp.width * x.mlp.active)) for x in spec.layers)
     return replace(spec, layers=tuple(layers))
 
 
 def equal_total(spec: Spec) -> Spec:
-    """The same mixers, and so the same cache, with a wider residual and an MLP of usual proportions."""
+    """A dense model with as many parameters as the whole MoE.
+
+    It keeps the mixers, so its KV cache is the same. The hidden size grows, with an MLP of usual proportions.
+    """
     total = count_parameters(spec)[0]
 
     def dense(hidden: int, width: int) -> Spec:
         return replace(spec, hidden=hidden, layers=tuple(replace(x, mlp=Mlp(1, width)) for x in spec.layers))
 
-    hidden, step = spec.hidden, 4 * GROUP
-    while count_parameters(dense(hidden + step, _USUAL_WIDENING * (hidden + step)))[0] <= total:
+    hidden = spec.hidden
+    step = 4 * GROUP
+    while count_parameters(dense(hidden + step, _MLP_RATIO * (hidden + step)))[0] <= total:
         hidden += step
     missing = total - count_parameters(dense(hidden, 0))[0]
     return dense(hidden, GROUP * max(1, round(missing / (3 * hidden * len(spec.layers) * GROUP))))

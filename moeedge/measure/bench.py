@@ -1,4 +1,4 @@
-"""Timing models by turns, so that a machine's slow minutes fall on all of them."""
+"""Times models in interleaved rounds, so that a change in the machine's speed affects all of them."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Contender(NamedTuple):
     name: str
     bundle: Folder
     setup: Setup
-    speed_only: bool = False  # Its weights are random.
+    speed_only: bool = False  # The model's weights are random, so its quality is not scored.
 
 
 class Spread(Struct):
@@ -55,7 +55,7 @@ class Benchmark(Struct):
     power_mode: str | None
     rounds: int
     workload: Workload
-    entrants: list[Entrant]  # The first is the one that the rest are set against.
+    entrants: list[Entrant]  # The others are compared with the first.
 
 
 def run_benchmark(
@@ -72,24 +72,27 @@ def run_benchmark(
     for contender, score in zip(contenders, scores, strict=True):
         if score_text and not contender.speed_only:
             logger.info(f"Scoring the text: {contender.name}")
-            score["bits_per_byte"] = _apart(
+            score["bits_per_byte"] = _in_new_process(
                 partial(bits_per_byte, contender.bundle.path, contender.setup._replace(memory=None), text)
             )
     trials: list[list[Trial]] = [[] for _ in contenders]
-    theirs: list[list[Figures]] = [[] for _ in peers]
+    peer_figures: list[list[Figures]] = [[] for _ in peers]
     for number in range(rounds):
-        for contender, own in zip(contenders, trials, strict=True):
+        for contender, its_trials in zip(contenders, trials, strict=True):
             logger.info(f"Round {number + 1} of {rounds}: {contender.name}")
-            bundle, setup = contender.bundle, contender.setup
+            bundle = contender.bundle
+            setup = contender.setup
             on_gpu = runs_on_gpu(bundle, setup.backend)
-            own.append(_apart(partial(run_trial, bundle.path, setup, workload, text, on_gpu, number)))
-        for peer, figures in zip(peers, theirs, strict=True):
+            its_trials.append(
+                _in_new_process(partial(run_trial, bundle.path, setup, workload, text, on_gpu, number))
+            )
+        for peer, figures in zip(peers, peer_figures, strict=True):
             logger.info(f"Round {number + 1} of {rounds}: llama.cpp on {peer.gguf.name}")
             threads = first.setup.threads or default_threads()
             figures.append(peer.time(workload, threads, runs_on_gpu(first.bundle, first.setup.backend)))
     entrants = list(map(_summarise, contenders, trials, scores)) + [
         Entrant(f"llama.cpp, {peer.gguf.stem}", _spreads(figures))
-        for peer, figures in zip(peers, theirs, strict=True)
+        for peer, figures in zip(peers, peer_figures, strict=True)
     ]
     return Benchmark(trials[0][0].backend, trials[0][0].power_mode, rounds, workload, entrants)
 
@@ -100,14 +103,16 @@ def runs_on_gpu(bundle: Folder, backend: str) -> bool:
     return backend != "cpu"
 
 
-def _apart(work: Callable[[], T]) -> T:
-    spawn, quiet = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_DFL)
-    with ProcessPoolExecutor(1, spawn, signal.signal, quiet) as process:
+def _in_new_process(work: Callable[[], T]) -> T:
+    spawn = multiprocessing.get_context("spawn")
+    # With the default handler, Ctrl-C ends the child without a traceback.
+    default_sigint = (signal.SIGINT, signal.SIG_DFL)
+    with ProcessPoolExecutor(1, spawn, signal.signal, default_sigint) as process:
         try:
             return process.submit(with_current_log_level(work)).result()
         except BrokenExecutor:
             raise MoeEdgeError(
-                "The process that ran this model was killed, most likely for want of memory. "
+                "The process that ran this model was killed, most likely because memory ran out. "
                 "Give a smaller --baseline, or --no-baseline."
             ) from None
 
@@ -116,9 +121,9 @@ def _summarise(contender: Contender, trials: list[Trial], score: Figures) -> Ent
     manifest = contender.bundle.manifest
     total, active = count_parameters(manifest.spec)
     p50, p99 = np.percentile([each for trial in trials for each in trial.latencies], [50, 99]).tolist()
-    once = {"parameters": total, "active_parameters": active, "p50_seconds": p50, "p99_seconds": p99} | score
+    overall = {"parameters": total, "active_parameters": active, "p50_seconds": p50, "p99_seconds": p99}
     quantiser = f"INT{manifest.recipe.bits}, {'random' if contender.speed_only else manifest.recipe.method}"
-    figures = _spreads([trial.figures for trial in trials]) | _spreads([once])
+    figures = _spreads([trial.figures for trial in trials]) | _spreads([overall | score])
     return Entrant(contender.name, figures, contender.speed_only, quantiser, trials[0].backend)
 
 

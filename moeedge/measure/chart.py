@@ -1,4 +1,4 @@
-"""A benchmark's speeds as an SVG of bars."""
+"""Draws a benchmark's speeds as an SVG bar chart."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What this machine can run, and how to get the rest."""
+"""Finds what this machine can run, and what to install for the rest."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _PACKAGES = (
 
 class Ability(Struct):
     usable: bool
-    detail: str  # What it would run on, or else what is missing and the remedy.
+    detail: str  # If usable, the device or library version. If not, what is missing and how to get it.
 
 
 class Diagnosis(Struct):
@@ -45,7 +45,7 @@ class Diagnosis(Struct):
     driver: str | None
     jetpack: str | None
     power_mode: str | None
-    power_advice: str | None  # If the mode holds the device back.
+    power_advice: str | None  # Set only if the power mode slows the device.
     target: str
     libraries: dict[str, str | None]
     backends: dict[str, Ability]
@@ -53,8 +53,9 @@ class Diagnosis(Struct):
 
 
 def diagnose(only: Collection[str] | None = None) -> Diagnosis:
-    """`only` names the back ends to look at, which saves importing the others' libraries."""
-    gpu, sensors = detect.find_gpu(), find_sensors(on_gpu=True)
+    """If `only` is given, only those back ends are checked, so the others' libraries are not imported."""
+    gpu = detect.find_gpu()
+    sensors = find_sensors(on_gpu=True)
     backends = {
         "cpu": lambda: choose_isa().name,
         "reference": _torch,
@@ -79,7 +80,7 @@ def diagnose(only: Collection[str] | None = None) -> Diagnosis:
         power_mode=sensors.power_mode(),
         power_advice=sensors.power_advice(),
         target=detect.detect_target().name,
-        libraries={name: _installed(name) for name in _PACKAGES},
+        libraries={name: _installed_version(name) for name in _PACKAGES},
         backends={name: _ability(check) for name, check in backends.items() if not only or name in only},
         tools={name: _ability(check) for name, check in tools.items() if not only},
     )
@@ -96,7 +97,7 @@ def _ability(check: Callable[[], str]) -> Ability:
         return Ability(False, str(error))
 
 
-def _installed(package: str) -> str | None:
+def _installed_version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -104,13 +105,15 @@ def _installed(package: str) -> str | None:
 
 
 def _torch() -> str:
-    if not (_installed("torch") and _installed("transformers")):  # Importing them would take seconds.
+    if not (
+        _installed_version("torch") and _installed_version("transformers")
+    ):  # Importing them would take seconds.
         raise MoeEdgeError(f"It needs the 'convert' extra. {install_line('convert')}")
-    return f"torch {_installed('torch')}"
+    return f"torch {_installed_version('torch')}"
 
 
 def _triton() -> str:
-    return f"triton {import_extra('triton', 'convert', 'It takes Linux, and').__version__}"
+    return f"triton {import_extra('triton', 'convert', 'It runs only on Linux, and').__version__}"
 
 
 def _cuda() -> str:
@@ -138,7 +141,8 @@ def _rtx_builder() -> str:
 
 
 def _tensorrt() -> str:
-    gpu, library = detect.find_gpu(), detect.detect_target().engines
+    gpu = detect.find_gpu()
+    library = detect.detect_target().engines
     if not (gpu and library):
         raise MoeEdgeError(
             f"It needs an NVIDIA GPU. {install_line('tensorrt-rtx')}, or on a Jetson '.[tensorrt]'"

@@ -1,4 +1,4 @@
-"""Pages and charts: one file each, which may replace only another of its kind."""
+"""Writes a report or a chart as one file. It overwrites only an earlier file of the same kind."""
 
 from __future__ import annotations
 
@@ -17,18 +17,17 @@ from moeedge.store.destination import check_for_link_loop
 class Document(NamedTuple):
     kind: str
     template: str
-    opening: str  # By which moeedge knows its own.
+    header: str  # The file starts with this text, which shows that moeedge wrote it.
 
     def check_destination(self, path: Path) -> None:
         if not path.parent.is_dir():
             raise MoeEdgeError(f"The folder {path.parent} does not exist. Make it, or choose another -o.")
         check_for_link_loop(path)
-        tempfile.TemporaryFile(
-            dir=Path(os.path.realpath(path)).parent
-        ).close()  # The folder may be read-only.
+        # This fails before the work starts if the folder is read-only.
+        tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
         if path.is_file():
             with path.open("rb") as file:
-                if self.opening.encode().startswith(file.read(len(self.opening))):
+                if self.header.encode().startswith(file.read(len(self.header))):
                     return
         if path.exists():
             raise MoeEdgeError(f"{path} exists, and is not a {self.kind}. Choose another -o.")
@@ -43,4 +42,4 @@ class Document(NamedTuple):
         environment.filters |= {"count": "{:,.0f}".format, "percent": "{:.1%}".format}
         text = environment.get_template(self.template).render(values)
         self.check_destination(path)
-        write_atomically(Path(os.path.realpath(path)), f"{self.opening}\n{text}".encode())
+        write_atomically(Path(os.path.realpath(path)), f"{self.header}\n{text}".encode())

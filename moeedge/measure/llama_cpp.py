@@ -1,4 +1,4 @@
-"""Timing llama.cpp with its own llama-bench, which runs on random tokens and does not sample."""
+"""Times llama.cpp with its own llama-bench, which runs on random tokens and does not sample."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class LlamaCpp(NamedTuple):
     def time(self, workload: Workload, threads: int, on_gpu: bool) -> Figures:
         def run(prompt: int, answer: int, depth: int) -> float:
             options = {"-m": self.gguf, "-t": threads, "-p": prompt, "-n": answer, "-d": depth}
-            options |= {"-ngl": 999 * on_gpu, "-fa": 1, "-r": 1, "-o": "json"}
+            options |= {"-ngl": 999 if on_gpu else 0, "-fa": 1, "-r": 1, "-o": "json"}
             command = [str(self.program.absolute()), *(str(x) for pair in options.items() for x in pair)]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
             remedy = "Check --llama-bench and --gguf."

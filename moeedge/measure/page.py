@@ -1,4 +1,4 @@
-"""A report as one HTML page, with no scripts and nothing to fetch."""
+"""Writes a report as one HTML page, which has no scripts and needs no network."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Cell(NamedTuple):
 class HeatMap(NamedTuple):
     title: str
     caption: str
-    key: list[Cell]
+    legend: list[Cell]
     rows: list[list[Cell]]
 
 
@@ -63,14 +63,14 @@ def _traffic(title: str, counts: list[list[int]]) -> HeatMap:
         shade = _shade((math.log2(tokens / even) + 2) / 4) if tokens else "none"
         return Cell(shade, f"{tokens:,} tokens, {tokens / even:.2f} times an even share")
 
-    key = [
+    legend = [
         Cell("none", "none"),
         Cell(_shade(0), "¼ or less"),
         Cell(_shade(0.5), "1"),
         Cell(_shade(1), "4 or more"),
     ]
     rows = [[cell(tokens, sum(row) / len(row)) for tokens in row] for row in counts]
-    return HeatMap(title, "Tokens for each expert, over an even share.", key, rows)
+    return HeatMap(title, "The tokens that each expert received, divided by an even share.", legend, rows)
 
 
 def _widths(layers: list[LayerReport]) -> HeatMap:
@@ -79,7 +79,7 @@ def _widths(layers: list[LayerReport]) -> HeatMap:
         note = ", ".join([f"gate/up INT{expert.gate_up.bits}", f"down INT{expert.down.bits}", *marks])
         return Cell(" ".join([f"w{expert.gate_up.bits}{expert.down.bits}", *marks]), note)
 
-    key = [
+    legend = [
         Cell("w44", "INT4"),
         Cell("w84", "gate/up INT8"),
         Cell("w48", "down INT8"),
@@ -88,7 +88,7 @@ def _widths(layers: list[LayerReport]) -> HeatMap:
         Cell("w44 starved", "starved"),
     ]
     rows = [list(map(cell, layer.experts)) for layer in layers]
-    return HeatMap("Width", "Which of an expert's two matrices are INT8.", key, rows)
+    return HeatMap("Width", "Which of an expert's two matrices are INT8.", legend, rows)
 
 
 def _scaled(
@@ -96,20 +96,23 @@ def _scaled(
     caption: str,
     layers: list[LayerReport],
     value_of: Callable[[ExpertReport], float],
-    spell: Callable[[float], str],
-    warp: Callable[[float], float] = float,
+    format_value: Callable[[float], str],
+    transform: Callable[[float], float] = float,
 ) -> HeatMap:
-    """Shaded between the 2nd and 98th percentiles, so that a few extremes do not wash out the rest."""
+    """The shades span the 2nd to the 98th percentile, so that a few outliers do not hide the rest."""
     values = [list(map(value_of, layer.experts)) for layer in layers]
     ranked = sorted(value for row in values for value in row if value > 0) or [1.0]
     low, high = ranked[len(ranked) // 50], ranked[-1 - len(ranked) // 50]
 
     def cell(value: float) -> Cell:
-        level = (warp(max(value, low)) - warp(low)) / (warp(high) - warp(low) or 1)
-        return Cell(_shade(level), spell(value))
+        level = (transform(max(value, low)) - transform(low)) / (transform(high) - transform(low) or 1)
+        return Cell(_shade(level), format_value(value))
 
-    key = [Cell(_shade(0), f"{spell(low)} or less"), Cell(_shade(1), f"{spell(high)} or more")]
-    return HeatMap(title, caption, key, [list(map(cell, row)) for row in values])
+    legend = [
+        Cell(_shade(0), f"{format_value(low)} or less"),
+        Cell(_shade(1), f"{format_value(high)} or more"),
+    ]
+    return HeatMap(title, caption, legend, [list(map(cell, row)) for row in values])
 
 
 def _error(expert: ExpertReport) -> float:

@@ -1,4 +1,4 @@
-"""Quantised weights that are random but well scaled, for timing and testing a shape with no model files."""
+"""Random quantised weights with realistic scales, to time and test a model's shape without its files."""
 
 from __future__ import annotations
 
@@ -30,20 +30,24 @@ SHAPES = {
 
 
 def manifest_for(spec: Spec, int8: Iterable[str]) -> Manifest:
-    text, recipe = TextSettings(None, {}, ()), Recipe("rtn", 4, 0, [])
+    text = TextSettings(None, {}, ())
+    recipe = Recipe("rtn", 4, 0, [])
     return Manifest(
         kind="bundle", origin=Origin("random"), spec=spec, text=text, recipe=recipe, int8=frozenset(int8)
     )
 
 
 class RandomModel(Folder):
-    """Stands for a quantised model's folder, and makes each weight as it is read."""
+    """Acts as the folder of a quantised model, and generates each weight when it is read."""
 
     def __init__(self, spec: Spec, bits: Literal[4, 8] = 4, tokenizer: Tokenizer | None = None) -> None:
         self._weights = spec.weights() | coarse_head_weight(spec)
         tokenizer = tokenizer or Tokenizer(BPE({chr(32 + id): id for id in range(min(spec.vocab, 95))}, []))
-        nothing = {"tokens": np.zeros(0, np.int32), "logits": np.zeros((0, spec.vocab), np.float32)}
-        self._files = {TOKENIZER: tokenizer.to_str().encode(), SELF_CHECK: safetensors.numpy.save(nothing)}
+        empty_check = {"tokens": np.zeros(0, np.int32), "logits": np.zeros((0, spec.vocab), np.float32)}
+        self._files = {
+            TOKENIZER: tokenizer.to_str().encode(),
+            SELF_CHECK: safetensors.numpy.save(empty_check),
+        }
         manifest = manifest_for(spec, self._weights if bits == 8 else [])
         manifest = replace(manifest, kind="quantised model", recipe=replace(manifest.recipe, bits=bits))
         super().__init__(cache_folder() / "random" / digest([spec, bits, tokenizer.to_str()]), manifest)
@@ -58,7 +62,7 @@ class RandomModel(Folder):
 
 
 def random_weight(weight: Weight, bits: int, random: np.random.Generator) -> Stored:
-    """A product's outputs come out about as large as its inputs."""
+    """The weight is scaled so that a matrix's outputs are about as large as its inputs."""
     rows, inputs = weight.shape[0], weight.shape[-1]
 
     def near(value: float, *shape: int) -> np.typing.NDArray[np.float32]:
@@ -68,11 +72,15 @@ def random_weight(weight: Weight, bits: int, random: np.random.Generator) -> Sto
         return near(1, inputs)
     if weight.role == "float":
         return np.asarray(random.standard_normal(weight.shape) * inputs**-0.5, np.float32)
-    highest, padded = 7 if bits == 4 and weight.role != "table" else 127, round_up(inputs, GROUP)
-    step = (3 / inputs) ** 0.5 / highest
+    max_code = 7 if bits == 4 and weight.role != "table" else 127
+    padded = round_up(inputs, GROUP)
+    scale = (3 / inputs) ** 0.5 / max_code
     if weight.role == "table":
-        return Table(random.integers(-highest, highest + 1, weight.shape, np.int8), near(step, rows))
-    codes = random.integers(-highest, highest + 1, (rows, padded), np.int8)
+        return Table(random.integers(-max_code, max_code + 1, weight.shape, np.int8), near(scale, rows))
+    codes = random.integers(-max_code, max_code + 1, (rows, padded), np.int8)
     return Matrix(
-        bits, codes, near(step, rows, padded // GROUP if bits == 4 else 1).astype(np.float16), near(1, inputs)
+        bits,
+        codes,
+        near(scale, rows, padded // GROUP if bits == 4 else 1).astype(np.float16),
+        near(1, inputs),
     )

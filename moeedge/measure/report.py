@@ -70,14 +70,15 @@ class Report(Struct):
 
 
 def make_report(stored: Folder, tests: list[RouterTest | None] | None = None) -> Report:
-    manifest, record = stored.manifest, read_record(stored) or CalibrationRecord([], {})
+    manifest = stored.manifest
+    record = read_record(stored) or CalibrationRecord([], {})
     layers = [
         _layer(manifest, record, index, tests[index] if tests else None)
         for index in range(len(manifest.spec.layers))
     ]
     tested = [sum(layer.router_test.tokens) // layer.active_experts for layer in layers if layer.router_test]
     return Report(
-        # A folder's full path is nobody else's business, and a page gets passed on.
+        # A report may be shared, so it leaves out the path to a local folder.
         model=manifest.origin.model if manifest.origin.revision else Path(manifest.origin.model).name,
         method=manifest.recipe.method,
         bytes=stored.size(),
@@ -89,8 +90,9 @@ def make_report(stored: Folder, tests: list[RouterTest | None] | None = None) ->
 
 
 def _layer(manifest: Manifest, record: CalibrationRecord, index: int, test: RouterTest | None) -> LayerReport:
-    names, mlp = LayerNames(index), manifest.spec.layers[index].mlp
-    seen = manifest.recipe.mlps[index] if manifest.recipe.mlps else None
+    names = LayerNames(index)
+    mlp = manifest.spec.layers[index].mlp
+    calibrated = manifest.recipe.mlps[index] if manifest.recipe.mlps else None
 
     def matrix(name: str) -> MatrixReport:
         known = record.matrices.get(name)
@@ -102,9 +104,9 @@ def _layer(manifest: Manifest, record: CalibrationRecord, index: int, test: Rout
         ExpertReport(
             matrix(names.gate_up(expert)),
             matrix(names.down(expert)),
-            calibration_tokens=seen.tokens[expert] if seen else None,
-            super=bool(seen and expert in seen.super_experts),
-            starved=bool(seen and expert in seen.starved_experts),
+            calibration_tokens=calibrated.tokens[expert] if calibrated else None,
+            super=bool(calibrated and expert in calibrated.super_experts),
+            starved=bool(calibrated and expert in calibrated.starved_experts),
         )
         for expert in range(mlp.experts)
     ]
@@ -119,9 +121,8 @@ def _coverage(manifest: Manifest, record: CalibrationRecord, layers: list[LayerR
         (seen < TOPPED_UP_BELOW, routed)
         for mlp, layer in zip(mlps, layers, strict=True)
         if layer.router_test
-        for seen, routed in zip(
-            mlp.tokens, layer.router_test.tokens, strict=False
-        )  # Shared experts are not routed.
+        # The router's list is shorter, because it has no shared experts.
+        for seen, routed in zip(mlp.tokens, layer.router_test.tokens, strict=False)
     ]
     on_thin = sum(routed for thin, routed in traffic if thin)
     return Coverage(

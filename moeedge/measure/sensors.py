@@ -1,4 +1,4 @@
-"""What the machine says of itself: energy, power mode and peak memory."""
+"""Reads the machine's energy use, power mode and peak memory."""
 
 from __future__ import annotations
 
@@ -18,30 +18,31 @@ import pynvml
 
 from moeedge.device import detect
 
-_MONITORS, _POWER_MODES = Path("/sys/class/hwmon"), Path("/etc/nvpmodel.conf")
-# A Jetson has either a rail for the whole module, or these that add up to it.
+_MONITORS = Path("/sys/class/hwmon")
+_POWER_MODES = Path("/etc/nvpmodel.conf")
+# A Jetson has either one power rail for the whole module, or several rails that add up to it.
 _WHOLE_RAILS = {"VDD_IN", "VIN"}
 _PART_RAILS = {"VDD_GPU_SOC", "VDD_GPU", "VDD_CPU_CV", "VDD_CPU_SOC_MSS", "VIN_SYS_5V0"}
 _SAMPLE_SECONDS = 0.05
 
 
 class Sensors:
-    """Those of a machine that has none. A figure that is not to be had is None."""
+    """The base class is for a machine with no sensors. A figure that is not available is None."""
 
     def power_mode(self) -> str | None:
         return None
 
     def power_advice(self) -> str | None:
-        """What to do, if the power mode holds the device back."""
+        """What the user can do if the power mode slows the device."""
         return None
 
     def joules(self, work: Callable[[], None]) -> float | None:
-        """Always does the work."""
+        """Runs `work`, even if there is no sensor, and returns the energy that it used."""
         work()
         return None
 
     def gpu_bytes(self) -> int | None:
-        """In use by all programs."""
+        """The GPU memory that all programs use together."""
         return None
 
 
@@ -55,15 +56,16 @@ class _Jetson(Sensors):
     def power_mode(self) -> str | None:
         if not shutil.which("nvpmodel"):
             return None
-        said = subprocess.run(["nvpmodel", "-q"], capture_output=True, text=True, check=False).stdout
-        return found[1].strip() if (found := re.search("Power Mode:(.+)", said)) else None
+        output = subprocess.run(["nvpmodel", "-q"], capture_output=True, text=True, check=False).stdout
+        return found[1].strip() if (found := re.search("Power Mode:(.+)", output)) else None
 
     def power_advice(self) -> str | None:
         listed = _POWER_MODES.read_text() if _POWER_MODES.exists() else ""
         numbers = {
             name: number for number, name in re.findall(r"(?m)^< *POWER_MODEL ID=(\d+) NAME=(\w+)", listed)
         }
-        mode, fastest = self.power_mode(), max(numbers, key=_rank_of_mode, default=None)
+        mode = self.power_mode()
+        fastest = max(numbers, key=_rank_of_mode, default=None)
         if not (mode and fastest) or _rank_of_mode(mode) >= _rank_of_mode(fastest):
             return None
         return (
@@ -73,9 +75,10 @@ class _Jetson(Sensors):
 
     def joules(self, work: Callable[[], None]) -> float | None:
         try:
-            samples, done = [self._watts()], threading.Event()
-        except OSError:  # Some releases let only root read them.
+            samples = [self._watts()]
+        except OSError:  # Some JetPack releases let only root read the rails.
             return super().joules(work)
+        done = threading.Event()
 
         def sample() -> None:
             while not done.wait(_SAMPLE_SECONDS):
@@ -99,7 +102,7 @@ class _Jetson(Sensors):
 
 
 def _rank_of_mode(name: str) -> tuple[bool, bool, int]:
-    """Modes are named by their watts, such as MODE_30W, or else MAXN or MAXN_SUPER, which have no limit."""
+    """A mode's name has its watts, as in MODE_30W. MAXN and MAXN_SUPER have no power limit."""
     watts = re.search(r"(\d+)W", name)
     return "MAXN" in name, "SUPER" in name, int(watts[1]) if watts else 0
 
@@ -107,32 +110,32 @@ def _rank_of_mode(name: str) -> tuple[bool, bool, int]:
 class _Nvml(Sensors):
     def __init__(self, gpu: detect.Gpu) -> None:
         pynvml.nvmlInit()
-        # NVML numbers GPUs in another order than CUDA, and sees those that CUDA is told to leave.
+        # An index would not work: NVML orders GPUs differently from CUDA, and ignores CUDA_VISIBLE_DEVICES.
         self._gpu = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
 
     def power_mode(self) -> str | None:
-        milliwatts = self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)
+        milliwatts = self._query(pynvml.nvmlDeviceGetEnforcedPowerLimit)
         return f"limited to {milliwatts / 1000:.0f} W" if milliwatts else None
 
     def power_advice(self) -> str | None:
-        enforced = self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)
-        usual = self._ask(pynvml.nvmlDeviceGetPowerManagementDefaultLimit)
+        enforced = self._query(pynvml.nvmlDeviceGetEnforcedPowerLimit)
+        usual = self._query(pynvml.nvmlDeviceGetPowerManagementDefaultLimit)
         if not (enforced and usual and enforced < usual):
             return None
         return f"That is under its usual {usual / 1000:.0f} W. Plug a laptop in, and raise its power profile."
 
     def joules(self, work: Callable[[], None]) -> float | None:
-        before = self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        before = self._query(pynvml.nvmlDeviceGetTotalEnergyConsumption)
         work()
-        after = self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        after = self._query(pynvml.nvmlDeviceGetTotalEnergyConsumption)
         return (after - before) / 1000 or None if before and after else None
 
     def gpu_bytes(self) -> int | None:
-        return self._ask(lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
+        return self._query(lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
 
-    def _ask(self, question: Callable[[object], int]) -> int | None:
-        with suppress(pynvml.NVMLError):  # Laptops leave many unanswered.
-            return question(self._gpu)
+    def _query(self, getter: Callable[[object], int]) -> int | None:
+        with suppress(pynvml.NVMLError):  # Laptop GPUs do not support many of these queries.
+            return getter(self._gpu)
         return None
 
 
@@ -152,5 +155,5 @@ def peak_resident_bytes() -> int:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # Not getrusage, whose figure starts at that of the parent.
+    # getrusage is not used on Linux, because a child process inherits its parent's peak there.
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

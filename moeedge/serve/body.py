@@ -1,4 +1,4 @@
-"""Receiving a request's body, so that many large ones together take no more memory than one."""
+"""Receives request bodies. Large ones go to disk, so that many of them take no more memory than one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _BODY_SECONDS = 30
 
 
 def new_spool() -> IO[bytes]:
-    """A large body waits in a file that has no name, and that only this process can read."""
+    """A buffer that moves to a temporary file once it is large. The file has no name, so it is private."""
     return SpooledTemporaryFile(SMALL_BODY_BYTES)
 
 
@@ -36,4 +36,4 @@ async def receive_body(http: Request, spool: IO[bytes]) -> None:
     try:
         await asyncio.wait_for(read(), _BODY_SECONDS)
     except (asyncio.TimeoutError, ClientDisconnect):
-        raise ApiError(f"The body did not arrive whole within {_BODY_SECONDS} seconds.", 408) from None
+        raise ApiError(f"The body did not arrive completely within {_BODY_SECONDS} seconds.", 408) from None

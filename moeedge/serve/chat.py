@@ -1,4 +1,4 @@
-"""/v1/chat/completions"""
+"""The reply to /v1/chat/completions."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ from moeedge.serve.splitter import Splitter
 
 
 class ChatReply(Reply):
-    PREFIX, OBJECT, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    ID_PREFIX = "chatcmpl"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(self, model: Model, name: str, request: ChatRequest) -> None:
         if request.top_logprobs and not request.logprobs:
@@ -28,39 +30,46 @@ class ChatReply(Reply):
         prompt = make_prompt(model, dialect, request)
         limits = (request.max_completion_tokens, request.max_tokens)
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
+        if prompt.functions and not request.parallel_tool_calls:
+            stops = [*stops, END_CALL]
         settings = request.settings(
             max_tokens=next((each for each in limits if each is not None), model.context_length),
             logprobs=request.top_logprobs if request.logprobs else None,
-            stop=stops + [END_CALL] * (bool(prompt.functions) and not request.parallel_tool_calls),
+            stop=stops,
         )
         markers = dialect.markers(tools=bool(prompt.functions))
-        self._splitter, self._functions = Splitter(markers, prompt.state), prompt.functions
-        # Decoding drops control tokens, and some markers are made of them.
-        spelled = "".join(marker for ends in markers.values() for marker in ends)
-        self._controls = {id: text for id, text in model.template.controls.items() if text in spelled}
+        self._splitter = Splitter(markers, prompt.state)
+        self._functions = prompt.functions
+        # The tokenizer drops special tokens when it decodes, so those that occur in markers are put back.
+        all_markers = "".join(marker for transitions in markers.values() for marker in transitions)
+        self._marker_tokens = {
+            id: text for id, text in model.template.controls.items() if text in all_markers
+        }
         self._vocabulary = model.vocabulary if request.logprobs else None
-        self._calls, self._begun = 0, False
+        self._call_count = 0
+        self._sent_role = False
         super().__init__(model.start(prompt.tokens, settings, prompt.rule), name, stream=request.stream)
 
     def choice(self, tokens: Sequence[Token], last: bool) -> Json:
-        text = "".join(token.text + self._controls.get(token.id, "") for token in tokens)
-        said, calls = {"content": "", "reasoning": ""}, []
+        text = "".join(token.text + self._marker_tokens.get(token.id, "") for token in tokens)
+        fields = {"content": "", "reasoning_content": ""}
+        calls = []
         for kind, piece in [*self._splitter.add(text), *(self._splitter.finish() if last else [])]:
             found = parse_calls(piece, self._functions) if kind == "tool" else []
-            if not found:  # A call that is cut short or malformed is still the model's answer.
-                said["reasoning" if kind == "reasoning" else "content"] += piece
+            if not found:  # An incomplete or malformed tool call is returned as content.
+                fields["reasoning_content" if kind == "reasoning" else "content"] += piece
             for call in found:
-                made = msgspec.to_builtins(ToolCall(call, f"call_{secrets.token_hex(12)}"))
-                calls.append(made | ({"index": self._calls} if self.stream else {}))
-                self._calls += 1
-        optional = {"content": said["content"], "reasoning_content": said["reasoning"], "tool_calls": calls}
-        message = {} if self._begun else {"role": "assistant", "content": None if calls else ""}
-        self._begun = True
+                entry = msgspec.to_builtins(ToolCall(call, f"call_{secrets.token_hex(12)}"))
+                calls.append(entry | ({"index": self._call_count} if self.stream else {}))
+                self._call_count += 1
+        optional = {**fields, "tool_calls": calls}
+        message = {} if self._sent_role else {"role": "assistant", "content": None if calls else ""}
+        self._sent_role = True
         return {"delta" if self.stream else "message": message | {k: v for k, v in optional.items() if v}}
 
     def finish_reason(self) -> str:
         reason = super().finish_reason()
-        return "tool_calls" if self._calls and reason == "stop" else reason
+        return "tool_calls" if self._call_count and reason == "stop" else reason
 
     def logprobs(self, scored: Sequence[tuple[Token, Logprobs]]) -> Json:
         return {

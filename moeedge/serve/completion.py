@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""The reply to /v1/completions."""
 
 from __future__ import annotations
 
@@ -13,23 +13,25 @@ from moeedge.serve.errors import unsupported
 from moeedge.serve.reply import Json, Reply
 from moeedge.serve.requests import CompletionRequest
 
-_DEFAULT_TOKENS = 16  # As OpenAI has it.
+_DEFAULT_MAX_TOKENS = 16  # This is OpenAI's default.
 
 
 class CompletionReply(Reply):
-    PREFIX, OBJECT, CHUNK = "cmpl", "text_completion", "text_completion"
+    ID_PREFIX = "cmpl"
+    OBJECT = CHUNK_OBJECT = "text_completion"
 
     def __init__(self, model: Model, name: str, request: CompletionRequest) -> None:
         prompt: Any = request.prompt
         if isinstance(prompt, list) and not all(isinstance(each, int) for each in prompt):
             if len(prompt) > 1:
                 raise unsupported(
-                    "prompt", "Send one prompt in each request: those that overlap are batched."
+                    "prompt", "Send one prompt in each request. Concurrent requests are batched."
                 )
             prompt = prompt[0]
-        limit = _DEFAULT_TOKENS if request.max_tokens is None else request.max_tokens
+        limit = _DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens
         settings = request.settings(max_tokens=limit, logprobs=request.logprobs)
-        self._tokenizer, self._offset = model.tokenizer, len(prompt) if isinstance(prompt, str) else 0
+        self._tokenizer = model.tokenizer
+        self._offset = len(prompt) if isinstance(prompt, str) else 0
         super().__init__(
             model.start(model.encode(prompt), settings, continuing=True), name, stream=request.stream
         )
@@ -40,13 +42,13 @@ class CompletionReply(Reply):
     def logprobs(self, scored: Sequence[tuple[Token, Logprobs]]) -> Json:
         *offsets, self._offset = accumulate((len(token.text) for token, _ in scored), initial=self._offset)
         return {
-            "tokens": [self._spell(token.id) for token, _ in scored],
+            "tokens": [self._decode(token.id) for token, _ in scored],
             "token_logprobs": [each.chosen for _, each in scored],
             "top_logprobs": [
-                {self._spell(id): x for id, x in reversed(each.likeliest.items())} for _, each in scored
+                {self._decode(id): x for id, x in reversed(each.likeliest.items())} for _, each in scored
             ],
             "text_offset": offsets,
         }
 
-    def _spell(self, token: int) -> str:
+    def _decode(self, token: int) -> str:
         return str(self._tokenizer.decode([token], skip_special_tokens=False))

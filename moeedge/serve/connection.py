@@ -1,4 +1,4 @@
-"""Dropping connections whose clients have stopped reading, or never send a request."""
+"""Drops the connection of a client that has stopped reading, or that never sends a request."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ PATIENCE_SECONDS = 15.0
 
 
 class Connection(H11Protocol):
-    """uvicorn would wait for either kind for ever, and it takes only so many connections."""
+    """uvicorn would wait for such clients for ever, and they would use up its limit of connections."""
 
     _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.set_write_buffer_limits(0)  # So that any bytes which cannot be sent start the timer.
+        # With a limit of 0, any byte that cannot be sent calls pause_writing, which starts the timer.
+        transport.set_write_buffer_limits(0)
         self._restart_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -41,7 +42,7 @@ class Connection(H11Protocol):
 
     def _check(self, unsent_before: int) -> None:
         unsent = self.transport.get_write_buffer_size()
-        if 0 < unsent < unsent_before:  # It reads, though slowly.
+        if 0 < unsent < unsent_before:  # The client is slow, but it still reads.
             self._restart_timer()
         elif unsent or self.cycle is None or self.cycle.response_complete:
             self.transport.abort()

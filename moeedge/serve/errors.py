@@ -1,4 +1,4 @@
-"""Errors in the shape that OpenAI's clients read."""
+"""Errors in the format that OpenAI's clients expect."""
 
 from __future__ import annotations
 
@@ -20,13 +20,12 @@ class ApiError(Exception):
         self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        kind = (
-            "server_error"
-            if status >= 500
-            else "rate_limit_error"
-            if status == 429
-            else "invalid_request_error"
-        )
+        if status >= 500:
+            kind = "server_error"
+        elif status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "invalid_request_error"
         self.status = status
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
@@ -41,7 +40,7 @@ def unsupported(field: str, remedy: str = "Leave it out.") -> ApiError:
 
 
 def from_failure(error: BaseException) -> ApiError:
-    """For what ended an answer. A fault of the server's own is logged."""
+    """Converts the exception that ended a request. It is logged if the server is at fault."""
     if isinstance(error, BadSchema):
         return ApiError(str(error), code="invalid_schema")
     if isinstance(error, OutOfRoom):
@@ -49,7 +48,7 @@ def from_failure(error: BaseException) -> ApiError:
     if isinstance(error, MoeEdgeError):
         logger.error(f"A request failed: {error}")
         return ApiError(str(error), 500)
-    # Only its place is logged, as its message could quote a prompt.
+    # The exception's message is not logged, because it could quote a prompt.
     logger.error(
         f"A request failed:\n{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}"
     )

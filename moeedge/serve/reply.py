@@ -14,24 +14,26 @@ Json = dict[str, Any]
 
 
 class Reply:
-    """A streamed reply is many parts, each with what is new. A plain one is a single part."""
+    """A streamed reply has many parts, each with the new tokens. Any other reply is a single part."""
 
-    PREFIX: str
+    ID_PREFIX: str
     OBJECT: str
-    CHUNK: str
+    CHUNK_OBJECT: str
 
     def __init__(self, generation: Generation, model: str, *, stream: bool) -> None:
-        self.generation, self.stream, self._scored = generation, stream, 0
+        self.generation = generation
+        self.stream = stream
+        self._tokens_sent = 0
         self._envelope = {
-            "id": f"{self.PREFIX}-{secrets.token_hex(12)}",
-            "object": self.CHUNK if stream else self.OBJECT,
+            "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
+            "object": self.CHUNK_OBJECT if stream else self.OBJECT,
             "created": int(time.time()),
             "model": model,
         }
 
     def part(self, tokens: Sequence[Token], *, last: bool) -> Json:
-        logprobs = self.generation.logprobs[self._scored : self._scored + len(tokens)]
-        self._scored += len(tokens)
+        logprobs = self.generation.logprobs[self._tokens_sent : self._tokens_sent + len(tokens)]
+        self._tokens_sent += len(tokens)
         choice = {"index": 0, "logprobs": None} | self.choice(tokens, last)
         if self.generation.sampler.settings.logprobs is not None:
             choice["logprobs"] = self.logprobs(list(zip(tokens, logprobs, strict=True)))

@@ -1,4 +1,4 @@
-"""What a request may say. Any other field is refused by name."""
+"""The fields of a request. Any other field is refused, with an error that names it."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from moeedge.serve.errors import ApiError, unsupported
 
 R = TypeVar("R", bound="ApiRequest")
 
-MAX_MESSAGES, MAX_TOOLS, MAX_VALUES = 4096, 128, 100_000
-# These change nothing in an answer.
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+MAX_VALUES = 100_000
+# These fields do not affect the answer.
 _IGNORED = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
-# Each is taken only at the value that asks for nothing.
-_ONLY = {"n": 1, "best_of": 1, "echo": False, "suffix": "", "store": False, "modalities": ["text"]}
+# These fields are not supported, so each is accepted only with the value that turns it off.
+_NEUTRAL_VALUES = {"n": 1, "best_of": 1, "echo": False, "suffix": "", "store": False, "modalities": ["text"]}
 
 
 class Strict(Struct, forbid_unknown_fields=True, kw_only=True, omit_defaults=True):
@@ -42,7 +44,7 @@ class ToolCall(Struct):
 
 
 class Message(Struct):
-    """Clients send back whatever fields an answer had, so unknown ones pass here."""
+    """Unknown fields are allowed here, because clients send back every field that an answer had."""
 
     role: str
     content: str | list[Part] | None = None
@@ -93,16 +95,17 @@ class ApiRequest(Strict, kw_only=True):
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
     stop: str | list[str] = []
-    # Not OpenAI's, but usual among local servers.
+    # OpenAI's API lacks these fields, but local servers usually have them.
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
 
-    def settings(self, **own: Any) -> Settings:
+    def settings(self, **overrides: Any) -> Settings:
+        # The fields from `temperature` on have the same names in Settings.
         shared = ApiRequest.__struct_fields__[ApiRequest.__struct_fields__.index("temperature") :]
         seed = None if self.seed is None else self.seed % (1 << 64)
-        given: dict[str, Any] = {name: getattr(self, name) for name in shared} | {"seed": seed} | own
+        given: dict[str, Any] = {name: getattr(self, name) for name in shared} | {"seed": seed} | overrides
         return Settings(**given)
 
 
@@ -124,16 +127,19 @@ class ChatRequest(ApiRequest, kw_only=True):
 
 
 def parse_request(body: bytes, kind: type[R], context: int) -> R:
-    # A value takes far more memory once it is parsed. A prompt of token ids may have one for each position.
-    if sum(map(body.count, b",[{")) > (most := MAX_VALUES + context):
-        raise ApiError(f"The body has over {most:,} commas and brackets. Send less.", code="body_too_complex")
+    # A parsed JSON value takes far more memory than its text, so values are counted before parsing.
+    # The context is added to the limit because a prompt of token ids has one value for each token.
+    if sum(map(body.count, b",[{")) > (limit := MAX_VALUES + context):
+        raise ApiError(
+            f"The body has over {limit:,} commas and brackets. Send less.", code="body_too_complex"
+        )
     try:
         fields = msgspec.json.decode(body.removeprefix(BOM_UTF8), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(f"The body is not a JSON object in UTF-8: {error}.", code="invalid_json") from None
     given = {name: value for name, value in fields.items() if value is not None and name not in _IGNORED}
     for name in sorted(given.keys() - kind.__struct_fields__):
-        if given.pop(name) != _ONLY.get(name):
+        if given.pop(name) != _NEUTRAL_VALUES.get(name):
             raise unsupported(name[:100])
     try:
         return msgspec.convert(given, kind, str_keys=True)

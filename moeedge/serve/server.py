@@ -1,4 +1,4 @@
-"""Listening, and stopping."""
+"""Opens the listening socket, runs uvicorn on it, and shuts down."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from moeedge.serve.app import Service
 from moeedge.serve.connection import Connection
 from moeedge.serve.guard import is_loopback
 
-_MOST_CONNECTIONS = 1024
+_MAX_CONNECTIONS = 1024
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -45,7 +45,7 @@ class Server(uvicorn.Server):
             log_level="warning",
             access_log=False,
             proxy_headers=False,
-            limit_concurrency=_MOST_CONNECTIONS,
+            limit_concurrency=_MAX_CONNECTIONS,
             timeout_graceful_shutdown=5,
         )
         super().__init__(config)
@@ -60,6 +60,10 @@ class Server(uvicorn.Server):
             self._worker.join()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Open answers end with an error at the next step. This is the usual way out, so it is no failure."""
-        self.force_exit, self.should_exit = self.should_exit, True
+        """Ends open requests with an error at the next step.
+
+        uvicorn's own handler would raise the signal again, but a signal is the normal way to stop a server.
+        """
+        self.force_exit = self.should_exit  # A second signal does not wait for open connections.
+        self.should_exit = True
         self._worker.close()
