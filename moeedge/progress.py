@@ -1,14 +1,19 @@
-"""Progress bars for long steps."""
+"""Progress bars for long steps. They appear only if stderr is a terminal and INFO messages are on."""
 
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
 
 logger = logging.getLogger(__name__)
+
+
+def _bars_are_on() -> bool:
+    return logger.isEnabledFor(logging.INFO) and sys.stderr is not None and sys.stderr.isatty()
 
 
 def progress_bar(
@@ -20,9 +25,19 @@ def progress_bar(
     initial: int = 0,
     hidden: bool = False,
 ) -> tqdm[Any]:
-    """A bar needs INFO messages to be on. If stderr is not a terminal, one line is logged in its place."""
-    shown = logger.isEnabledFor(logging.INFO) and not hidden
-    bar = tqdm(items, description, total, unit=unit, initial=initial, disable=None if shown else True)
-    if shown and bar.disable:
+    """Returns a bar over `items`. If no bar can appear, the description is logged once in its place."""
+    drawn = _bars_are_on() and not hidden
+    if not drawn and not hidden:
         logger.info(f"{description}.")
-    return bar
+    return tqdm(items, description, total, unit=unit, initial=initial, disable=not drawn)
+
+
+class _HiddenBar(tqdm):  # type: ignore[type-arg]  # tqdm is generic only in its type stubs.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
+
+
+def download_bar_class() -> type[Any] | None:
+    """Returns the `tqdm_class` for huggingface_hub, whose own bars would also go to redirected output."""
+    return None if _bars_are_on() else _HiddenBar

@@ -1,18 +1,27 @@
-"""The commands and the samples, as a user runs them."""
+"""The commands, as a user runs them."""
 
+import fcntl
 import io
 import json
 import os
+import struct
 import subprocess
 import sys
+import termios
+from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from tqdm import tqdm
 
 import moeedge
+from moeedge.cli.main import cli
+from moeedge.cli.output import format_table
 
+MOEEDGE = [sys.executable, "-m", "moeedge"]
 ON_PATH = os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
 
 
@@ -21,7 +30,8 @@ def test_quantize_build_and_run(command, made):
     assert json.loads(quantised.out)["calibration_tokens"] > 15_000 and "Quantising" in quantised.err
     assert "granitemoe-int4-cpu" in command("build", "granitemoe-int4", "--target", "cpu").out
     words = "run", "granitemoe-int4-cpu", "-p", "Why?", "--max-tokens", 9, "--ignore-eos", "--threads", 2
-    plain, result = command(*words), json.loads(command(*words, "--json").out)
+    plain = command(*words)
+    result = json.loads(command(*words, "--json").out)
     assert plain.out == result["text"] + "\n" and len(result["token_ids"]) == 9
     assert all(part in plain.err.splitlines()[-1] for part in (result["backend"], "tokens/s", "GB/s"))
 
@@ -107,8 +117,72 @@ def test_mistakes_get_a_message(command, made, calibration, words, named):
     assert named in result.err and not result.out
 
 
-def test_the_shell_completes_commands_and_choices():
-    script = subprocess.check_output([sys.executable, "-m", "moeedge", "--completion", "bash"], text=True)
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ("", "Usage"),
+        ("walk", "walk"),
+        ("run", "MODEL"),
+        ("run m --top-k many", "--top-k"),
+        ("run m --memory 4", "such as 822MB"),
+        ("run m --backend metal", "cpu"),
+        ("eval m", "--text"),
+        ("quantize m --bits 5", "--bits"),
+        ("quantize m --rtn --shared-awq", "--shared-awq cannot be used together with --rtn"),
+        ("bench m --baseline b --no-baseline", "--baseline cannot be used together with --no-baseline"),
+        ("bench m --depths", "--depths"),
+    ],
+)
+def test_wrong_usage_has_status_2(command, words, named):
+    result = command(*words.split(), status=2)
+    assert named in result.err and not result.out
+
+
+def test_every_command_has_help_and_json(command):
+    listed = command("-h").out
+    assert command("--version").out == f"moeedge {version('moeedge')}\n"
+    for name in cli.commands:
+        assert f"\n  {name} " in listed
+        assert "--json" in command(name, "-h").out
+
+
+def test_help_imports_nothing_slow():
+    script = "import sys; sys.modules.update(numpy=None, msgspec=None, tqdm=None);"
+    script += "from moeedge.cli.main import main; sys.exit(main(['--help']))"
+    assert b"quantize" in subprocess.check_output([sys.executable, "-c", script])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "m --calibration a b",
+        "m --calibration a --bits 4 --calibration b",
+        "--calibration a b m",
+        "--calibration a b -- m",
+        "--calibration=a --calibration=b m",
+        "--calibration a b --json m",
+    ],
+)
+def test_an_option_takes_several_values(command, monkeypatch, words):
+    calls = []
+    monkeypatch.setattr(moeedge, "quantize", lambda model, out, **options: calls.append((model, options)))
+    command("quantize", *words.split())
+    [(model, options)] = calls
+    assert model == "m" and options["calibration"] == ("a", "b")
+
+
+def test_a_table_lines_up_its_columns():
+    rows = [("Name", "MB", "Note"), ("a", "1,000", "long and free"), (), ("A heading that is wide",)]
+    assert format_table(rows, align_right={1}).splitlines() == [
+        "Name      MB   Note",
+        "a      1,000   long and free",
+        "",
+        "A heading that is wide",
+    ]
+
+
+def test_bash_completes_commands_and_choices(command):
+    script = command("--completion", "bash").out
     for words, expected in [("moeedge se", "serve"), ("moeedge run --backend cu", "cuda")]:
         ask = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _moeedge_completion moeedge"
         ask += "; echo $COMPREPLY"
@@ -116,8 +190,98 @@ def test_the_shell_completes_commands_and_choices():
         assert answer.strip() == expected
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("moeedge se", ["serve"]),
+        ("moeedge export m --precision ", ["fp16", "fp32"]),
+        ("moeedge run ./gr", ["./granite/"]),
+    ],
+)
+def test_tcsh_gets_commands_choices_and_paths(command, monkeypatch, tmp_path, line, expected):
+    (tmp_path / "granite").mkdir()
+    assert "_MOEEDGE_COMPLETE=tcsh_complete" in command("--completion", "tcsh").out
+    monkeypatch.setenv("_MOEEDGE_COMPLETE", "tcsh_complete")
+    monkeypatch.setenv("COMMAND_LINE", line)
+    assert command().out.split() == expected
+
+
+def test_redirected_progress_is_plain_lines(made, tmp_path):
+    words = [*MOEEDGE, "build", made("quantised"), "--target", "cpu", "-o", tmp_path / "out"]
+    done = subprocess.run(words, capture_output=True, check=True)
+    assert done.stderr == b"Packing.\n" and b"\r" not in done.stdout
+
+
+def test_a_download_draws_no_bar_in_redirected_output(command, made, monkeypatch):
+    def download(name, tqdm_class=None, **_):
+        list((tqdm_class or tqdm)(range(3), desc="Fetching 3 files"))
+        return checkpoint
+
+    checkpoint = made("checkpoint")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert not command("plan", "owner/model", "--target", "cpu").err
+
+
+def on_a_terminal(*words):
+    """Runs a program with a pseudo-terminal as its stdout and stderr, and returns what it shows."""
+    reader, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))  # A bar needs a width.
+    shown = b""
+    with subprocess.Popen(words, stdout=terminal, stderr=terminal) as process:
+        os.close(terminal)
+        with suppress(OSError), io.FileIO(reader) as screen:  # Linux signals the end with an error.
+            while chunk := screen.read(4096):
+                shown += chunk
+    assert process.returncode == 0, shown
+    return shown.decode()
+
+
+def test_a_terminal_gets_a_bar(made, tmp_path):
+    shown = on_a_terminal(*MOEEDGE, "build", made("quantised"), "--target", "cpu", "-o", tmp_path / "out")
+    assert "\rPacking: 100%|" in shown and "Packing." not in shown
+
+
+def test_python_prints_only_warnings_even_on_a_terminal(made, tmp_path):
+    script = (
+        "import sys, moeedge; bundle = moeedge.build(*sys.argv[1:]);"
+        "list(moeedge.load(sys.argv[1]).generate('The', 2));"
+        "moeedge.plan(bundle, target='orin-nano', memory='30GiB')"
+    )
+    [line] = on_a_terminal(sys.executable, "-c", script, made("quantised"), tmp_path / "out").splitlines()
+    assert line.startswith("--memory is more than")
+
+
+def test_a_benchmark_s_child_process_shows_its_messages(made, tmp_path):
+    words = [*MOEEDGE, "bench", made("bundle"), "--rounds", "1", "--tokens", "2", "--depths", "0"]
+    done = subprocess.run(
+        [*words, "--memory", "1GiB"], capture_output=True, text=True, check=True, cwd=tmp_path
+    )
+    assert "Round 1 of 1" in done.stderr and "Within " in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("stream", "words", "status"),
+    [
+        ("stdout", "--help", 141),
+        ("stdout", "run {bundle} -p Hi --max-tokens 3", 141),
+        ("stderr", "build {quantised} --target cpu", 141),
+        ("stderr", "run nowhere -p Hi", 1),
+    ],
+)
+def test_a_closed_pipe_ends_a_command_quietly(made, tmp_path, stream, words, status):
+    words = [word.format(bundle=made("bundle"), quantised=made("quantised")) for word in words.split()]
+    reader, writer = os.pipe()
+    os.close(reader)
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run([*MOEEDGE, *words], cwd=tmp_path, env=buffered, **streams | {stream: writer})
+    os.close(writer)
+    assert done.returncode == status and not done.stdout and not done.stderr
+    assert not list(tmp_path.iterdir())
+
+
 def test_output_is_utf_8_whatever_the_locale(made, tmp_path):
-    words = [sys.executable, "-m", "moeedge", "report", made("bundle"), "-o", tmp_path / "河.html"]
+    words = [*MOEEDGE, "report", made("bundle"), "-o", tmp_path / "河.html"]
     assert "河".encode() in subprocess.check_output(words, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moeedge.errors import MoeEdgeError
+from moeedge.progress import download_bar_class
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -20,7 +21,9 @@ def download(name: str, patterns: Sequence[str], revision: str | None = None) ->
     from huggingface_hub import snapshot_download
 
     try:
-        folder = snapshot_download(name, revision=revision, allow_patterns=list(patterns))
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=list(patterns), tqdm_class=download_bar_class()
+        )
     except Exception as error:  # The client raises its own errors and those of its HTTP library.
         reason = str(error).strip().partition("\n")[0]
         raise MoeEdgeError(
