@@ -1,4 +1,9 @@
-"""Quantise a Mixture-of-Experts model per expert, and run it fast on small machines."""
+"""Quantise a Mixture-of-Experts model per expert, and run it fast on small machines.
+
+`plan`, `quantize`, `build`, `export` and `evaluate` do what the commands do, and `load` opens a model to run.
+An error that the caller can fix is a `MoeEdgeError`. Messages go to the "moeedge" logger, so only warnings
+appear by default. `logging.basicConfig(level=logging.INFO)` also shows progress.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -27,8 +32,8 @@ __all__ = [
     "quantize",
 ]
 
-# Imported on first use, so that `moeedge --help` need not wait for NumPy.
-_HOMES = {
+# Each name is imported on first use, so that `moeedge --help` does not wait for NumPy.
+_MODULES = {
     "plan": "api.plan",
     "quantize": "api.quantize",
     "export": "api.build",
@@ -42,6 +47,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'moeedge' has no attribute '{name}'")
-    return getattr(import_module(f"moeedge.{_HOMES[name]}"), name)
+    return getattr(import_module(f"moeedge.{_MODULES[name]}"), name)

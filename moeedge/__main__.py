@@ -1,4 +1,4 @@
-"""For `python -m moeedge`, which is how torchrun starts it."""
+"""The entry point of `python -m moeedge`, which torchrun uses."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Checking what a caller passes, so that a wrong argument is named and never becomes a TypeError."""
+"""Checks of a caller's arguments. A wrong one raises a `MoeEdgeError` that names it, not a `TypeError`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ AnyPath = str | os.PathLike[str]
 
 
 def as_path(name: str, value: object) -> str:
-    """A path or a name. It stays text, as a Hugging Face name is not a path."""
+    """Checks a path or a name. The result is a string, because a Hugging Face name is not a path."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text or "\0" in text:
         raise MoeEdgeError(f"{name} must be a path or a name, not {value!r:.80}.")
@@ -22,12 +22,12 @@ def as_path(name: str, value: object) -> str:
 
 
 def as_list(value: Any) -> list[Any]:
-    """One value or several."""
+    """Accepts one value or a collection of them. A string counts as one value."""
     return list(value) if isinstance(value, Collection) and not isinstance(value, str) else [value]
 
 
 def one_of(name: str, value: object, choices: Sequence[T]) -> T:
-    """In any letter case."""
+    """Returns the choice that `value` names, in any letter case."""
     for choice in choices:
         if type(value) is type(choice) and str(value).lower() == str(choice):
             return choice
@@ -35,4 +35,5 @@ def one_of(name: str, value: object, choices: Sequence[T]) -> T:
 
 
 def short_name(model: str) -> str:
+    """Returns the last part of a model's path or Hugging Face name."""
     return Path(os.path.realpath(model)).name

@@ -22,7 +22,7 @@ from moeedge.store.trace import TRACE, Trace
 
 logger = logging.getLogger(__name__)
 
-# Past this many experts, an engine for each takes too long to build and to load.
+# TensorRT needs one engine for each expert. More than this many take too long to build and to load.
 MOST_ENGINES = 2048
 
 
@@ -33,7 +33,8 @@ def default_backends(source: Folder, target: Target) -> list[str]:
         if "cuda" not in _reusable(source, target):
             return ["tensorrt"]
     elif target.engines == "tensorrt":
-        return ["cuda"]  # Only the device can build its engines, and it can make their graphs from this.
+        # Only the device itself can build these engines, and it can make their graphs from the cuda weights.
+        return ["cuda"]
     experts = sum(layer.mlp.experts for layer in source.manifest.spec.layers)
     if experts <= MOST_ENGINES:
         return ["cuda", "tensorrt"]
@@ -52,7 +53,10 @@ def build(
     precision: Precision | None = None,
     make_trace: Callable[[], Trace] | None = None,
 ) -> Folder:
-    """From a quantised model. A bundle with FP16 graphs or cuda's weights will also do, to make engines."""
+    """Builds a bundle from a quantised model.
+
+    To build engines, the source may also be a bundle that has FP16 graphs or the cuda back end's weights.
+    """
     stored = source.manifest
     if stored.kind == "bundle" and not set(backends) <= _reusable(source, target):
         raise MoeEdgeError(f"{source.path} is a bundle. Give the quantised model that it was built from.")
@@ -66,22 +70,24 @@ def build(
             output.write_tensors(TRACE, make_trace()._asdict())
         for backend in backends:
             if backend == "onnxruntime" and "tensorrt" in backends:
-                continue  # They share their graphs.
+                continue  # These two back ends use the same graphs.
             _add_weights(source, output, target, backend, precision or ("fp16" if target.engines else "fp32"))
         if trt:
             add_engines(trt, output.so_far(stored), output)
-        usable = tuple(dict.fromkeys([*backends, *["onnxruntime"] * ("tensorrt" in backends)]))
+        usable = tuple(backends)
+        if "tensorrt" in usable and "onnxruntime" not in usable:
+            usable += ("onnxruntime",)
         output.finish(msgspec.structs.replace(stored, kind="bundle", backends=usable, target=target))
     if "tensorrt" in backends and not trt:
         logger.info(
-            f"Engines for '{target.name}' can be built only on that device, so this holds their graphs. "
+            f"Engines for '{target.name}' can be built only on that device, so the bundle holds graphs. "
             "Copy it there: the first `moeedge build` or `moeedge run` finishes it, and needs no torch."
         )
     return Folder(out)
 
 
 def check_backends(target: Target, backends: Sequence[str]) -> TensorRt | None:
-    """Refuses what cannot be built, before any work. Gives TensorRT if engines can be built here."""
+    """Refuses back ends that cannot be built. Returns TensorRT if engines can be built on this machine."""
     if not target.engines and {"cuda", "tensorrt"} & set(backends):
         raise MoeEdgeError(
             f"The target '{target.name}' has no GPU for {backends[0]}. Give one, such as --target rtx."
@@ -93,8 +99,9 @@ def check_backends(target: Target, backends: Sequence[str]) -> TensorRt | None:
 
 
 def _reusable(bundle: Folder, target: Target) -> set[str]:
-    """The back ends that can be made for this target from the bundle alone."""
-    stored, found = bundle.manifest, set()
+    """Returns the back ends that can be made for this target from the bundle alone."""
+    stored = bundle.manifest
+    found = set()
     if "cuda" in stored.backends or (INDEX in stored.files and read_index(bundle).precision == "fp16"):
         found |= {"tensorrt", "onnxruntime"}
     if "cuda" in stored.backends and set(target.sm) <= set(stored.target.sm):
@@ -117,7 +124,8 @@ def _add_weights(source: Folder, output: Output, target: Target, backend: str, p
 
         build_cuda(source, target.sm, output)
     else:
-        unpack = stored.kind == "bundle"  # That is on a device, which has no use for the converter.
+        unpack = stored.kind == "bundle"
+        # A bundle is unpacked on its device, so the message names the device's extra and not `convert`.
         import_extra("onnx", (target.engines or "convert") if unpack else "convert", "Exporting to ONNX")
         from moeedge.backends.cuda.unpacking import UnpackedBundle
         from moeedge.backends.engines.export import export_graphs
@@ -126,7 +134,7 @@ def _add_weights(source: Folder, output: Output, target: Target, backend: str, p
 
 
 def _tensorrt_for(target: Target) -> TensorRt | None:
-    """None if the target's engines cannot be built on this machine."""
+    """Returns None if the target's engines cannot be built on this machine."""
     if target.engines == "tensorrt-rtx":
         return TensorRt(target.engines, target.sm, None)
     gpu = detect.find_gpu()

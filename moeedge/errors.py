@@ -7,15 +7,15 @@ from typing import Any
 
 
 class MoeEdgeError(Exception):
-    """Something the user can fix. The message names the cause and the remedy."""
+    """An error that the user can fix. The message names the cause and the remedy."""
 
 
 class Interrupted(MoeEdgeError):
-    """Nothing is wrong with the input, so the work done so far is worth keeping."""
+    """The work stopped although the input is valid, so its saved progress is kept."""
 
 
 class NotFinite(MoeEdgeError):
-    """One text made a value overflow. The model can still answer others."""
+    """A value overflowed on one input. The model can still run on other inputs."""
 
 
 class TooLong(MoeEdgeError):
@@ -24,9 +24,10 @@ class TooLong(MoeEdgeError):
 
 @contextmanager
 def explaining_os_errors() -> Iterator[None]:
+    """Turns an `OSError` into a `MoeEdgeError` that suggests a remedy."""
     try:
         yield
-    except BrokenPipeError:  # Whatever was reading the messages has gone, which is no fault to explain.
+    except BrokenPipeError:  # The reader has closed the pipe, so there is nothing for the user to fix.
         raise
     except OSError as error:
         raise MoeEdgeError(f"{error}. Check the path, its permissions and the free space.") from error
@@ -37,9 +38,10 @@ def install_line(extra: str) -> str:
 
 
 def import_extra(module: str, extra: str, task: str) -> Any:
+    """Imports an optional dependency, or explains that `task` needs the extra that installs it."""
     try:
         return import_module(module)
-    except (ImportError, OSError) as error:  # A library that it links to may be what is missing.
+    except (ImportError, OSError) as error:  # An OSError means that a shared library is missing.
         raise MoeEdgeError(f"{task} needs the '{extra}' extra ({error}). {install_line(extra)}") from None
 
 

@@ -1,4 +1,4 @@
-"""From a name or a path to what it stands for: a stored folder, or a checkpoint with any adapter."""
+"""Finding the model that a name or a path means: a stored folder, or a checkpoint and its adapter."""
 
 from __future__ import annotations
 
@@ -30,20 +30,24 @@ _CHECKPOINT_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, "model*.safetensors", 
 
 
 def open_stored(model: str) -> Folder | None:
-    """The quantised model or the bundle that `model` names, or None if it names neither."""
+    """Opens the quantised model or the bundle that `model` names. Returns None if it names neither."""
     return Folder(Path(model)) if (Path(model) / MANIFEST).exists() else None
 
 
 def find_checkpoint(
     model: str, revision: str | None = None, adapter: str | None = None
 ) -> tuple[CheckpointFiles, Origin]:
+    """Finds a checkpoint's files, and downloads them if it is on Hugging Face.
+
+    `model` may be an adapter alone. Its base model is then found through the adapter's config.
+    """
     require_torch("Reading a Hugging Face checkpoint")
     folder, origin = _find_folder(model, revision)
     files = with_own_adapter(folder)
     if (folder / CONFIG).exists():
         if origin.revision:
             config = read_config(folder)
-            read_spec(config)  # A model that cannot be used is refused before its weights are fetched.
+            read_spec(config)  # This refuses an unsupported model before its weights are downloaded.
             named = config.get("transformers_weights", str, INDEX)
             hub.download(model, [*_CHECKPOINT_FILES, named], origin.revision)
     else:
@@ -61,13 +65,13 @@ def find_checkpoint(
 
 
 def find_config(model: str) -> Path:
-    """A folder that has at least the checkpoint's config.json."""
+    """Returns a folder that has the checkpoint's config.json. No weights are downloaded."""
     folder, _ = _find_folder(model, None)
     return folder if (folder / CONFIG).exists() else _find_folder(*_base_of(folder))[0]
 
 
 def _find_folder(model: str, revision: str | None) -> tuple[Path, Origin]:
-    """One that has a model's config or an adapter's."""
+    """Returns a folder that has the config of a model or of an adapter."""
     configs = CONFIG, ADAPTER_CONFIG
     if hub.is_hub_name(model):
         folder = hub.download(model, configs, revision)
@@ -77,7 +81,8 @@ def _find_folder(model: str, revision: str | None) -> tuple[Path, Origin]:
             f"{model} is already quantised: it is a {stored.manifest.kind}. Give the original model."
         )
     else:
-        folder, origin = Path(model), Origin(os.path.realpath(model))
+        folder = Path(model)
+        origin = Origin(os.path.realpath(model))
     if not any((folder / name).is_file() for name in configs):
         fault = f"is not a folder with a {CONFIG} or a {MANIFEST}" if folder.exists() else "does not exist"
         raise MoeEdgeError(
@@ -87,9 +92,10 @@ def _find_folder(model: str, revision: str | None) -> tuple[Path, Origin]:
 
 
 def _base_of(adapter: Path) -> tuple[str, str | None]:
-    """The name and revision of the model that a folder with only an adapter stands on."""
+    """Returns the name and the revision of an adapter's base model."""
     config = Config(read_json(adapter / ADAPTER_CONFIG, dict[str, Any]), str(adapter / ADAPTER_CONFIG))
-    base, revision = config.get("base_model_name_or_path", str, ""), config.get("revision", str, None)
+    base = config.get("base_model_name_or_path", str, "")
+    revision = config.get("revision", str, None)
     folder = _find_folder(base, revision)[0] if hub.is_hub_name(base) else Path(base)
     if not base or not (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).exists():
         raise MoeEdgeError(

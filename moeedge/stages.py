@@ -1,4 +1,7 @@
-"""Checkpoint, quantised model, bundle: making each from the one before, in the cache if need be."""
+"""The three stages of a model: checkpoint, quantised model and bundle.
+
+Each stage is made from the one before it. The `as_` functions make any missing stage in the cache.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,7 @@ from moeedge.device.detect import detect_target
 from moeedge.device.target import Target, find_target
 from moeedge.errors import MoeEdgeError
 from moeedge.model.architecture import read_config, read_spec
-from moeedge.model.layout import (
-    CheckpointFiles,
-)
+from moeedge.model.layout import CheckpointFiles
 from moeedge.model.text import TextSettings
 from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.quant.corpus import default_prose
@@ -67,6 +68,7 @@ def as_stored(model: str) -> Folder:
 
 
 def as_quantised(model: str, settings: QuantSettings = _DEFAULTS) -> Folder:
+    """Opens a quantised model. A checkpoint is first quantised in the cache, with these settings."""
     stored = open_stored(model)
     if stored is None:
         return _cached_quantised(model, settings)
@@ -78,7 +80,7 @@ def as_quantised(model: str, settings: QuantSettings = _DEFAULTS) -> Folder:
 def build(
     source: Folder, out: Path, target: Target, backends: Sequence[str], precision: Precision | None = None
 ) -> Folder:
-    """A quantised model that has no trace gives its bundle one, if torch is here to record it."""
+    """Builds a bundle. If the source has no self-check trace and torch is installed, it records one."""
 
     def make_trace() -> Trace:
         from moeedge.quant.trace import record_trace
@@ -92,10 +94,12 @@ def build(
 
 
 def as_bundle(model: str, backend: str | None = None) -> Folder:
+    """Opens a bundle that has this back end, and builds one in the cache if needed."""
     stored = open_stored(model)
     if stored and stored.manifest.kind == "bundle":
         if backend and backend not in stored.manifest.backends:
             if backend != "cpu" and "cuda" in stored.manifest.backends:
+                # The ONNX graphs of the other back ends can be made from the cuda weights.
                 return cached_bundle(stored, model, stored.manifest.target, backend)
             raise MoeEdgeError(
                 f"{model} was built for {' and '.join(stored.manifest.backends)}, not {backend}. "
@@ -108,25 +112,28 @@ def as_bundle(model: str, backend: str | None = None) -> Folder:
 
 
 def cached_bundle(quantised: Folder, model: str, target: Target, backend: str) -> Folder:
-    """Each source has one bundle for a back end. Building is quick, so a new one replaces the old."""
-    shelf = models_folder() / digest(["bundle", backend, os.path.realpath(quantised.path)])
+    """Returns a cached bundle, and builds it if needed.
+
+    The cache keeps one bundle for each source and back end. Building is quick, so a new one replaces the old.
+    """
+    parent = models_folder() / digest(["bundle", backend, os.path.realpath(quantised.path)])
     origin = quantised.manifest.origin
     contents = encode_manifest(replace(quantised.manifest, origin=Origin(""), checksum=None))
 
     def make(out: Path) -> None:
         build(quantised, out, target, [backend])
-        for stale in set(shelf.glob("[!.]*")) - {out}:
+        for stale in set(parent.glob("[!.]*")) - {out}:
             shutil.rmtree(stale, ignore_errors=True)
 
-    found = cached_folder(f"bundle of {model}", shelf / digest([version("moeedge"), contents, target]), make)
+    found = cached_folder(f"bundle of {model}", parent / digest([version("moeedge"), contents, target]), make)
     return Folder(found.path, replace(found.manifest, origin=origin))
 
 
 def _cached_quantised(model: str, settings: QuantSettings) -> Folder:
-    """Quantising can take hours. So an entry is found by what decides its weights, and is never deleted."""
+    """Quantising can take hours, so the key holds only what affects the weights, and no entry is deleted."""
     files, origin = find_checkpoint(model)
     tokenizer, text = text_identity(files)
-    # Calibration passes conversations through the template.
+    # The chat template affects the weights, because calibration formats conversations with it.
     prompts = None if settings.method == "rtn" else (text.chat_template, text.template_tokens)
     key = digest([weights_identity(files), tokenizer, prompts, settings.method, settings.bits])
 
@@ -143,18 +150,18 @@ def _cached_quantised(model: str, settings: QuantSettings) -> Folder:
 def _entry_of_version_0_2(
     files: CheckpointFiles, origin: Origin, settings: QuantSettings, text: TextSettings
 ) -> Path | None:
-    """That release found its entries by the checkpoint's path and dates, and left adapters out."""
+    """Finds a cache entry that version 0.2 made for this checkpoint, so that it is not quantised again.
+
+    That version keyed its entries by the checkpoint's path and file dates, and it ignored adapters.
+    """
     stored = (path for suffix in ("json", "jinja", "safetensors") for path in files.base.glob(f"*.{suffix}"))
     dates = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in stored)
-    shelf = models_folder() / digest(["quantised model", (origin.model, settings.method, settings.bits)])
-    path = shelf / digest(["0.2.0", origin.revision or dates])
+    parent = models_folder() / digest(["quantised model", (origin.model, settings.method, settings.bits)])
+    path = parent / digest(["0.2.0", origin.revision or dates])
     if files.adapter or not (entry := open_if_intact(path)):
         return None
     tokenizers = entry.read_tokenizer(), read_text_parts(files)[0]
     old, new = ((each.get_vocab(), each.encode(default_prose()).ids) for each in tokenizers)
     same_model = entry.manifest.spec == read_spec(read_config(files.base))
-    return (
-        path
-        if same_model and old == new and entry.manifest.text.chat_template == text.chat_template
-        else None
-    )
+    same_template = entry.manifest.text.chat_template == text.chat_template
+    return path if same_model and old == new and same_template else None

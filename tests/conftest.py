@@ -22,7 +22,7 @@ LAPTOP = detect.Gpu("GeForce RTX 4060 Laptop GPU", 89, 8 << 30, (13, 0))
 
 def pytest_configure(config):
     show_log()
-    # Triton reads this as it is imported, so a process either interprets or compiles.
+    # Triton reads this when it is imported, so one process can either interpret or compile kernels.
     os.environ["TRITON_INTERPRET"] = "0" if config.option.markexpr == "gpu" else "1"
 
 
@@ -41,7 +41,10 @@ def calibration(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def made(tmp_path_factory, calibration):
-    """made(stage, family, bits): a tiny model's folder, which tests share. "fp16" and "fp32" are exports."""
+    """`made(stage, family, bits)` returns the folder of a tiny model, which all tests share.
+
+    The stages are "checkpoint", "quantised", "bundle", and the ONNX exports "fp16" and "fp32".
+    """
 
     @functools.cache
     def make(stage, family="granitemoe", bits=4):
@@ -49,7 +52,7 @@ def made(tmp_path_factory, calibration):
         if stage == "checkpoint":
             return tiny.save(tiny.make_model(family), out)
         if stage == "quantised":
-            # Room for about half of the matrices, so that every back end meets a mixture of widths.
+            # About half of the matrices fit in INT8, so every back end is tested on both widths.
             limit = {"max_size": tiny.half_int8(make("checkpoint", family))} if bits == 4 else {}
             return tiny.quantize(
                 make("checkpoint", family), out, bits=bits, calibration=calibration, **limit
@@ -63,7 +66,7 @@ def made(tmp_path_factory, calibration):
 
 @pytest.fixture
 def copied(made, tmp_path):
-    """The same, as a copy that the test may spoil."""
+    """Like `made`, but it returns a copy that the test may change."""
     return lambda stage, *rest: shutil.copytree(made(stage, *rest), tmp_path / stage)
 
 
@@ -107,7 +110,8 @@ def plug_in(monkeypatch, tmp_path, made):
     monkeypatch.setenv("MOEEDGE_CACHE", str(tmp_path / "cache"))
 
     def plug(gpu, version="10.3.0"):
-        driver, rtx = Driver(), gpu is LAPTOP
+        driver = Driver()
+        rtx = gpu is LAPTOP
         api = make_tensorrt(driver, version, rtx=rtx)
         monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
         monkeypatch.setitem(sys.modules, "tensorrt_rtx" if rtx else "tensorrt", api)

@@ -1,1 +1,1 @@
-"""The pipeline in Python. Each command is a thin call to one of these, and prints what it returns."""
+"""The pipeline in Python. The matching commands call these functions and print what they return."""

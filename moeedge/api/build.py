@@ -25,6 +25,15 @@ logger = logging.getLogger(__name__)
 
 
 class Bundle(Written):
+    """The result of `build`.
+
+    Attributes:
+        target: The name of the device that the bundle is for.
+        backends: The back ends that can run the bundle.
+        engines: The number of TensorRT engines in the bundle.
+        engine_bytes: The total size of those engines.
+    """
+
     target: str
     backends: tuple[str, ...]
     engines: int
@@ -32,6 +41,13 @@ class Bundle(Written):
 
 
 class Export(Written):
+    """The result of `export`.
+
+    Attributes:
+        graphs: The number of ONNX graphs.
+        index: The path of the file that lists the graphs.
+    """
+
     graphs: int
     index: str
 
@@ -44,11 +60,23 @@ def build(
     target: AnyPath | None = None,
     backend: str | Sequence[str] | None = None,
 ) -> Bundle:
-    """Makes a quantised model ready for a device. A checkpoint is first quantised in the cache.
+    """Builds a bundle, which is a quantised model made ready for a device.
 
-    `target` is a name such as "orin", or a .toml file, and is this machine by default.
-    `backend` is one name or several, and is the target's own by default.
-    Given only a GPU bundle, it adds TensorRT's engines to that bundle where it lies.
+    Args:
+        model: A quantised model, or a checkpoint, which is first quantised in the cache. It can also be an
+            FP16 export or a GPU bundle, from which TensorRT engines are built.
+        out: The folder to write. The default is NAME-TARGET in the current folder. If a GPU bundle is the
+            only argument, the engines are added to that bundle.
+        target: The device, as a name such as "orin" or as a .toml file. The default is this machine, or a
+            GPU bundle's own target.
+        backend: One or more of "cpu", "cuda", "onnxruntime" and "tensorrt". The default depends on the
+            target.
+
+    Returns:
+        A summary that can also be used as the bundle's path.
+
+    Raises:
+        MoeEdgeError: If an argument is wrong, a library is missing, or a file cannot be read or written.
     """
     name = as_path("model", model)
     asked = list(dict.fromkeys(one_of("backend", each, BUNDLE_BACKENDS) for each in as_list(backend or ())))
@@ -57,19 +85,21 @@ def build(
         device = find_target(as_path("target", target))
     elif source and {"cuda", "tensorrt"} & set(source.manifest.backends):
         device = source.manifest.target
-        if out is None and not asked:  # Naming a back end would drop the bundle's others.
+        if out is None and not asked:  # With `backend`, writing in place would drop the other back ends.
             out = source.path
     else:
         device = detect_target()
         logger.info(f"Building for this machine, which is the target '{device.name}'.")
     path = output_path(out, name, Path(device.name).name)
     check_output(path, "bundle")
-    if not source:  # Quantising comes first, and must not be what a missing library wastes.
-        bundling.check_backends(device, asked or ["tensorrt"] * (device.engines == "tensorrt-rtx"))
+    if not source:
+        # Quantising can take hours, so a missing library must be found before it starts.
+        needed_by_default = ["tensorrt"] if device.engines == "tensorrt-rtx" else []
+        bundling.check_backends(device, asked or needed_by_default)
         source = stages.as_quantised(name)
 
-    request = MemoryLimits(choose_context(source.manifest.spec.max_positions, None), may_shorten=True)
-    fit = Planner(source.manifest, request).fit(device)
+    limits = MemoryLimits(choose_context(source.manifest.spec.max_positions, None), may_shorten=True)
+    fit = Planner(source.manifest, limits).fit(device)
     if fit.remedy:
         logger.warning(f"This model may not fit. {fit.verdict()}")
     bundle = stages.build(source, path, device, asked or bundling.default_backends(source, device))
@@ -79,9 +109,18 @@ def build(
 
 @explaining_os_errors()
 def export(model: AnyPath, out: AnyPath | None = None, *, precision: str = "fp16") -> Export:
-    """Writes ONNX graphs: the trunk cut at each router, and one graph for each expert.
+    """Exports a model as ONNX graphs. The model is cut at each router, and each expert gets its own graph.
 
-    `precision` is that of the products and the KV cache: "fp16" for a GPU, or "fp32" for a CPU.
+    Args:
+        model: A quantised model, or a checkpoint, which is first quantised in the cache.
+        out: The folder to write. The default is NAME-onnx in the current folder.
+        precision: The precision of matrix products and the KV cache: "fp16" for a GPU, or "fp32" for a CPU.
+
+    Returns:
+        A summary that can also be used as the folder's path. The folder is a bundle for "onnxruntime".
+
+    Raises:
+        MoeEdgeError: If an argument is wrong, a library is missing, or a file cannot be read or written.
     """
     name = as_path("model", model)
     chosen: Precision = one_of("precision", precision, get_args(Precision))

@@ -30,10 +30,25 @@ def evaluate(
     threads: int | None = None,
     eager: bool = False,
 ) -> Quality:
-    """Measures how closely a model follows its original, on `windows` of 512 tokens from the file `text`.
+    """Measures how closely a quantised model follows its original. This needs the `convert` extra.
 
-    `original` is the checkpoint that was quantised, by default. A quantised model there shows what the back
-    end alone changes.
+    Args:
+        model: A bundle, a quantised model or a checkpoint. What is missing is made in the cache.
+        text: The file of text to score. Use text that calibration did not see.
+        windows: The number of 512-token windows to take from the start of the text. The second half of
+            each window is scored.
+        original: The model to compare with, which runs in float32. The default is the checkpoint that was
+            quantised. Give a quantised model to see the error of the back end alone.
+        backend: The back end that runs `model`, as for `load`.
+        threads: The number of threads. The default is one for each core.
+        eager: If true, a GPU back end runs without CUDA graphs.
+
+    Returns:
+        The scores: `kl`, `top1_agreement`, `routing_agreement`, `perplexity` and `original_perplexity`.
+        They come with the `backend`, `windows` and `scored_tokens` that were used.
+
+    Raises:
+        MoeEdgeError: If an argument is wrong, or the original is missing or is a different model.
     """
     require_torch("Running the original model")
     from moeedge.measure import quality
@@ -45,9 +60,9 @@ def evaluate(
     origin = stored.manifest.origin if original is None else Origin(as_path("original", original))
     if original is None and not (origin.revision or Path(origin.model).exists()):
         raise MoeEdgeError(f"The original model is no longer at {origin.model}. Name it with --original.")
-    truth = _open_original(origin)
+    reference = _open_original(origin)
     with load(stored.path, backend, threads, eager=eager) as loaded:
-        return quality.evaluate(loaded, truth, quality.read_windows(loaded, prose, windows))
+        return quality.evaluate(loaded, reference, quality.read_windows(loaded, prose, windows))
 
 
 def _open_original(origin: Origin) -> Original:

@@ -1,4 +1,4 @@
-"""What the functions that write a folder have in common."""
+"""Where a step writes its output, and what it returns about that output."""
 
 from __future__ import annotations
 
@@ -10,7 +10,12 @@ from moeedge.arguments import AnyPath, as_path, short_name
 
 
 class Written(Struct):
-    """It can be given wherever a path can, so one step's result is the next one's input."""
+    """A folder that was written. It works as a path, so the result of one step can be the input of the next.
+
+    Attributes:
+        output: The folder's path.
+        bytes: The total size of its files.
+    """
 
     output: str
     bytes: int
@@ -20,4 +25,5 @@ class Written(Struct):
 
 
 def output_path(out: AnyPath | None, model: str, suffix: str) -> Path:
+    """Returns `out`, or by default NAME-SUFFIX in the current folder."""
     return Path(f"{short_name(model)}-{suffix}" if out is None else as_path("out", out))

@@ -21,6 +21,17 @@ logger = logging.getLogger(__name__)
 
 
 class Projection(Struct):
+    """The result of `plan`.
+
+    Attributes:
+        parameters: The total number of parameters.
+        active_parameters: The number of parameters that one token uses.
+        quantised_bytes: The size of the quantised model. For a checkpoint, it assumes the default settings.
+        context: The context length that the plan is for, in tokens.
+        cache_bytes: The size of the KV cache at that length.
+        targets: For each target, whether the model fits, the memory that it needs and its projected speed.
+    """
+
     parameters: int
     active_parameters: int
     quantised_bytes: int
@@ -38,9 +49,21 @@ def plan(
     memory: str | int | None = None,
     refill: float | None = None,
 ) -> Projection:
-    """Works out from the config alone whether a model fits a target, or each known one, and its top speed.
+    """Estimates whether a model fits a device, and how fast it could run. Only its config is read.
 
-    `memory` lowers what the device offers. `refill` is how fast missing experts arrive, in GB/s.
+    Args:
+        model: A bundle, a quantised model, a checkpoint's folder or a Hugging Face name.
+        target: The device, as a name such as "orin" or as a .toml file. The default is all known targets.
+        context: The context length in tokens. The default is the model's own, up to 16,384.
+        memory: A memory limit, in bytes or as text such as "4GiB". It can only lower the device's memory.
+        refill: How fast experts that are not in memory can be loaded, in GB/s. The default is 2 from a
+            disk, and 10 from the host to a discrete GPU.
+
+    Returns:
+        The model's sizes, and one entry for each target.
+
+    Raises:
+        MoeEdgeError: If an argument is wrong, or the model is not supported.
     """
     name = as_path("model", model)
     budget = None if memory is None else parse_size(memory)
@@ -49,12 +72,12 @@ def plan(
     targets = known_targets().values() if target is None else [find_target(as_path("target", target))]
     stored = open_stored(name)
     spec = stored.manifest.spec if stored else read_spec(read_config(find_config(name)))
-    request = MemoryLimits(choose_context(spec.max_positions, context), context is None, budget)
-    planner = Planner(stored.manifest if stored else spec, request)
+    limits = MemoryLimits(choose_context(spec.max_positions, context), context is None, budget)
+    planner = Planner(stored.manifest if stored else spec, limits)
     fits = [planner.fit(each, refill) for each in targets]
     if smaller := [fit.target for fit in fits if budget and fit.available_bytes != budget]:
         logger.warning(
             f"--memory is more than {', '.join(smaller)} can give, so the device's own memory is used there."
         )
     total, active = count_parameters(spec)
-    return Projection(total, active, planner.quantised_bytes(), request.context, planner.cache_bytes, fits)
+    return Projection(total, active, planner.quantised_bytes(), limits.context, planner.cache_bytes, fits)

@@ -20,12 +20,25 @@ from moeedge.store.output import check_output
 
 
 class QuantisedModel(Written):
+    """The result of `quantize`.
+
+    Attributes:
+        bytes_per_token: About how many bytes of weights the CPU back end reads to decode one token.
+        int8_matrices: The number of matrices that are stored in INT8.
+        method: The quantisation method.
+        bits: The number of bits for each weight of the other matrices.
+        calibration_tokens: The number of tokens that calibration used.
+        super_experts: The (layer, expert) pairs that are kept in INT8 because their outputs are very large.
+        starved_experts: The (layer, expert) pairs that got too few calibration tokens, and so used the
+            statistics of their layer.
+    """
+
     bytes_per_token: int
     int8_matrices: int
     method: str
     bits: int
     calibration_tokens: int
-    super_experts: list[tuple[int, int]]  # Each is a layer and an expert.
+    super_experts: list[tuple[int, int]]
     starved_experts: list[tuple[int, int]]
 
 
@@ -42,12 +55,27 @@ def quantize(
     adapter: AnyPath | None = None,
     device: str | None = None,
 ) -> QuantisedModel | None:
-    """Quantises a checkpoint, given as a folder or a Hugging Face name.
+    """Quantises a checkpoint and writes the result to a folder. This needs the `convert` extra.
 
-    `method` is "per-expert-awq", "shared-awq" or "rtn". `calibration` names files or folders of text.
-    `max_size` and `max_read`, such as "822MB", limit the result's size and what a token reads of it.
-    `adapter` is a LoRA adapter to merge. `device` is "cpu", "cuda" or "cuda:N".
-    Under torchrun the ranks share the work, and all but the first return None.
+    Args:
+        model: A Hugging Face name or a checkpoint's folder.
+        out: The folder to write. The default is NAME-int4 or NAME-int8 in the current folder.
+        method: "per-expert-awq" gives every expert its own AWQ scales. "shared-awq" shares the gate and up
+            scales among the experts of a layer. "rtn" rounds to nearest, with no calibration.
+        bits: 4 or 8.
+        calibration: Files or folders of your own text. The default is the built-in calibration set.
+        max_size: A limit on the result's size, in bytes or as text such as "822MB". Room that is left under
+            a limit is used to keep more matrices in INT8.
+        max_read: A limit on the weights that are read for each token, in the same form.
+        adapter: A LoRA adapter to merge, as a folder or a Hugging Face name.
+        device: "cpu", "cuda" or "cuda:N". The default is a GPU if there is one.
+
+    Returns:
+        A summary that can also be used as the folder's path. Under torchrun the ranks share the work, and
+        all but the first return None.
+
+    Raises:
+        MoeEdgeError: If an argument is wrong, or a file cannot be read or written.
     """
     name = as_path("model", model)
     settings = QuantSettings(
