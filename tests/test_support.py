@@ -107,6 +107,9 @@ def test_the_gpu_s_recurrent_state_goes_back(opened):
 
 def test_the_docs_list_every_family_with_the_back_ends_tested_here():
     page = (Path(__file__).parents[1] / "docs" / "families.md").read_text()
-    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)))
-    assert sorted(listed) == known_families() == sorted([*tiny.FAMILIES, "qwen3_5_moe"])
-    assert re.findall(r"`(\w+)`", re.search(r"Every family runs on (.*?)\.", page, re.DOTALL)[1]) == BACKENDS
+    families, backends = (
+        re.findall(r"`(\w+)`", "".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)))
+        for section in page.split("## What has been tested")
+    )
+    assert sorted(families) == known_families() == sorted([*tiny.FAMILIES, "qwen3_5_moe"])
+    assert backends == BACKENDS
