@@ -20,10 +20,11 @@ from moeedge.model.layout import SINGLE
 
 
 def to_mxfp4(weight: torch.Tensor) -> torch.Tensor:
-    runs, sizes = weight.float().view(-1, 32), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    scales = torch.exp2(runs.abs().amax(1, keepdim=True).clamp(min=1e-30).log2().floor() - 2)
-    nearest = sizes[torch.bucketize(runs.abs() / scales, (sizes[1:] + sizes[:-1]) / 2)]
-    return (nearest * runs.sign() * scales).view_as(weight).to(weight.dtype)
+    blocks = weight.float().view(-1, 32)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    scales = torch.exp2(blocks.abs().amax(1, keepdim=True).clamp(min=1e-30).log2().floor() - 2)
+    nearest = sizes[torch.bucketize(blocks.abs() / scales, (sizes[1:] + sizes[:-1]) / 2)]
+    return (nearest * blocks.sign() * scales).view_as(weight).to(weight.dtype)
 
 
 def moeedge(*words: object) -> str:
@@ -36,7 +37,8 @@ def main() -> None:
     parser.add_argument("--text", required=True)
     arguments = parser.parse_args()
     with TemporaryDirectory() as name:
-        source, rounded = sources.find_checkpoint(arguments.model)[0].base, Path(name) / "mxfp4"
+        source = sources.find_checkpoint(arguments.model)[0].base
+        rounded = Path(name) / "mxfp4"
         shutil.copytree(source, rounded, ignore=shutil.ignore_patterns(SINGLE))
         weights = safetensors.torch.load_file(source / SINGLE)
         safetensors.torch.save_file(

@@ -21,11 +21,12 @@ from moeedge.model import hub
 from moeedge.model.layout import INDEX, TOKENIZER_FILES
 
 SPEC = SHAPES["qwen3-30b-a3b"]
-MIXER, BANK = SPEC.attentions[0], SPEC.layers[0].mlp
+MIXER, MLP = SPEC.attentions[0], SPEC.layers[0].mlp
 
 
 def tensor_shapes(layer: int | None) -> dict[str, tuple[int, ...]]:
-    hidden, queries, keys = SPEC.hidden, MIXER.heads * MIXER.head_dim, MIXER.kv_heads * MIXER.head_dim
+    hidden = SPEC.hidden
+    queries, keys = MIXER.heads * MIXER.head_dim, MIXER.kv_heads * MIXER.head_dim
     if layer is None:
         table = (SPEC.vocab, hidden)
         return {"model.embed_tokens.weight": table, "lm_head.weight": table, "model.norm.weight": (hidden,)}
@@ -38,11 +39,11 @@ def tensor_shapes(layer: int | None) -> dict[str, tuple[int, ...]]:
         "self_attn.k_proj": (keys, hidden),
         "self_attn.v_proj": (keys, hidden),
         "self_attn.o_proj": (hidden, queries),
-        "mlp.gate": (BANK.experts, hidden),
+        "mlp.gate": (MLP.experts, hidden),
     }
-    for expert in range(BANK.experts):
-        shapes |= {f"mlp.experts.{expert}.{part}_proj": (BANK.width, hidden) for part in ("gate", "up")}
-        shapes[f"mlp.experts.{expert}.down_proj"] = (hidden, BANK.width)
+    for expert in range(MLP.experts):
+        shapes |= {f"mlp.experts.{expert}.{part}_proj": (MLP.width, hidden) for part in ("gate", "up")}
+        shapes[f"mlp.experts.{expert}.down_proj"] = (hidden, MLP.width)
     return {f"model.layers.{layer}.{name}.weight": shape for name, shape in shapes.items()}
 
 
@@ -55,10 +56,11 @@ def random_tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def write_checkpoint(folder: Path, layers: int) -> None:
-    """A shard for each layer. Those already there are kept."""
+    """Writes a shard for each layer. A shard that already exists is kept."""
     shards: dict[str, str] = {}
     for layer in [None, *range(layers)]:
-        path, shapes = folder / f"model-{layer}.safetensors", tensor_shapes(layer)
+        path = folder / f"model-{layer}.safetensors"
+        shapes = tensor_shapes(layer)
         if not path.exists():
             torch.manual_seed(len(shards))
             safetensors.torch.save_file({name: random_tensor(name, s) for name, s in shapes.items()}, path)
@@ -72,10 +74,10 @@ def write_checkpoint(folder: Path, layers: int) -> None:
         "num_attention_heads": MIXER.heads,
         "num_key_value_heads": MIXER.kv_heads,
         "head_dim": MIXER.head_dim,
-        "intermediate_size": BANK.width * BANK.active,
-        "moe_intermediate_size": BANK.width,
-        "num_experts": BANK.experts,
-        "num_experts_per_tok": BANK.active,
+        "intermediate_size": MLP.width * MLP.active,
+        "moe_intermediate_size": MLP.width,
+        "num_experts": MLP.experts,
+        "num_experts_per_tok": MLP.active,
         "norm_topk_prob": True,
     }
     (folder / "config.json").write_text(json.dumps(config))
@@ -83,7 +85,7 @@ def write_checkpoint(folder: Path, layers: int) -> None:
 
 
 def measure(*words: object) -> tuple[float, float]:
-    """The command's seconds and peak GB."""
+    """Runs a moeedge command, and returns its seconds and its peak memory in GB."""
     started = perf_counter()
     child = subprocess.Popen([sys.executable, "-m", "moeedge", *map(str, words)], stdout=sys.stderr)
     _, status, usage = os.wait4(child.pid, 0)
@@ -106,7 +108,7 @@ def main() -> None:
             if path.name in TOKENIZER_FILES:
                 shutil.copy(path, source)
         for layers in arguments.layers:
-            # In a process of its own, as a child's peak would include this one's memory.
+            # The writer is a separate process, because the measured peak includes this process's memory.
             writer = torch.multiprocessing.get_context("spawn").Process(
                 target=write_checkpoint, args=(source, layers)
             )

@@ -27,7 +27,7 @@ from moeedge.store.sizes import read_per_token
 
 
 def test_sensitivity_predicts_the_kl_of_noise_in_a_matrix(made, tmp_path, monkeypatch):
-    monkeypatch.setattr("moeedge.quant.survey._OPENING", 0)
+    monkeypatch.setattr("moeedge.quant.survey._SKIPPED_TOKENS", 0)
     checkpoint = Checkpoint(made("checkpoint", "llama"))
     sequences = [tiny.tokens(64, seed) for seed in range(16)]
     spec = checkpoint.spec

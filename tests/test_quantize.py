@@ -14,7 +14,7 @@ from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_body
 from moeedge.model.spec import LayerNames
 from moeedge.quant.matrices import MatrixTask, quantise_matrices
-from moeedge.quant.statistics import Moments
+from moeedge.quant.statistics import SecondMoment
 from moeedge.quant.transform import awq_scale, column_energy, rotate, transform_weight
 from moeedge.quant.workers import Workers
 from moeedge.store.folder import Folder
@@ -28,7 +28,7 @@ def output_error(matrix, weight, x):
 
 
 def correlated_inputs(width, count=2000):
-    """With a few loud channels, as real activations have."""
+    """Returns inputs with a few outlier channels, as real activations have."""
     x = torch.randn(count, width // 3) @ torch.randn(width // 3, width) + torch.randn(count, width)
     return x * torch.randn(width).mul(1.2).exp()
 
@@ -41,7 +41,7 @@ def test_calibration_and_width_each_cut_the_error(seed):
     seen, unseen = x[:1500], x[1500:]
     jobs = [
         MatrixTask("nearest", weight, 4, None),
-        MatrixTask("calibrated", weight, 4, Moments.of(seen)),
+        MatrixTask("calibrated", weight, 4, SecondMoment.of(seen)),
         MatrixTask("wide", weight, 8, None),
     ]
     rounded = quantise_matrices(jobs, ALONE)
@@ -56,8 +56,8 @@ def test_calibration_and_width_each_cut_the_error(seed):
 def test_a_key_s_error_avoids_the_directions_that_queries_take(width):
     torch.manual_seed(0)
     weight, queries = torch.randn(3 * width, 128), torch.randn(3, 500, 4) @ torch.randn(3, 4, width)
-    plain = MatrixTask("plain", weight, 4, Moments.of(torch.randn(2000, 128)))
-    jobs = [plain, plain._replace(name="aware", heads=queries.mT @ queries + 100 * torch.eye(width))]
+    plain = MatrixTask("plain", weight, 4, SecondMoment.of(torch.randn(2000, 128)))
+    jobs = [plain, plain._replace(name="aware", head_hessians=queries.mT @ queries + 100 * torch.eye(width))]
     blind, aware = (
         (queries @ (torch.tensor(matrix.dequantise()) - weight).unflatten(0, (3, width))).norm()
         for matrix, _ in quantise_matrices(jobs, ALONE).values()
@@ -68,7 +68,10 @@ def test_a_key_s_error_avoids_the_directions_that_queries_take(width):
 def test_a_few_tokens_do_no_harm():
     torch.manual_seed(0)
     weight, x = torch.randn(128, 256), torch.randn(2000, 256)
-    jobs = [MatrixTask("nearest", weight, 4, None), MatrixTask("calibrated", weight, 4, Moments.of(x[:64]))]
+    jobs = [
+        MatrixTask("nearest", weight, 4, None),
+        MatrixTask("calibrated", weight, 4, SecondMoment.of(x[:64])),
+    ]
     nearest, calibrated = (
         output_error(m, weight, x[64:]) for m, _ in quantise_matrices(jobs, ALONE).values()
     )
@@ -77,7 +80,9 @@ def test_a_few_tokens_do_no_harm():
 
 def test_matrices_are_rounded_alike_alone_and_in_a_batch():
     torch.manual_seed(0)
-    jobs = [MatrixTask(str(n), torch.randn(40, 200), 4, Moments.of(correlated_inputs(200))) for n in range(3)]
+    jobs = [
+        MatrixTask(str(n), torch.randn(40, 200), 4, SecondMoment.of(correlated_inputs(200))) for n in range(3)
+    ]
     together = quantise_matrices(jobs, ALONE)
     for job in jobs:
         alone = quantise_matrices([job], ALONE)[job.name]
@@ -111,7 +116,7 @@ def test_without_rounding_the_transforms_change_nothing(made, family):
         def multiply(self, x, matrix, gate=None):
             weight = self.read(matrix)
             energy = column_energy(weight)
-            scale = awq_scale(energy, Moments.of(x, gate).hessian(energy))
+            scale = awq_scale(energy, SecondMoment.of(x, gate).hessian(energy))
             return (rotate(x.double() / scale) @ transform_weight(weight.double(), scale).T).float()
 
     plain, transformed = (kind(checkpoint.spec, checkpoint.read, [ids]) for kind in (Plain, Transformed))
@@ -159,7 +164,9 @@ def test_starved_and_super_experts_are_handled_and_reported(tmp_path, calibratio
     mlp.gate.weight[:, 0] = torch.tensor([0, 0, 0, -50, 0])
     mlp.experts.down_proj[1] *= 500
     folder = tiny.quantize(tiny.save(original, tmp_path / "in"), tmp_path / "out", calibration=calibration)
-    report, read, names = folder.manifest.recipe.mlps[0], folder.weight_reader(), LayerNames(0)
+    report = folder.manifest.recipe.mlps[0]
+    read = folder.weight_reader()
+    names = LayerNames(0)
     assert report.tokens[3] == 0 and 3 in report.starved_experts and report.super_experts == [1]
     assert read(names.gate_up(1)).bits == read(names.down(1)).bits == 8 and read(names.down(3)).bits == 4
     starved = mlp.experts.down_proj[3].numpy()
@@ -176,7 +183,9 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path):
 
 
 def test_only_one_layer_is_in_memory(made, calibration, tmp_path, monkeypatch):
-    alive, most, read = weakref.WeakKeyDictionary(), [], Checkpoint.read
+    alive = weakref.WeakKeyDictionary()
+    most = []
+    read = Checkpoint.read
 
     def watched(self, name):
         weight = read(self, name)

@@ -129,7 +129,7 @@ def test_saved_layers_outlast_other_commands_and_unrelated_changes(
 
 @pytest.fixture
 def mount_point(tmp_path, monkeypatch):
-    """As the system treats one: it cannot be renamed, and nothing can be renamed into it or out of it."""
+    """A folder that acts as a mount point: it cannot be renamed, and no rename can enter or leave it."""
     volume = tmp_path / "volume"
     (volume / "lost+found").mkdir(parents=True)
 

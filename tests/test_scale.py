@@ -55,7 +55,7 @@ def expected(made):
 
 
 def stop_at(monkeypatch, moment):
-    """Before that write of a note, counting from 0."""
+    """Interrupts the run just before it writes the note with this number, counting from 0."""
     moments, write = itertools.count(), saved_work.write_cached
 
     def stopping(path, data):
@@ -67,7 +67,7 @@ def stop_at(monkeypatch, moment):
         monkeypatch.setattr(module, "write_cached", stopping)
 
 
-# One note opens a run. Each layer then writes two going up, one going down, and two as it is rounded.
+# One note opens a run. Each layer then writes two notes forward, one backward, and two when rounded.
 @pytest.mark.parametrize(
     ("moment", "left"), [(0, 3), (3, 3), (4, 3), (8, 3), (10, 3), (12, 2), (13, 2), (15, 1)]
 )
@@ -144,7 +144,9 @@ def test_two_ranks_share_the_experts_and_make_the_same_model(words, expected, tm
 
 def test_threads_do_not_change_a_model_large_enough_to_use_them(tmp_path, calibration):
     wide = tiny.make_model("granitemoe", hidden_size=384, intermediate_size=320, num_hidden_layers=1)
-    source, before, results = tiny.save(wide, tmp_path / "in"), torch.get_num_threads(), []
+    source = tiny.save(wide, tmp_path / "in")
+    before = torch.get_num_threads()
+    results = []
     for threads in (1, 3):
         torch.set_num_threads(threads)
         results.append(tiny.contents(tiny.quantize(source, tmp_path / "out", calibration=calibration).path))

@@ -28,21 +28,23 @@ _SHORTEST_EXCERPT = 128
 
 class Corpus(NamedTuple):
     sequences: list[list[int]]
-    sources: list[tuple[str, int]]  # Each file's name and tokens.
+    sources: list[tuple[str, int]]  # Each file's name, and its number of tokens.
 
 
 class SequenceBatch(NamedTuple):
     sequences: list[list[int]]
-    rows: slice  # Its tokens' place among those of all the sequences.
+    rows: slice  # Where the batch's tokens lie when all sequences are joined end to end.
 
 
 def read_corpus(paths: Sequence[Path], tokenizer: Tokenizer, settings: TextSettings) -> Corpus:
-    """Every token of every document, cut into windows. Nothing is padded or dropped."""
-    template, corpus, total = ChatTemplate(tokenizer, settings), Corpus([], []), 0
+    """Tokenises every sample and cuts it into windows. No token is padded or dropped."""
+    template = ChatTemplate(tokenizer, settings)
+    corpus = Corpus([], [])
+    total = 0
     for path in _list_files(paths) if paths else _default_files():
         before = total
-        for document in read_documents(path):
-            tokens = _encode(document, tokenizer, template if settings.chat_template else None)
+        for each in read_documents(path):
+            tokens = _encode(each, tokenizer, template if settings.chat_template else None)
             total += len(tokens)
             if total > MAX_TOKENS:
                 raise MoeEdgeError(f"{path} takes the text over {MAX_TOKENS:,} tokens. Use a part of it.")
@@ -51,19 +53,19 @@ def read_corpus(paths: Sequence[Path], tokenizer: Tokenizer, settings: TextSetti
     if total < MIN_TOKENS:
         named = ", ".join(map(str, paths))
         raise MoeEdgeError(
-            f"The text in {named} holds {total} tokens. Give at least {MIN_TOKENS}, and better 25,000."
+            f"The text in {named} holds {total} tokens. Give at least {MIN_TOKENS}, ideally 25,000."
         )
     return corpus
 
 
 def sample(sequences: list[list[int]], tokens: int) -> list[list[int]]:
-    """Evenly spaced ones, of about this many tokens in all."""
+    """Returns evenly spaced sequences that hold about `tokens` tokens in all."""
     count = max(1, len(sequences) * tokens // max(tokens, sum(map(len, sequences))))
     return [sequences[index * len(sequences) // count] for index in range(count)]
 
 
 def excerpts(sequences: list[list[int]], tokens: int) -> list[list[int]]:
-    """The starts of as many sequences as can give a fair piece, and about this many tokens in all."""
+    """Returns the starts of as many sequences as possible, with about `tokens` tokens in all."""
     length = WINDOW
     while length > _SHORTEST_EXCERPT and sum(min(len(sequence), length) for sequence in sequences) > tokens:
         length -= 4
@@ -96,7 +98,7 @@ def _default_files() -> list[Path]:
 
 
 def _list_files(paths: Sequence[Path]) -> Iterable[Path]:
-    """A file that is named twice counts once."""
+    """Lists the given files, and the files in the given folders. A file that is named twice counts once."""
     found: dict[Path, Path] = {}
     for path in paths:
         inside = list(islice(_walk(path), MAX_FILES + 1)) if path.is_dir() else [path]
@@ -109,7 +111,7 @@ def _list_files(paths: Sequence[Path]) -> Iterable[Path]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """In order, without hidden files and folders."""
+    """Yields a folder's files in sorted order, and skips hidden files and folders."""
     for path in sorted(folder.iterdir()):
         if not (path.name.startswith(".") or path.name in FILE_MANAGER_FILES):
             if path.is_file():

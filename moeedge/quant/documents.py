@@ -20,7 +20,8 @@ _FORMS = (
     '"instruction" and "output" (Alpaca), or "prompt" and "completion".'
 )
 _JSON_SUFFIXES, _TABLE_SUFFIXES = {".json", ".jsonl", ".ndjson"}, {".csv", ".tsv", ".parquet", ".arrow"}
-# After any comments or a code fence: an object's first key, a list of strings, or a string with escapes.
+# A text counts as JSON if it starts with an object's first key, a list of strings, or a string with escapes.
+# A few comment lines or a code fence may come first.
 _JSON_START = re.compile(
     r"""(?:\s*(?:\#|//|```).*\n){0,3}
     (?: [\s\[]* { \s* "[^"\n]*" \s* :
@@ -43,28 +44,48 @@ Message = dict[str, Any]
 
 
 class CalibrationSample(NamedTuple):
-    """Text, or a conversation."""
+    """One piece of calibration data: either plain text or a conversation."""
 
-    where: str  # For errors.
+    where: str  # Its file and line, for error messages.
     text: str = ""
     messages: tuple[Message, ...] = ()
     tools: Any = None
 
 
 def read_documents(path: Path) -> Iterator[CalibrationSample]:
-    """A file is data if its name or its start says so. Fields that are not used are named."""
+    """Yields a file's samples. The file is a data set if its name or its start says so, and else prose."""
+    text = _read_file(path)
+    if _is_data(path, text):
+        yield from _parse_data_set(path, text)
+    else:
+        yield CalibrationSample(str(path), text.strip())
+
+
+def read_prose(path: Path) -> str:
+    """Returns a file's text in one piece, for scoring. For a data set, this is the text of its samples."""
+    text = _read_file(path)
+    if not _is_data(path, text):
+        return text
+    pieces = []
+    for sample in _parse_data_set(path, text):
+        pieces += [sample.text, *(message["content"] for message in sample.messages)]
+    return "\n\n".join(filter(None, pieces))
+
+
+def _read_file(path: Path) -> str:
     if path.suffix.lower() in _TABLE_SUFFIXES:
         raise MoeEdgeError(
             f"{path} is a table, and its text could be in any column. Save it as .jsonl. {_FORMS}"
         )
-    text = read_text(path)
-    if not _is_data(path, text):
-        yield CalibrationSample(str(path), text.strip())
-        return
+    return read_text(path)
+
+
+def _parse_data_set(path: Path, text: str) -> Iterator[CalibrationSample]:
+    """Yields a sample for each record, and then warns about the fields that were not used."""
     unused: set[str] = set()
     for where, record in _records(path, text):
         try:
-            yield _document(where, record, unused)
+            yield _parse_record(where, record, unused)
         except ValueError as error:
             raise MoeEdgeError(f"{where} {error}. {_FORMS}") from None
     if unused:
@@ -76,10 +97,13 @@ def _is_data(path: Path, text: str) -> bool:
 
 
 def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """From one JSON value, or from many in a row, as in JSON Lines."""
-    decoder, position, line, start = json.JSONDecoder(), 0, 1, 0
+    """Yields each record and its place in the file. The text is one JSON value, or many as in JSON Lines."""
+    decoder = json.JSONDecoder()
+    position = start = 0
+    line = 1
     while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, position), position
+        line += text.count("\n", start, position)
+        start = position
         try:
             value, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
@@ -99,11 +123,11 @@ def _is_conversation(value: list[Any]) -> bool:
 
 
 def _fields(record: dict[str, Any]) -> dict[str, Any]:
-    """Data sets give every record every column, and leave the ones that do not apply empty."""
+    """Returns the fields that are not empty. Data sets often give every column to every record."""
     return {key.lower(): value for key, value in record.items() if value not in (None, "", [])}
 
 
-def _document(where: str, record: Any, unused: set[str]) -> CalibrationSample:
+def _parse_record(where: str, record: Any, unused: set[str]) -> CalibrationSample:
     if isinstance(record, str):
         return CalibrationSample(where, record)
     if isinstance(record, list):
@@ -116,23 +140,23 @@ def _document(where: str, record: Any, unused: set[str]) -> CalibrationSample:
         columns = [key for key in ("text", "content") if key in map(str.lower, record)]
         if not columns:
             raise ValueError(f"has no text that moeedge knows, only {', '.join(record) or 'nothing':.200}")
-        document = CalibrationSample(where, _text(fields.pop(columns[0], "")))
+        sample = CalibrationSample(where, _text(fields.pop(columns[0], "")))
     else:
         system = [{"role": "system", "content": fields.pop("system")}] if "system" in fields else []
         messages = tuple(_message(turn, unused) for turn in system + turns)
         tools = fields.pop("tools", None)
-        document = CalibrationSample(
+        sample = CalibrationSample(
             where, messages=messages, tools=json.loads(tools) if isinstance(tools, str) else tools
         )
     unused.update(fields)
-    return document
+    return sample
 
 
 def _take_turns(fields: dict[str, Any]) -> list[Any] | None:
-    """Removes the fields that it uses."""
+    """Returns the record's conversation, if it has one, and removes the fields for it from `fields`."""
     for key in ("messages", "conversations", "conversation"):
         if key in fields:
-            return _listed(fields.pop(key), "")
+            return _as_list(fields.pop(key), "")
     for question, answer in _QUESTIONS_AND_ANSWERS:
         if answer in fields and (question in fields or (question == "instruction" and "input" in fields)):
             asked = fields.pop(question, "")
@@ -141,14 +165,15 @@ def _take_turns(fields: dict[str, Any]) -> list[Any] | None:
                 asked = "\n\n".join(filter(None, map(_text, [asked, *extras])))
             history = [
                 {"role": role, "content": said}
-                for pair in _listed(fields.pop("history", []), "")
-                for role, said in zip(("user", "assistant"), _listed(pair, ""), strict=True)
+                for pair in _as_list(fields.pop("history", []), "")
+                for role, said in zip(("user", "assistant"), _as_list(pair, ""), strict=True)
             ]
-            return [*history, *_listed(asked, "user"), *_listed(fields.pop(answer), "assistant")]
+            return [*history, *_as_list(asked, "user"), *_as_list(fields.pop(answer), "assistant")]
     return None
 
 
-def _listed(value: Any, role: str) -> list[Any]:
+def _as_list(value: Any, role: str) -> list[Any]:
+    """Returns a list as it is. Any other value becomes one message, which needs a `role`."""
     if isinstance(value, list):
         return value
     if not role:
@@ -178,15 +203,5 @@ def _message(turn: Any, unused: set[str]) -> Message:
 def _text(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError(f"has {value!r:.60} where text should be")
-    value.encode()  # JSON can spell half of a character, and this raises a ValueError for it.
+    value.encode()  # This raises a ValueError for a lone surrogate, which JSON allows.
     return value
-
-
-def read_prose(path: Path) -> str:
-    """A file's text as one piece, for scoring. A data set gives its documents, and not its JSON."""
-    if path.suffix.lower() not in _TABLE_SUFFIXES and not _is_data(path, text := read_text(path)):
-        return text
-    pieces = (
-        [each.text, *(message["content"] for message in each.messages)] for each in read_documents(path)
-    )
-    return "\n\n".join(piece for document in pieces for piece in document if piece)

@@ -1,4 +1,4 @@
-"""What decides a quantised model, so that saved work is found again exactly when it still holds."""
+"""Digests of a checkpoint's contents. They are the keys for cached models and for saved work."""
 
 from __future__ import annotations
 
@@ -22,20 +22,20 @@ _SLOW_BYTES = 1 << 30
 
 
 def weights_identity(checkpoint: CheckpointFiles) -> str:
-    """From the contents of the weights and the settings that are read, and not from names or dates."""
+    """Returns a digest of the weights and the config values in use. Paths and dates do not count."""
     config = read_config(checkpoint.base)
-    read_spec(config)
+    read_spec(config)  # This marks the keys that `config.used()` returns.
     checksums = [
         remembered(["checksum", stamp(path)], partial(_checksum, path))
         for path in checkpoint.weight_files()
-        if path.is_file()  # One that is missing is refused when the checkpoint is opened.
+        if path.is_file()  # A missing file is refused when the checkpoint is opened.
     ]
     adapter = read_json(checkpoint.adapter / ADAPTER_CONFIG, dict[str, Any]) if checkpoint.adapter else {}
     return digest([config.used(), checksums, {key: value for key, value in adapter.items() if value}])
 
 
 def text_identity(checkpoint: CheckpointFiles) -> tuple[str, TextSettings]:
-    """The tokenizer's digest, and its settings. It is remembered, as importing transformers takes seconds."""
+    """Returns the tokenizer's digest and settings. They are cached, since transformers is slow to import."""
 
     def read() -> bytes:
         tokenizer, text = read_text_parts(checkpoint)
@@ -47,5 +47,5 @@ def text_identity(checkpoint: CheckpointFiles) -> tuple[str, TextSettings]:
 
 def _checksum(path: Path) -> bytes:
     if path.stat().st_size > _SLOW_BYTES:
-        logger.info(f"Reading {path.name} once, to know it by its contents.")
+        logger.info(f"Reading {path.name} once, to compute its checksum.")
     return file_checksum(path).encode()

@@ -1,4 +1,4 @@
-"""What a little noise in each product would cost, token by token.
+"""Estimating the KL that rounding noise in each matrix product would add, for each token.
 
 To second order, an error d in a product's output costs E[(g . d)^2] / 2 in KL, where g is the gradient of a
 random probe whose covariance is the logits' Fisher information.
@@ -17,47 +17,63 @@ from moeedge.quant.corpus import SequenceBatch
 from moeedge.quant.transform import column_energy
 from moeedge.quant.workers import Tensors
 
-# The variance of INT4's error over that of a weight.
+# The variance of INT4's rounding error, divided by the variance of the weights.
 INT4_NOISE = 0.0085
-# The real cost over that of such noise, as measured on Granite with text that calibration had not seen.
-# Compensation lowers it. Errors that add up over a sequence's tokens, as a value's do, raise it.
+# The real KL divided by the KL of such noise, as measured on Granite with text that calibration had not seen.
+# GPTQ's compensation lowers the ratio. Errors that add up over a sequence, as those of values do, raise it.
 REAL_COST = {"query": 0.12, "key": 0.08, "value": 1.1, "output": 0.7, "gate_up": 0.86, "down": 1.0}
 
 
-Spread = tuple[Tensor, Tensor]
+NoiseProfile = tuple[Tensor, Tensor]
 
 
-def noise_spread(weight: Tensor) -> Spread:
-    """How rounding noise lies over the inputs, which scaling evens out, and over the outputs."""
+def noise_profile(weight: Tensor) -> NoiseProfile:
+    """Returns how a matrix's rounding noise is distributed over its inputs, and over its outputs."""
     columns = column_energy(weight)
     return columns / columns.mean(), torch.linalg.vector_norm(weight, dim=1).square() / weight.shape[1]
 
 
 def probe_head(ops: Reference, x: Tensor, seed: int) -> Tensor:
-    """The probe's gradient at the last residual."""
+    """Draws a random probe for the logits, and returns its gradient at `x`, the last layer's output."""
     logits = ops.logits(x.requires_grad_())
-    chances, seeded = logits.detach().softmax(1), torch.Generator().manual_seed(seed)
+    probabilities = logits.detach().softmax(1)
+    seeded = torch.Generator().manual_seed(seed)
     signs = torch.randint(2, logits.shape, generator=seeded, dtype=torch.int8, device="cpu") * 2 - 1
-    probe = chances.sqrt() * signs.to(x.device)
-    probe -= chances * probe.sum(1, keepdim=True)
+    probe = probabilities.sqrt() * signs.to(x.device)
+    probe -= probabilities * probe.sum(1, keepdim=True)
     return torch.autograd.grad(logits, x, probe)[0]
 
 
 class LayerProbe(Reference):
+    """Runs one layer forward and backward, and measures each matrix product on the way back."""
+
     def __init__(
-        self, spec: Spec, index: int, weights: Tensors, spreads: dict[str, Spread], batch: SequenceBatch
+        self,
+        spec: Spec,
+        index: int,
+        weights: Tensors,
+        profiles: dict[str, NoiseProfile],
+        batch: SequenceBatch,
     ) -> None:
         super().__init__(spec, weights.__getitem__, batch.sequences)
-        self._index, self._spreads, self._weights = index, spreads, spec.layer_weights(index)
-        self._tokens: Tensor | slice = slice(None)  # Those that the current product is for.
+        self._index = index
+        self._profiles = profiles
+        self._weights = spec.layer_weights(index)
+        self._tokens: Tensor | slice = slice(None)  # The tokens that the current product works on.
 
     def run(self, x: Tensor, gradient: Tensor) -> Tensors:
-        """Takes the gradient back to `x`. Also gives "costs" [tokens, matrices], "used" [tokens, experts],
-        each expert's "peaks", and the Hessians of the heads under the query's and the key's names."""
+        """Takes the layer's input and the gradient at its output. Returns these tensors:
+
+        - "gradient": the gradient at `x`.
+        - "costs": [tokens, matrices], the KL that each matrix's noise would add.
+        - "used": [tokens, experts], which is 1 where a token reached an expert.
+        - "peaks": each expert's largest output.
+        - The Hessians of each head's outputs, under the names of the query and key projections.
+        """
         experts = self.spec.layers[self._index].mlp.experts
-        costs, used = x.new_zeros(len(x), len(self._spreads)), x.new_zeros(len(x), experts)
-        self._found = {"costs": costs, "used": used, "peaks": x.new_zeros(experts)}
-        self._costs = dict(zip(self._spreads, costs.T, strict=True))
+        costs = x.new_zeros(len(x), len(self._profiles))
+        self._found = {"costs": costs, "used": x.new_zeros(len(x), experts), "peaks": x.new_zeros(experts)}
+        self._costs = dict(zip(self._profiles, costs.T, strict=True))
         output = run_layer(self, self.spec, self._index, x.requires_grad_())
         (earlier,) = torch.autograd.grad(output, x, gradient)
         return self._found | {"gradient": earlier}
@@ -74,7 +90,9 @@ class LayerProbe(Reference):
         return output
 
     def multiply(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:
-        (columns, rows), role, tokens = self._spreads[matrix], self._weights[matrix].role, self._tokens
+        columns, rows = self._profiles[matrix]
+        role = self._weights[matrix].role
+        tokens = self._tokens  # The hook runs later, when `self._tokens` has changed.
         noise = x.detach().square() @ columns * (INT4_NOISE * REAL_COST.get(role, 1) / 2)
 
         def observe(gradient: Tensor) -> None:

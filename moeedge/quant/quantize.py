@@ -22,7 +22,7 @@ from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.quant.allocate import Budget, fixed_int8, super_experts
 from moeedge.quant.corpus import Corpus, excerpts, read_corpus
 from moeedge.quant.identity import weights_identity
-from moeedge.quant.layer import ERROR, LayerQuantiser
+from moeedge.quant.layer import ERROR_SUFFIX, LayerQuantiser
 from moeedge.quant.outer import quantise_outer
 from moeedge.quant.saved_work import SavedWork
 from moeedge.quant.settings import QuantSettings
@@ -40,7 +40,7 @@ from moeedge.store.weights import to_tensors
 
 logger = logging.getLogger(__name__)
 
-# Raise this when the saved notes change their form, or the layers already written would come out differently.
+# Raise this when the format of saved work changes, or when the same layer would be quantised differently.
 _SAVED_WORK_VERSION = 1
 
 
@@ -48,7 +48,8 @@ def quantize(
     files: CheckpointFiles, origin: Origin, out: Path, settings: QuantSettings, workers: Workers
 ) -> None:
     checkpoint = Checkpoint(files)
-    spec, (tokenizer, text) = checkpoint.spec, read_text_parts(files)
+    spec = checkpoint.spec
+    tokenizer, text = read_text_parts(files)
     _check_vocabulary(files, tokenizer, spec)
     corpus = (
         Corpus([], []) if settings.method == "rtn" else read_corpus(settings.calibration, tokenizer, text)
@@ -63,9 +64,8 @@ def quantize(
         int8=fixed_int8(spec, settings),
     )
     tokenizer_file = tokenizer.to_str().encode()
-    budget = Budget(
-        manifest, len(tokenizer_file) + len(msgspec.json.encode([origin, text, corpus.sources])), settings
-    )
+    other_bytes = len(tokenizer_file) + len(msgspec.json.encode([origin, text, corpus.sources]))
+    budget = Budget(manifest, other_bytes, settings)
     if any(max(sequence) >= spec.vocab for sequence in corpus.sequences):
         raise MoeEdgeError("The calibration text has a token that the model has no embedding for. Remove it.")
     limits = settings.max_size, settings.max_read
@@ -79,7 +79,7 @@ def quantize(
             output.require_disk_space(budget.largest_size() + _notes_size(manifest, settings))
             logger.info(
                 f"Quantising on {workers.device}"
-                + (f", with {workers.ranks} ranks." if workers.ranks > 1 else ".")
+                + (f", with {workers.world_size} ranks." if workers.world_size > 1 else ".")
             )
         saved_work = SavedWork(output, workers)
         surveys = []
@@ -107,7 +107,11 @@ def quantize(
 
 
 def _check_vocabulary(files: CheckpointFiles, tokenizer: Tokenizer, spec: Spec) -> None:
-    """A token that was added later, often for padding, may have no embedding. A prompt with it is refused."""
+    """Refuses a tokenizer that has more tokens than the model.
+
+    Added tokens do not count. One that was added for padding often has no embedding, and the runtime
+    refuses a prompt that uses it.
+    """
     if (size := tokenizer.get_vocab_size(with_added_tokens=False)) > spec.vocab:
         raise MoeEdgeError(
             f"The tokenizer in {files.tokenizer_folder} has {size} tokens, and the model only "
@@ -116,8 +120,12 @@ def _check_vocabulary(files: CheckpointFiles, tokenizer: Tokenizer, spec: Spec) 
 
 
 def _notes_size(manifest: Manifest, settings: QuantSettings) -> int:
-    """The survey's rows for every layer, and each pass's state, twice while it is being replaced."""
-    spec, tokens = manifest.spec, manifest.recipe.calibration_tokens
+    """Returns the bytes of saved work: each layer's input in the survey, and the state of each pass.
+
+    A state counts twice, because the old file and the new one both exist while it is saved.
+    """
+    spec = manifest.spec
+    tokens = manifest.recipe.calibration_tokens
     rows = min(tokens, settings.survey_tokens) * (len(spec.layers) + 3) + 2 * tokens
     heads = sum((m.heads + m.kv_heads) * m.head_dim**2 for m in spec.attentions)
     return 4 * (rows * spec.hidden + 2 * heads)
@@ -132,15 +140,15 @@ def _quantise_layers(
     saved_work: SavedWork,
     output: Output | None,
 ) -> Tensors:
-    """Writes each layer. Gives the last residual, and each layer's errors and token counts."""
+    """Quantises and writes each layer. Returns the last residual, and all the errors and token counts."""
 
     def embed() -> Tensors:
         return {"residual": Reference(manifest.spec, read, corpus.sequences).embed()}
 
     def step(index: int, state: Tensors) -> Tensors:
         layer = LayerQuantiser(manifest, index, read, corpus.sequences, state["residual"], workers)
-        tensors, tokens = layer.run(surveys[index].heads if surveys else {})
-        errors = {name: tensors.pop(name) for name in list(tensors) if name.endswith(ERROR)}
+        tensors, tokens = layer.run(surveys[index].head_hessians if surveys else {})
+        errors = {name: tensors.pop(name) for name in list(tensors) if name.endswith(ERROR_SUFFIX)}
         if output:
             output.write(weights_file(index), to_bytes(tensors))
             output.keep()
@@ -154,7 +162,11 @@ def _record(corpus: Corpus, surveys: list[LayerSurvey], found: Tensors) -> Calib
         return float(f"{value:.4g}")
 
     sensitivity = {name: short(kl) for layer in surveys for name, kl in layer.sensitivity.items()}
-    errors = {name.removesuffix(ERROR): short(float(e)) for name, e in found.items() if name.endswith(ERROR)}
+    errors = {
+        name.removesuffix(ERROR_SUFFIX): short(float(e))
+        for name, e in found.items()
+        if name.endswith(ERROR_SUFFIX)
+    }
     return CalibrationRecord(
         corpus.sources, {name: MatrixRecord(e, sensitivity.get(name)) for name, e in errors.items()}
     )

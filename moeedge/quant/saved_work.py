@@ -19,10 +19,11 @@ _DONE = "layers done"
 
 
 class SavedWork:
-    """Every rank calls it alike. The leader has the output, and passes on what it reads there."""
+    """Every rank must make the same calls. Only the leader has an `output`. It broadcasts what it reads."""
 
     def __init__(self, output: Output | None, workers: Workers) -> None:
-        self._output, self._workers = output, workers
+        self._output = output
+        self._workers = workers
 
     def run_layers(
         self,
@@ -31,7 +32,11 @@ class SavedWork:
         start: Callable[[], Tensors],
         step: Callable[[int, Tensors], Tensors],
     ) -> Tensors:
-        """Takes a state through the layers, from where an earlier run left it. Steps return what changed."""
+        """Calls `step` for each layer, and saves the state after each one. Returns the final state.
+
+        The state comes from an earlier run of this `task` if there was one, and else from `start`.
+        `step` returns the entries of the state that it has changed or added.
+        """
         state = self._find(task)
         done = int(state.pop(_DONE, 0))
         if self._output and 0 < done < len(layers):

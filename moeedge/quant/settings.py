@@ -14,7 +14,7 @@ from moeedge.store.manifest import Method
 class QuantSettings:
     method: Method = "per-expert-awq"
     bits: Literal[4, 8] = 4
-    calibration: tuple[Path, ...] = ()  # Files and folders. With none, the default set.
+    calibration: tuple[Path, ...] = ()  # Files and folders. If there are none, the default text is used.
     max_size: int | None = None
     max_read: int | None = None
 
@@ -33,5 +33,5 @@ class QuantSettings:
 
     @property
     def survey_tokens(self) -> int:
-        """The default budget goes on the few plain choices. A limit tends to leave many close ones."""
+        """A limit often leaves many close choices between matrices, and these need more tokens to decide."""
         return 8192 if self.limited else 4096

@@ -1,4 +1,4 @@
-"""Measuring what rounding each matrix to INT4 would cost, by a pass through the original model and back."""
+"""Measuring each matrix's sensitivity to INT4, with a forward and a backward pass of the original model."""
 
 from __future__ import annotations
 
@@ -12,31 +12,34 @@ from moeedge.backends.reference.operations import Reader, Reference
 from moeedge.model.decoder import run_layer
 from moeedge.model.spec import Spec
 from moeedge.quant.corpus import SequenceBatch, cut_into_batches
-from moeedge.quant.probe import LayerProbe, noise_spread, probe_head
+from moeedge.quant.probe import LayerProbe, noise_profile, probe_head
 from moeedge.quant.saved_work import SavedWork
 from moeedge.quant.workers import Tensors, Workers
 
 _BATCH_TOKENS, _HEAD_TOKENS = 1024, 128
-# A text's first tokens are many times more sensitive than the rest, and far rarer in use than in excerpts.
-_OPENING = 24
-# The costliest twentieth of tokens count no more than the next. Or they, and so chance, would decide it all.
-_CAP = 0.95
+# A text's first tokens are not counted. They are many times more sensitive than the rest, and they are far
+# more common in short excerpts than in real use.
+_SKIPPED_TOKENS = 24
+# A token's cost is capped at this quantile. Otherwise a few tokens, and so chance, would decide the widths.
+_CAP_QUANTILE = 0.95
 
 
 class LayerSurvey(NamedTuple):
     sensitivity: dict[str, float]  # For each matrix, the KL that it is expected to add in INT4.
-    traffic: list[float]  # For each expert, the share of tokens that reach it,
-    peaks: list[float]  # and its largest output.
-    heads: Tensors  # For the query and the key, the Hessian of each head's outputs.
+    traffic: list[float]  # For each expert, the share of tokens that reach it.
+    peaks: list[float]  # For each expert, its largest output.
+    head_hessians: Tensors  # For the query and key projections, the Hessian of each head's outputs.
 
 
 def survey(
     spec: Spec, read: Reader, sequences: list[list[int]], workers: Workers, saved_work: SavedWork
 ) -> list[LayerSurvey]:
-    """Each layer's input waits on disk for the way back, so memory follows one layer."""
+    """Measures every layer. Inputs wait on disk for the backward pass, so only one layer is in memory."""
     batches = cut_into_batches(sequences, _BATCH_TOKENS)
     lengths = [len(sequence) for batch in batches for sequence in batch.sequences]
-    counted = torch.cat([torch.arange(n, device=workers.device) >= min(_OPENING, n // 4) for n in lengths])
+    counted = torch.cat(
+        [torch.arange(n, device=workers.device) >= min(_SKIPPED_TOKENS, n // 4) for n in lengths]
+    )
 
     def read_layer(index: int) -> Tensors:
         names = list(spec.layer_weights(index))
@@ -55,7 +58,7 @@ def survey(
 
         return {"x": torch.cat([result["x"] for result in workers.map_ranks(run, batches)])}
 
-    def turn_back(last: Tensor) -> Tensors:
+    def start_backward(last: Tensor) -> Tensors:
         ops = Reference(spec, cache(read), [])
         ops.logits(last[:1])  # Reads the head once, before the threads need it.
 
@@ -69,17 +72,18 @@ def survey(
         inputs = saved_work.load(f"input {index}")["x"]
         weights = read_layer(index)
         names = _matrices(spec, index)
-        spreads = dict(
-            zip(names, workers.map_threads(noise_spread, [weights[name] for name in names]), strict=True)
+        profiles = dict(
+            zip(names, workers.map_threads(noise_profile, [weights[name] for name in names]), strict=True)
         )
 
         def run(batch: SequenceBatch) -> Tensors:
-            probe = LayerProbe(spec, index, weights, spreads, batch)
+            probe = LayerProbe(spec, index, weights, profiles, batch)
             return probe.run(inputs[batch.rows], state["gradient"][batch.rows])
 
         results = list(workers.map_ranks(run, batches))
         parts = {key: [result[key] for result in results] for key in results[0]}
-        return {name: _hedged(torch.stack(parts[name]).sum(0)) for name in names if name in parts} | {
+        head_hessians = {name: _damped(torch.stack(parts[name]).sum(0)) for name in names if name in parts}
+        return head_hessians | {
             "gradient": torch.cat(parts["gradient"]),
             f"costs {index}": _capped_mean(torch.cat(parts["costs"])[counted]),
             f"traffic {index}": torch.cat(parts["used"])[counted].mean(0),
@@ -88,7 +92,9 @@ def survey(
 
     layers = range(len(spec.layers))
     last = saved_work.run_layers("Surveying", layers, embed, forward)["x"]
-    found = saved_work.run_layers("Measuring sensitivity", layers[::-1], lambda: turn_back(last), backward)
+    found = saved_work.run_layers(
+        "Measuring sensitivity", layers[::-1], lambda: start_backward(last), backward
+    )
     return [
         LayerSurvey(
             dict(zip(_matrices(spec, index), found[f"costs {index}"].tolist(), strict=True)),
@@ -105,12 +111,12 @@ def _matrices(spec: Spec, index: int) -> list[str]:
 
 
 def _capped_mean(costs: Tensor) -> Tensor:
-    """Of [tokens, matrices], over the tokens."""
+    """Averages [tokens, matrices] over the tokens, after capping each token's total."""
     totals = costs.sum(1, keepdim=True).clamp(min=1e-30)
-    return (costs * (totals.quantile(_CAP) / totals).clamp(max=1)).mean(0)
+    return (costs * (totals.quantile(_CAP_QUANTILE) / totals).clamp(max=1)).mean(0)
 
 
-def _hedged(hessians: Tensor) -> Tensor:
+def _damped(hessians: Tensor) -> Tensor:
     diagonal = hessians.diagonal(dim1=1, dim2=2)
     diagonal += 0.05 * diagonal.mean(1, keepdim=True) + 1e-12
     return hessians

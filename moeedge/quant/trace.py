@@ -21,6 +21,8 @@ from moeedge.store.trace import TOP_LOGITS, TRACE_TOKENS, Trace
 
 
 class _Recording:
+    """An observer that keeps a sketch of each residual, and each router's choices."""
+
     def __init__(self, tokens: int) -> None:
         self.sketches: list[Floats] = []
         self.routings = [Routing(np.zeros((tokens, 0), np.int16), np.zeros((tokens, 0), np.float32))]
@@ -29,14 +31,15 @@ class _Recording:
         self.sketches.append(sketch(rows))
 
     def route(self, own: Routing) -> Routing:
-        # It goes on with the gates as they are stored, which is what a back end will be given.
+        # The pass continues with gates rounded to FP16, because a back end will be given the stored ones.
         self.routings.append(own._replace(gates=own.gates.astype(np.float16).astype(np.float32)))
         return self.routings[-1]
 
 
 def record_trace(model: Folder, tokenizer: Tokenizer) -> tuple[Trace, NDArray[np.float32]]:
-    """The trace of a quantised model, and all the logits of its tokens."""
-    spec, read = model.manifest.spec, model.weight_reader()
+    """Returns the trace of a quantised model, and the full logits of the trace's tokens."""
+    spec = model.manifest.spec
+    read = model.weight_reader()
     count = min(TRACE_TOKENS, spec.max_positions)
     tokens = np.resize(encode_start(tokenizer, default_prose(), count) or [0], count).astype(np.int32)
 

@@ -28,16 +28,22 @@ Result = TypeVar("Result")
 Tensors = dict[str, Tensor]
 
 # Each thread holds an expert's working set, so this bounds the memory on a large machine.
-_MOST_THREADS = 16
-# A rank that dies is noticed at once. This only has to outlast a slow one's share of a layer.
-_PATIENCE = timedelta(hours=6)
+_MAX_THREADS = 16
+# A rank that dies is noticed at once. The timeout only has to outlast a slow rank's share of a layer.
+_RANK_TIMEOUT = timedelta(hours=6)
 
 
 class Workers:
-    def __init__(self, device: torch.device, pool: ThreadPoolExecutor | None, rank: int, ranks: int) -> None:
-        self.device, self.rank, self.ranks = device, rank, ranks
+    """This process's device and threads, and its place among the ranks."""
+
+    def __init__(
+        self, device: torch.device, pool: ThreadPoolExecutor | None, rank: int, world_size: int
+    ) -> None:
+        self.device = device
         self.on_gpu = device.type != "cpu"
-        self._pool, self._home = pool, threading.current_thread()
+        self.rank, self.world_size = rank, world_size
+        self._pool = pool
+        self._main_thread = threading.current_thread()
 
     @property
     def is_leader(self) -> bool:
@@ -45,21 +51,25 @@ class Workers:
         return self.rank == 0
 
     def map_threads(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-        """Over this process's threads. A lone item stays on this one, so that it can spread its own parts."""
-        if self._pool and len(items) > 1 and threading.current_thread() is self._home:
+        """Maps `work` over this process's threads.
+
+        Only the main thread uses the pool. A single item runs on the calling thread, so that the calls
+        which it makes to this method can use the pool.
+        """
+        if self._pool and len(items) > 1 and threading.current_thread() is self._main_thread:
             return self._pool.map(work, items)
         return map(work, items)
 
     def map_ranks(self, work: Callable[[Item], Tensors], items: Sequence[Item]) -> Iterator[Tensors]:
-        """Over all ranks, each of which gets every result."""
-        mine = self.map_threads(work, items[self.rank :: self.ranks])
+        """Maps `work` over all ranks and their threads. Every rank gets every result."""
+        mine = self.map_threads(work, items[self.rank :: self.world_size])
         for index in range(len(items)):
-            owner = index % self.ranks
+            owner = index % self.world_size
             yield self.broadcast(next(mine) if owner == self.rank else {}, owner)
 
     def broadcast(self, tensors: Tensors, owner: int = 0) -> Tensors:
-        """The owner's tensors, on every rank."""
-        if self.ranks == 1:
+        """Returns the tensors of the rank `owner`, on every rank."""
+        if self.world_size == 1:
             return tensors
         sent = bytearray(to_bytes(tensors))
         size = torch.tensor(len(sent), device="cpu")
@@ -68,7 +78,7 @@ class Workers:
             data = sent if owner == self.rank else bytearray(int(size))
             distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), owner)
         except RuntimeError:
-            raise Interrupted(f"Rank {self.rank} lost another rank. See that one's message.") from None
+            raise Interrupted(f"Rank {self.rank} lost another rank. See that rank's message.") from None
         return from_bytes(bytes(data), self.device)
 
 
@@ -85,16 +95,17 @@ def from_bytes(data: bytes, device: torch.device) -> Tensors:
 
 @contextmanager
 def start_workers(device_name: str | None, *, ranks: bool = False) -> Iterator[Workers]:
-    """With `ranks`, joins the other processes that torchrun started, if it did."""
+    """Chooses the device and starts the threads. With `ranks`, it also joins torchrun's other processes."""
     size = int(os.environ.get("WORLD_SIZE", 1)) if ranks else 1
     device = _choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
     with ExitStack() as stack:
-        pool, threads = None, torch.get_num_threads()
+        pool = None
+        threads = torch.get_num_threads()
         torch.set_num_threads(1)
         stack.callback(torch.set_num_threads, threads)
         if device.type == "cpu":
             pool = ThreadPoolExecutor(
-                min(threads, default_threads(), _MOST_THREADS), "quantiser", torch.set_num_threads, (1,)
+                min(threads, default_threads(), _MAX_THREADS), "quantiser", torch.set_num_threads, (1,)
             )
             stack.callback(pool.shutdown, cancel_futures=True)
         else:
@@ -102,7 +113,7 @@ def start_workers(device_name: str | None, *, ranks: bool = False) -> Iterator[W
             stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)
         if size > 1:
-            distributed.init_process_group("gloo", timeout=_PATIENCE)
+            distributed.init_process_group("gloo", timeout=_RANK_TIMEOUT)
             stack.callback(distributed.destroy_process_group)
         try:
             yield Workers(device, pool, distributed.get_rank() if size > 1 else 0, size)
