@@ -1,1 +1,1 @@
-"""Devices: the ones that can be built for, the one that is here, and its memory."""
+"""Devices: the targets that a bundle can be built for, and this machine's GPU, cores, memory and disk."""

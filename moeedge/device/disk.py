@@ -25,31 +25,40 @@ _DEPTH = 64
 
 class ReadQueue:
     def __init__(self) -> None:
-        """Raises OSError where there is none to be had."""
+        """Raises OSError if this system has no asynchronous reads."""
         if sys.platform != "linux" or platform.machine() not in _CALLS:
             raise OSError(errno.ENOSYS, "this system has no read queue")
         self._setup, self._destroy, self._submit, self._collect = _CALLS[platform.machine()]
         self._syscall = ctypes.CDLL(None, use_errno=True).syscall
         self._syscall.argtypes, self._syscall.restype = [ctypes.c_long] * 6, ctypes.c_long
         self._request = ctypes.create_string_buffer(_REQUEST.size)
-        self._requests, self._tags = ctypes.pointer(self._request), count(1)
+        self._requests = ctypes.pointer(self._request)
+        self._tags = count(1)
         self._process = 0
-        self._enter()
+        self._ensure_queue()
 
-    def _enter(self) -> None:
-        """A forked process does not inherit the queue. Reads that were under way then count as empty."""
+    def _ensure_queue(self) -> None:
+        """Creates the kernel's queue, unless this process has one already.
+
+        A forked process does not inherit the queue. There, reads that were under way count as empty.
+        """
         if self._process == os.getpid():
             return
         context = ctypes.c_long()
         self._call(self._setup, _DEPTH, ctypes.addressof(context))
-        self._process, self._context, self._event = os.getpid(), context.value, np.zeros(4, np.int64)
-        self._buffers: dict[int, NDArray[np.uint8]] = {}  # Of reads under way, which must outlive them.
+        self._process = os.getpid()
+        self._context = context.value
+        self._event = np.zeros(4, np.int64)
+        self._buffers: dict[int, NDArray[np.uint8]] = {}  # A buffer must stay alive until its read ends.
         self._results: dict[int, int] = {}
         weakref.finalize(self, _destroy, self._syscall, self._destroy, self._context, self._buffers)
 
     def start(self, file: int, offset: int, buffer: NDArray[np.uint8]) -> Callable[[], int]:
-        """Gives a function, to call once, that waits and says how much was read. The file may be closed."""
-        self._enter()
+        """Starts a read. The file may be closed while the read is under way.
+
+        Returns a function that waits for the read and returns the number of bytes. Call it only once.
+        """
+        self._ensure_queue()
         while len(self._buffers) >= _DEPTH:
             self._wait()
         tag = next(self._tags)
@@ -58,7 +67,7 @@ class ReadQueue:
         self._buffers[tag] = buffer
 
         def finish() -> int:
-            self._enter()
+            self._ensure_queue()
             while tag in self._buffers:
                 self._wait()
             if (result := self._results.pop(tag, 0)) < 0:
@@ -68,7 +77,7 @@ class ReadQueue:
         return finish
 
     def _wait(self) -> None:
-        """An event stays in its array until it is noted, so Ctrl-C loses none."""
+        """Waits for one read. Its event stays in the array until it is recorded, so Ctrl-C cannot lose it."""
         if not self._event[0]:
             with contextlib.suppress(InterruptedError):
                 self._call(self._collect, self._context, 1, 1, self._event.ctypes.data)
@@ -84,5 +93,5 @@ class ReadQueue:
 
 
 def _destroy(syscall: Callable[..., int], number: int, context: int, _buffers: object) -> None:
-    """It waits for reads that are under way."""
+    """Destroys a queue. It waits for reads that are under way, and keeps `_buffers` alive until then."""
     syscall(number, context, 0, 0, 0, 0)

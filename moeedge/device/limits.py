@@ -13,10 +13,11 @@ _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def default_threads() -> int:
-    """One for each core that this process may use. A second on the same core only gets in the way."""
+    """Returns the number of physical cores that this process may use. Two threads on one core are slower."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     limits += [
-        quota // period for quota, period in _limits(["cpu.cfs_quota_us", "cpu.cfs_period_us"], "cpu.max")
+        quota // period
+        for quota, period in _cgroup_limits(["cpu.cfs_quota_us", "cpu.cfs_period_us"], "cpu.max")
     ]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -28,7 +29,10 @@ def resident_bytes() -> int:
 
 
 def return_freed_memory(*, from_now_on: bool = False) -> None:
-    """glibc keeps freed memory for reuse, in each thread's own heap, which a budget cannot allow for."""
+    """Gives freed memory back to the system. With `from_now_on`, later frees of large blocks do so too.
+
+    glibc otherwise keeps freed memory in each thread's heap, and a memory budget cannot predict how much.
+    """
     if platform.libc_ver()[0] == "glibc":
         library = ctypes.CDLL(None)
         library.malloc_trim(0)
@@ -38,20 +42,21 @@ def return_freed_memory(*, from_now_on: bool = False) -> None:
 
 
 def free_memory() -> int:
-    """The most that this process could hold, with what it has now."""
-    limits = [limit for (limit,) in _limits(["memory.limit_in_bytes"], "memory.max")]
+    """Returns the most memory that this process could hold, including what it holds now."""
+    limits = [limit for (limit,) in _cgroup_limits(["memory.limit_in_bytes"], "memory.max")]
     return min([psutil.virtual_memory().available + resident_bytes(), *limits])
 
 
-def _limits(first_version: list[str], second_version: str) -> list[list[int]]:
-    """The numbers in these files, for this process's control group and those above it."""
+def _cgroup_limits(v1_files: list[str], v2_file: str) -> list[list[int]]:
+    """Reads a limit from the cgroup v1 or v2 files, for this process's group and for each group above it."""
     found = []
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
         _, controllers, group = line.split(":", 2)
-        files, inner = first_version if controllers else [second_version], Path(group.lstrip("/"))
+        files = v1_files if controllers else [v2_file]
+        inner = Path(group.lstrip("/"))
         for folder in (inner, *inner.parents):
             with suppress(OSError):
                 words = " ".join((_CGROUPS / controllers / folder / f).read_text() for f in files).split()
-                if words[0].isdigit():  # No limit is "max" or -1.
+                if words[0].isdigit():  # A group with no limit has "max" or -1 here.
                     found.append(list(map(int, words)))
     return found

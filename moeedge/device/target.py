@@ -22,7 +22,7 @@ class Target(Frozen, frozen=True):
     engines: Library | None = None  # TensorRT-RTX builds anywhere, and TensorRT only on the device.
     sm: tuple[Annotated[int, msgspec.Meta(ge=70, le=999)], ...] = ()
     memory_gb: Positive | None = None
-    usable_gb: Positive | None = None  # Where the system's own share is known.
+    usable_gb: Positive | None = None  # The memory that the system leaves free, if that is known.
     bandwidth_gb_per_s: Positive | None = None
     detected_by: str | None = None  # A part of the board's or the GPU's name.
 

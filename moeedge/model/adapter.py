@@ -16,8 +16,8 @@ from moeedge.model.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from moeedge.model.shards import Shards
 from moeedge.model.spec import Positive
 
-# These choose what is trained and how. Their whole effect shows in the saved tensors.
-_SHOWN_BY_THE_TENSORS = [
+# These keys choose what is trained and how. They can be ignored, as the saved tensors show their effect.
+_TRAINING_SETTINGS = [
     "auto_mapping",
     "base_model_name_or_path",
     "bias",
@@ -40,8 +40,8 @@ _SHOWN_BY_THE_TENSORS = [
     "task_type",
     "use_dora",
 ]
-# Other ways to start, such as PiSSA and LoftQ, change the base weights too.
-_PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
+# Other initialisations, such as PiSSA and LoftQ, change the base weights too.
+_PLAIN_INITS = True, False, "gaussian", "eva", "orthogonal"
 _KEY = re.compile(
     r"(?P<module>.+?)(?P<wrappers>(\.base_layer)*)\."
     r"(?P<factor>lora_(embedding_)?[AB]|lora_magnitude_vector)(\.weight)?"
@@ -57,7 +57,7 @@ _SEPARATE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate_proj|w1|up_proj|w3|d
 
 
 class _Update(NamedTuple):
-    """The names of one low-rank update's tensors, and what multiplies their product."""
+    """One low-rank update: the names of its factors' tensors, and the scale of their product."""
 
     factors: dict[str, str]
     scale: float
@@ -65,11 +65,13 @@ class _Update(NamedTuple):
 
 
 class Adapter:
-    """Opening one proves that each of its tensors has a place in the model."""
+    """A LoRA adapter. Opening it checks that each of its tensors has a place in the model."""
 
     def __init__(self, folder: Path, base: Mapping[str, tuple[int, ...]], *, inputs_first: bool) -> None:
         """`inputs_first` says that stacked experts are stored as [experts, inputs, outputs]."""
-        self._folder, self._base, self._inputs_first = folder, base, inputs_first
+        self._folder = folder
+        self._base = base
+        self._inputs_first = inputs_first
         config = Config(read_json(folder / ADAPTER_CONFIG, dict[str, Any]), str(folder / ADAPTER_CONFIG))
         self._read_settings(config)
         if not (folder / ADAPTER_WEIGHTS).is_file():
@@ -94,7 +96,7 @@ class Adapter:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors that it replaces whole. A table may have grown, for new tokens."""
+        """The shapes of the tensors that the adapter replaces. An embedding may have rows for new tokens."""
         return {name: self._shards.shapes[key] for name, key in self._replaced.items()}
 
     def replacement(self, name: str, expert: int | None) -> Tensor | None:
@@ -106,48 +108,50 @@ class Adapter:
             part = separate[3]
             stack = f"{separate[1]}.{'down_proj' if part in ('down_proj', 'w2') else 'gate_up_proj'}"
             if update := self._updates.get(stack):
-                change = self._product(update, int(separate[2]))
+                change = self._delta(update, int(separate[2]))
                 return weight + (
                     change[-len(weight) :] if part in ("up_proj", "w3") else change[: len(weight)]
                 )
         if not (update := self._updates.get(name)):
             return weight
-        change = self._product(update, expert or 0)
+        change = self._delta(update, expert or 0)
         transposed = "embedding_A" in update.factors or (expert is not None and self._inputs_first)
         merged = weight + (change.T if transposed else change)
-        if magnitudes := update.factors.get("magnitude_vector"):  # DoRA learns each row's length apart.
+        if magnitudes := update.factors.get("magnitude_vector"):  # DoRA learns each row's norm separately.
             merged *= (self._shards.read(magnitudes) / merged.norm(dim=1))[:, None]
         return merged
 
-    def _product(self, update: _Update, expert: int) -> Tensor:
-        """[outputs, inputs]"""
-        first, second = (self._shards.read(key) for key in _pair(update.factors))
-        first, second = first.unflatten(0, (update.experts, -1)), second.unflatten(1, (-1, update.experts))
-        product: Tensor = second[:, :, expert] @ first[expert] * update.scale
+    def _delta(self, update: _Update, expert: int) -> Tensor:
+        """Returns one expert's scaled product B @ A, as [outputs, inputs]."""
+        lora_a, lora_b = (self._shards.read(key) for key in _pair(update.factors))
+        lora_a = lora_a.unflatten(0, (update.experts, -1))
+        lora_b = lora_b.unflatten(1, (-1, update.experts))
+        product: Tensor = lora_b[:, :, expert] @ lora_a[expert] * update.scale
         return product
 
     def _read_settings(self, config: Config) -> None:
         config.expect("peft_type", "LORA")
-        config.expect("init_lora_weights", *_PLAIN_STARTS)
+        config.expect("init_lora_weights", *_PLAIN_INITS)
         self._alpha = config.get("lora_alpha", float, 8.0)
         self._alphas = config.get("alpha_pattern", dict[str, Positive], {})
         self._rank_stabilised = config.get("use_rslora", bool, False)
-        config.ignore("target_parameters", *_SHOWN_BY_THE_TENSORS)
+        config.ignore("target_parameters", *_TRAINING_SETTINGS)
         for key in config.unread():  # PEFT keeps gaining variants of LoRA, each turned on by a new key.
             config.refuse(key, "moeedge merges only plain LoRA, rsLoRA and DoRA. Merge it with PEFT first")
 
     def _replace(self, name: str, key: str) -> None:
-        stored, shape = self._stored_name(name), self._shards.shapes[key]
+        stored = self._stored_name(name)
+        shape = self._shards.shapes[key]
         is_table = name.endswith(("embed_tokens.weight", "lm_head.weight"))
         if not is_table and self._base.get(stored) != shape:
-            raise self._misfit(key)
+            raise self._does_not_fit(key)
         self._replaced[stored] = key
 
     def _add_update(self, module: str, factors: dict[str, str]) -> None:
         keys = _pair(factors)
         shapes = [self._shards.shapes[key] for key in keys]
         if [len(shape) for shape in shapes] != [2, 2] or not 0 < shapes[0][0] == shapes[1][1]:
-            raise self._misfit(min(factors.values()))
+            raise self._does_not_fit(min(factors.values()))
         (ranks, inputs), (outputs, _) = shapes
         # PEFT does not say which of a module's stacks an update is for, so the shape must tell.
         for parameter in ("gate_up_proj", "down_proj") if module.endswith(".experts") else ("weight",):
@@ -159,10 +163,10 @@ class Adapter:
             if (rows, columns) == (outputs, inputs) and ranks % experts == 0 and name not in self._updates:
                 break
         else:
-            raise self._misfit(keys[0])
+            raise self._does_not_fit(keys[0])
         magnitudes = factors.get("magnitude_vector")
         if magnitudes and (stack or "A" not in factors or self._shards.shapes[magnitudes] != (outputs,)):
-            raise self._misfit(magnitudes)
+            raise self._does_not_fit(magnitudes)
         rank = ranks // experts
         alpha = self._alpha_of(module if parameter == "weight" else f"{module}.{parameter}")
         self._updates[name] = _Update(
@@ -177,13 +181,14 @@ class Adapter:
             raise MoeEdgeError(f"alpha_pattern in {self._folder} is not valid: {error}. Fix it.") from None
 
     def _stored_name(self, name: str) -> str:
-        """The checkpoint's name for a tensor, or for the stack of experts that it stores one by one."""
+        """Returns the checkpoint's name for a tensor, or for a stack of experts that it stores one by one."""
         spellings = [name]
         for loaded, stored in _STORED_AS:
             spellings += [each.replace(loaded, stored) for each in spellings if loaded in each]
         return next((each for each in spellings if self._shape(each)), name)
 
     def _shape(self, name: str) -> tuple[int, ...] | None:
+        """Returns a tensor's shape. Experts that are stored one by one count as a single stacked tensor."""
         module, _, parameter = name.rpartition(".")
         if name in self._base or name in self._replaced or not module.endswith(".experts"):
             return (
@@ -197,7 +202,7 @@ class Adapter:
                 return (count, *shape) if parameter == "down_proj" else (count, 2 * shape[1], shape[0])
         return None
 
-    def _misfit(self, key: str) -> MoeEdgeError:
+    def _does_not_fit(self, key: str) -> MoeEdgeError:
         return MoeEdgeError(
             f"The adapter's tensor {key} in {self._folder} has no place in this model. "
             "Check that the adapter was trained on it, or merge the two with PEFT first."

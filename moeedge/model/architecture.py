@@ -27,7 +27,7 @@ def read_config(folder: Path) -> Config:
 def read_spec(config: Config) -> Spec:
     try:
         spec = find_family(config).read_spec(config)
-        msgspec.convert(msgspec.to_builtins(spec), Spec)  # The limits apply only on conversion.
+        msgspec.convert(msgspec.to_builtins(spec), Spec)  # msgspec checks ranges only on conversion.
     except ValueError as error:
         raise MoeEdgeError(f"config.json is not supported: {error}. Check it against the original.") from None
     config.refuse_unread()

@@ -19,24 +19,27 @@ from moeedge.model.spec import Weight
 
 # Old checkpoints saved the rotary frequencies, which follow from the config.
 _DERIVED = ".rotary_emb.inv_freq"
-_OTHER_HEADS = ("v_head.",)  # TRL saves its value head, which text does not pass through.
+_OTHER_HEADS = ("v_head.",)  # TRL saves a value head, which generation does not use.
 
 
 class Checkpoint:
-    """Opening one proves that the spec's weights and the stored tensors match exactly."""
+    """Reads weights by the spec's names. Opening it checks that the spec and the tensors match exactly."""
 
     def __init__(self, files: CheckpointFiles | Path) -> None:
         self.files = files = with_own_adapter(files) if isinstance(files, Path) else files
-        self.folder, config = files.base, read_config(files.base)
-        family, spec = find_family(config), read_spec(config)
+        self.folder = files.base
+        config = read_config(files.base)
+        family = find_family(config)
+        spec = read_spec(config)
         self._shards = Shards(files.shards(), (*_OTHER_HEADS, *getattr(family, "SKIPPED", ())))
         self._sources = OUTER_SOURCES | getattr(family, "OUTER_SOURCES", {})
         self._shapes = dict(self._shards.shapes)
-        self._shared: dict[str, str] = {}  # A tied table that is not stored, and the one that stands for it.
+        self._tied_to: dict[str, str] = {}  # It maps a tied table that is not stored to the one that is.
         if spec.tied_head:
             for name, other in ((EMBEDDING_TENSOR, HEAD_TENSOR), (HEAD_TENSOR, EMBEDDING_TENSOR)):
                 if name not in self._shapes and other in self._shards.shapes:
-                    self._shared[name], self._shapes[name] = other, self._shapes[other]
+                    self._tied_to[name] = other
+                    self._shapes[name] = self._shapes[other]
         self._adapter = None
         if files.adapter:
             inputs_first = getattr(family, "EXPERTS_HAVE_INPUTS_FIRST", False)
@@ -68,17 +71,17 @@ class Checkpoint:
     def _read_tensor(self, name: str, expert: int | None = None) -> Tensor:
         tensor = self._adapter.replacement(name, expert) if self._adapter else None
         if tensor is None:
-            tensor = self._shards.read(self._shared.get(name, name), expert)
+            tensor = self._shards.read(self._tied_to.get(name, name), expert)
         return self._adapter.merge(name, expert, tensor) if self._adapter else tensor
 
     def _tables_are_equal(self) -> bool:
-        """Like transformers, this trusts a head that differs from the embedding over the config."""
-        if self._shared and not self._adapter:
+        """As in transformers, a head that differs from the embedding is untied, whatever the config says."""
+        if self._tied_to and not self._adapter:
             return True
         return torch.equal(self._read_tensor(HEAD_TENSOR), self._read_tensor(EMBEDDING_TENSOR))
 
     def _check(self, weights: dict[str, Weight]) -> set[str]:
-        """The tensors that these weights are made of."""
+        """Checks the shapes of the tensors that these weights are made of, and returns their names."""
         used = set()
         for name, weight in weights.items():
             parts = self._sources[name].parts
@@ -94,5 +97,5 @@ class Checkpoint:
             found = "is missing" if stored is None else f"has shape {list(stored)}, not {list(expected)}"
             raise MoeEdgeError(
                 f"The tensor {part.tensor} in {self.folder} {found}. "
-                "Check that the download is whole and that config.json belongs to these weights."
+                "Check that the download is complete and that config.json belongs to these weights."
             )

@@ -14,7 +14,8 @@ _REQUIRED: Any = object()
 
 class Config:
     def __init__(self, values: dict[str, Any], where: str = "config.json") -> None:
-        self._values, self._where = values, where
+        self._values = values
+        self._where = where
         self._read: set[str] = set()
         self._sections: dict[str, Config] = {}
 
@@ -22,7 +23,7 @@ class Config:
         return bool(self._values)
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
-        """The value as `kind`. Null counts as absent."""
+        """Returns the key's value, converted to `kind`. A null counts as a missing key."""
         self._read.add(key)
         value = self._values.get(key)
         if value is None:
@@ -35,7 +36,7 @@ class Config:
             self.refuse(key, str(error))
 
     def expect(self, key: str, *supported: object) -> None:
-        """Refuse any value that moeedge does not implement."""
+        """Refuses any value that moeedge does not implement."""
         self._read.add(key)
         if self._values.get(key) not in (None, *supported):
             self.refuse(key, "moeedge implements only " + " or ".join(map(repr, supported)))
@@ -52,7 +53,7 @@ class Config:
         return self._values.get(key, ...) is None
 
     def used(self) -> dict[str, Any]:
-        """The values that have been read, which are all that decide the model."""
+        """Returns the values that have been read. No other value affects the model."""
         given = {key: self._values[key] for key in sorted(self._read & self._values.keys())}
         return given | {key: section.used() for key, section in self._sections.items() if section}
 
@@ -66,7 +67,10 @@ class Config:
         )
 
     def refuse_unread(self) -> None:
-        """Tools leave keys of their own in a config. transformers ignores those, and so does this."""
+        """Refuses an unread key that is known to change the arithmetic.
+
+        Other unread keys are ignored, as in transformers, because tools leave their own keys in a config.
+        """
         for key, neutral in NEUTRAL_VALUES.items():
             if key not in self._read and self._values.get(key) not in (None, *neutral):
                 self.refuse(key, "this family has no such setting in moeedge, and it changes the arithmetic")

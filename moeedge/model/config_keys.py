@@ -1,9 +1,11 @@
-"""What to make of a key in config.json that the model's family does not read.
+"""Keys of config.json that are refused if the model's family does not read them.
+
+Each key comes with its neutral values, which change nothing and are allowed.
 
 tests/test_checkpoint.py changes each key, and checks the result against transformers.
 """
 
-# transformers acts on these in any family, or in some that moeedge has. Each with the values that do nothing.
+# transformers acts on these keys in every family, or in some of the families that moeedge supports.
 _READ_BY_TRANSFORMERS: dict[str, tuple[object, ...]] = {
     "attention_chunk_size": (),
     "clip_qkv": (),
@@ -17,8 +19,8 @@ _READ_BY_TRANSFORMERS: dict[str, tuple[object, ...]] = {
     "sliding_window": (0,),
 }
 
-# Other architectures change their arithmetic with these, and need no tensors to do so. So in a family with
-# no such setting, they are the only sign that the model was trained with code of its own.
+# Other architectures change their arithmetic with these keys, and need no extra tensors to do so. In a family
+# without such a setting, the key is the only sign that the model was trained with custom code.
 _OF_OTHER_ARCHITECTURES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
         (

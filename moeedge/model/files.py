@@ -11,12 +11,12 @@ T = TypeVar("T")
 
 MAX_TEXT_BYTES = 64 << 20
 
-# What file managers leave in any folder that they show.
+# File managers leave these in any folder that they show.
 FILE_MANAGER_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, with or without a BOM, and with any line ending."""
+    """Reads a UTF-8 file, with or without a BOM, and with any line ending."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             return read_stream(file, str(path))

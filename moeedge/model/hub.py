@@ -17,7 +17,7 @@ def is_hub_name(model: str) -> bool:
 
 
 def download(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:
-    """The snapshot's folder, which is named after its revision."""
+    """Downloads the matching files. Returns the snapshot's folder, which is named after its revision."""
     from huggingface_hub import snapshot_download
 
     try:

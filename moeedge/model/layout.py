@@ -62,7 +62,7 @@ class CheckpointFiles(NamedTuple):
         return self.shards() + ([self.adapter / ADAPTER_WEIGHTS] if self.adapter else [])
 
     def text_files(self) -> dict[str, Path]:
-        """By name, all that decides the tokens, the prompt and the stop tokens."""
+        """Returns, by name, the files that decide the tokenizer, the chat template and the stop tokens."""
         files = {CONFIG: self.base / CONFIG}
         for folder in filter(None, self):  # The adapter's files come last, and win.
             replaced = folder == self.base != self.tokenizer_folder

@@ -13,19 +13,19 @@ from moeedge.errors import MoeEdgeError
 
 _FLOATS = ("BF16", "F16", "F32")
 # A model that was saved without its head has no "model." before its names.
-_OF_A_BARE_MODEL = "embed_tokens.", "embedding_norm.", "layers.", "norm."
+_BASE_MODEL_PREFIXES = "embed_tokens.", "embedding_norm.", "layers.", "norm."
 _BLOCKS, _SCALES = "_blocks", "_scales"
 
 
 class Shards:
     """Every header is checked on opening, so a bad shard is found before any work starts.
 
-    A multimodal checkpoint's text model goes by its plain names, and MXFP4 by the floats that it stands for.
+    The text model of a multimodal checkpoint gets the names of a text-only one. MXFP4 is read as floats.
     """
 
     def __init__(self, paths: Sequence[Path], skipped: tuple[str, ...] = ()) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}
         for path in paths:
             self._read_header(path, skipped)
         for name in [name.removesuffix(_BLOCKS) for name in self.shapes if name.endswith(_BLOCKS)]:
@@ -35,8 +35,8 @@ class Shards:
                 self.shapes[name] = scales[0], 32 * scales[2], scales[1]
 
     def read(self, name: str, index: int | None = None) -> Tensor:
-        """A float32 copy of the tensor, or of one slice along its first axis."""
-        if name in self._places:
+        """Returns a float32 copy of the tensor, or of one slice along its first axis."""
+        if name in self._locations:
             tensor = self._read(name, index, torch.float32)
         else:
             tensor = _from_mxfp4(
@@ -48,7 +48,7 @@ class Shards:
 
     def _read(self, name: str, index: int | None, dtype: torch.dtype) -> Tensor:
         # Mapping the file anew each time keeps pages that were read from piling up in memory.
-        path, key = self._places[name]
+        path, key = self._locations[name]
         with safe_open(path, "pt") as shard:
             stored: Tensor = shard.get_tensor(key) if index is None else shard.get_slice(key)[index]
             return stored.to(dtype, copy=True)
@@ -74,15 +74,16 @@ class Shards:
                 "Use the original BF16, FP16 or FP32 model."
             )
         name = key.replace("model.language_model.", "model.")
-        if name.startswith(_OF_A_BARE_MODEL):
+        if name.startswith(_BASE_MODEL_PREFIXES):
             name = f"model.{name}"
-        if name in self._places:
+        if name in self._locations:
             raise MoeEdgeError(f"The tensor {name} is in two shards. Download the model again.")
-        self._places[name], self.shapes[name] = (path, key), shape
+        self._locations[name] = path, key
+        self.shapes[name] = shape
 
 
 def _from_mxfp4(blocks: Tensor, exponents: Tensor) -> Tensor:
-    """Each run of 32 inputs has a power of two, and a byte for each pair with the first in its low half."""
+    """Decodes MXFP4. A block of 32 inputs shares an exponent. A byte holds two values, low nibble first."""
     sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=blocks.device)
     values = torch.cat([sizes, -sizes])[torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)]
     return (values * torch.exp2(exponents - 127.0)[..., None]).flatten(-2).mT

@@ -20,8 +20,9 @@ from moeedge.model.text import TextSettings, encode_start
 
 Message = Mapping[str, Any]
 MAX_DEPTH = 64
-_PROBE_CHARACTERS, _SPARE_CONTROLS = 200, 4096
-# Many templates pass over a role that they do not know. These are tried in turn, until the message shows.
+_PROBE_CHARACTERS = 200
+_SPARE_CONTROLS = 4096
+# Many templates skip a message whose role they do not know. These roles are then tried, until it is kept.
 _OTHER_ROLES = {
     "tool": ("tool_response", "ipython", "user"),
     "function": ("tool", "tool_response", "ipython", "user"),
@@ -31,12 +32,13 @@ _OTHER_ROLES = {
 
 
 class Verbatim(str):
-    """Text of moeedge's own making, whose control tokens are meant."""
+    """Text that moeedge wrote itself. Special tokens in it are encoded as special tokens, not as text."""
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, settings: TextSettings) -> None:
-        self._tokenizer, self._settings = tokenizer, settings
+        self._tokenizer = tokenizer
+        self._settings = settings
         added = tokenizer.get_added_tokens_decoder().items()
         self.controls: dict[int, str] = {id: token.content for id, token in added if token.special}
         self._control = re.compile("|".join(map(re.escape, self.controls.values())) or "(?!)")
@@ -49,14 +51,20 @@ class ChatTemplate:
         open_answer: bool = True,
         options: Mapping[str, Any] = {},
     ) -> list[int]:
-        """The first `limit` tokens. A control token spelled out in a message stays text, so it cannot
-        end or forge a turn. `options` are the template's other variables, such as its tools."""
+        """Renders the messages, and returns the first `limit` tokens.
+
+        A special token that is spelled out in a message stays text, so it cannot end or forge a turn.
+        `open_answer` is transformers' `add_generation_prompt`. `options` are the template's other variables,
+        such as its tools.
+        """
         _check(messages)
         if any(each.get("tool_calls") for each in messages) and "tool_calls" not in (
             self._settings.chat_template or ""
         ):
             raise MoeEdgeError("The model's chat template would drop tool_calls. Write them in the content.")
-        fence, spelled_out = secrets.token_hex(16), count()
+        # A random fence goes around each special token in the messages, so it can be found after rendering.
+        fence = secrets.token_hex(16)
+        spelled_out = count()
 
         def fence_off(control: re.Match[str]) -> str:
             # Fences take memory, and this many could not fit unless the template dropped nearly all of them.
@@ -75,10 +83,10 @@ class ChatTemplate:
             return self._control.sub(fence_off, value) if plain else value
 
         turns = [{**message, "role": message["role"].lower()} for message in messages]
-        # transformers always defines the first two, and templates rely on that.
+        # transformers always defines `tools` and `documents`, and templates rely on that.
         variables = {"tools": None, "documents": None} | fenced({**options, "messages": turns})
         variables["add_generation_prompt"] = open_answer
-        self._make_every_message_show(variables)
+        self._keep_every_message(variables)
         text = self._render(variables)
         check_unicode(text)
         ids: list[int] = []
@@ -91,9 +99,10 @@ class ChatTemplate:
                 break
         return ids[:limit]
 
-    def _make_every_message_show(self, variables: dict[str, Any]) -> None:
-        """Gives a message that the template would drop a form that it keeps, or else refuses it."""
-        turns, untried = variables["messages"], dict[int, Iterator[str]]()
+    def _keep_every_message(self, variables: dict[str, Any]) -> None:
+        """Changes the role of each message that the template would drop. Raises if no role works."""
+        turns = variables["messages"]
+        untried: dict[int, Iterator[str]] = {}
         while dropped := self._dropped(variables):
             for index in dropped:
                 turn = turns[index]
@@ -106,11 +115,15 @@ class ChatTemplate:
                 turn["role"] = role
 
     def _dropped(self, variables: dict[str, Any]) -> list[int]:
-        """Templates rewrite what they are given, so each message is marked, and the marks are looked for."""
-        mark, turns = secrets.token_hex(8), variables["messages"]
+        """Returns the indices of the messages that the template leaves out.
+
+        A template may rewrite a message's text, so this adds a mark to each message and looks for the marks.
+        """
+        mark = secrets.token_hex(8)
+        turns = variables["messages"]
         marked = [
             turn | {"content": f"{turn['content'][-_PROBE_CHARACTERS:]}{mark}{index}x"}
-            if _says_something(turn)
+            if _has_content(turn)
             else turn
             for index, turn in enumerate(turns)
         ]
@@ -118,15 +131,15 @@ class ChatTemplate:
         if variables["tools"] and text == self._render(variables | {"messages": marked, "tools": None}):
             raise MoeEdgeError("The model's chat template has no place for tools. Leave them out.")
         shown = set(map(int, re.findall(rf"{mark}(\d+)x", text)))
-        # Some templates take the text beside a call for reasoning, which they drop on purpose once it is old.
+        # Some templates treat the text beside a tool call as reasoning, which they drop from old turns.
         return [
             index
             for index, turn in enumerate(turns)
-            if index not in shown and _says_something(turn) and not turn.get("tool_calls")
+            if index not in shown and _has_content(turn) and not turn.get("tool_calls")
         ]
 
     def _encode_as_text(self, control: str) -> list[int]:
-        """The tokenizer's own steps, without the one that looks for control tokens."""
+        """Runs the tokenizer's own steps, except the one that looks for special tokens."""
         tokenizer = self._tokenizer
         text = tokenizer.normalizer.normalize_str(control) if tokenizer.normalizer else control
         words = tokenizer.pre_tokenizer.pre_tokenize_str(text) if tokenizer.pre_tokenizer else [(text, None)]
@@ -177,7 +190,7 @@ def _check(messages: Sequence[Message]) -> None:
             raise MoeEdgeError(f"{message['role']!r} is not a role. Use 'system', 'user' or 'assistant'.")
 
 
-def _says_something(message: Message) -> bool:
+def _has_content(message: Message) -> bool:
     return bool(message["content"]) and not message["content"].isspace()
 
 

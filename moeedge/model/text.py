@@ -23,7 +23,7 @@ def parse_tokenizer(text: str, where: Path) -> Tokenizer:
         tokenizer: Tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise MoeEdgeError(f"{where} is not a valid tokenizer: {error}. Download the model again.") from None
-    # Fine-tuning often leaves these on, and they would cut or pad prompts without a word.
+    # Fine-tuning often leaves these on, and they would silently cut or pad prompts.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
@@ -32,11 +32,11 @@ def parse_tokenizer(text: str, where: Path) -> Tokenizer:
 def encode_start(
     tokenizer: Tokenizer, text: str, count: int, *, add_special_tokens: bool = True
 ) -> list[int]:
-    """The first `count` tokens, in time and memory that follow `count` and not the text."""
+    """Returns the first `count` tokens. Time and memory depend on `count`, not on the text's length."""
     length = 4 * count + 1024
     while True:
         ids: list[int] = tokenizer.encode(text[:length], add_special_tokens=add_special_tokens).ids
-        # The margin keeps clear of the tokens that the cut may have changed.
+        # Cutting the text may change its last tokens, so a margin of them is left unused.
         if length >= len(text) or len(ids) > count + 64:
             return ids[:count]
         length *= 2

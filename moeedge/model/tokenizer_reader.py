@@ -25,7 +25,7 @@ from moeedge.model.text import TOKENIZER, TextSettings, parse_tokenizer
 logger = logging.getLogger(__name__)
 
 # With these, transformers' `generate` forces or forbids some tokens.
-_FORCING = (
+_FORCING_KEYS = (
     "bad_words_ids",
     "begin_suppress_tokens",
     "force_words_ids",
@@ -38,7 +38,8 @@ _FORCING = (
 
 
 def read_text_parts(checkpoint: CheckpointFiles) -> tuple[Tokenizer, TextSettings]:
-    files, folder = checkpoint.text_files(), checkpoint.tokenizer_folder
+    files = checkpoint.text_files()
+    folder = checkpoint.tokenizer_folder
     if not files.keys() & VOCABULARY_FILES:
         raise MoeEdgeError(f"{folder} has no {TOKENIZER}. Copy the model's tokenizer files there.")
     configs = {
@@ -59,7 +60,10 @@ def read_text_parts(checkpoint: CheckpointFiles) -> tuple[Tokenizer, TextSetting
 
 
 def _load(files: Mapping[str, Path], folder: Path, model_type: str) -> Any:
-    """From clean copies, as transformers refuses a BOM. The folder's code is not copied, so it cannot run."""
+    """Loads the tokenizer with transformers, from copies of its files.
+
+    The copies have no BOM, which transformers would refuse. Code in the folder is not copied, so cannot run.
+    """
     transformers = import_extra("transformers", "convert", "Reading a checkpoint's tokenizer")
     with tempfile.TemporaryDirectory() as temporary:
         for name, path in files.items():
@@ -76,7 +80,7 @@ def _load(files: Mapping[str, Path], folder: Path, model_type: str) -> Any:
         try:
             loaded = transformers.AutoTokenizer.from_pretrained(temporary, trust_remote_code=False)
             loaded.backend_tokenizer.get_vocab_size()
-        except Exception as error:  # It raises many kinds.
+        except Exception as error:  # transformers raises many kinds of error here.
             reason = str(error).strip().partition("\n")[0].replace(temporary, str(folder))
             raise MoeEdgeError(
                 f"transformers cannot read the tokenizer in {folder}: {reason:.300} "
@@ -86,7 +90,7 @@ def _load(files: Mapping[str, Path], folder: Path, model_type: str) -> Any:
 
 
 def _one_template(template: object, folder: Path) -> str | None:
-    """Of several named templates, transformers takes `tool_use` when there are tools, and else `default`."""
+    """Merges named templates into one. Like transformers, it uses `tool_use` with tools, else `default`."""
     if template is None or isinstance(template, str):
         return template
     if not isinstance(template, dict) or not isinstance(template.get("default"), str):
@@ -100,13 +104,13 @@ def _one_template(template: object, folder: Path) -> str | None:
 
 
 def _stop_tokens(tokenizer: Tokenizer, eos: str | None, configs: Mapping[str, Config]) -> tuple[int, ...]:
-    """Checkpoints often list the end of a turn in only one of three places, so all of them count."""
+    """Collects stop tokens from the tokenizer and both configs. Often only one of these lists them all."""
     stops = {tokenizer.token_to_id(eos)} if eos else set()
     generation = configs.get(GENERATION_CONFIG, configs[CONFIG])
     for config in (generation, configs[CONFIG], configs[CONFIG].section("text_config")):
         ids = config.get("eos_token_id", int | list[int], [])
         stops.update(ids if isinstance(ids, list) else [ids])
-    for key in _FORCING:
+    for key in _FORCING_KEYS:
         if generation.get(key, Any, None) not in (None, [], {}) and generation.get(key, Any) is not False:
             generation.refuse(key, "moeedge does not force or forbid tokens")
     strings = generation.get("stop_strings", str | list[str], [])

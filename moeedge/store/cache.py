@@ -1,4 +1,4 @@
-"""Where moeedge keeps what it can make again."""
+"""The cache folder, which holds only what moeedge can compute again."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ def digest(value: object) -> str:
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """It changes whenever the file's contents do, and not when a folder above it is renamed."""
+    """Returns metadata that changes when the file's contents do, but not when a parent folder is renamed."""
     status = path.stat()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -37,16 +37,17 @@ def file_checksum(path: Path) -> str:
 
 
 def remembered(key: object, compute: Callable[[], bytes]) -> bytes:
+    """Returns the result of `compute`, which is cached on disk under `key`."""
     path = cache_folder() / "facts" / digest(key)
     if (value := read_cached(path)) is None:
         value = compute()
-        with contextlib.suppress(OSError):  # Without a cache that can be written, it is computed every time.
+        with contextlib.suppress(OSError):  # With a read-only cache, the value is computed every time.
             write_cached(path, value)
     return value
 
 
 def read_cached(path: Path) -> bytes | None:
-    """None if it is missing or damaged."""
+    """Returns the data that `write_cached` wrote, or None if the file is missing or damaged."""
     try:
         with path.open("rb") as file:
             stored, data = file.read(_DIGEST_BYTES), file.read()

@@ -14,8 +14,8 @@ from moeedge.model.files import FILE_MANAGER_FILES
 from moeedge.store.manifest import MANIFEST, Kind, NewerFormat, read_manifest
 
 _INNER_WORK = ".moeedge.partial"
-_LEFT_ALONE = _INNER_WORK, "lost+found"  # A new volume has the second.
-# What moeedge calls its files, for a folder whose manifest can no longer list them.
+_LEFT_ALONE = _INNER_WORK, "lost+found"  # A newly formatted volume has lost+found.
+# The names of moeedge's own files. They are needed when a folder's manifest is too damaged to list them.
 _OUR_NAMES = re.compile(
     r"(moeedge|tokenizer|calibration)\.json|(self-check|trace)\.safetensors"
     r"|(weights|cpu|cuda)/(outer|layer-\d+)\.(safetensors|bin)|cuda/((plan|cubins)\.json|sm\d+/\w+-\w+\.cubin)"
@@ -31,32 +31,36 @@ def check_for_link_loop(path: Path) -> None:
 
 
 class Destination:
-    """A folder that exists stays, and only its contents change. It may be a mount point, or the working
-    folder, or have permissions that someone chose."""
+    """An output folder. If the folder exists, it is kept and only its contents are replaced.
+
+    That is because it may be a mount point or the current folder, or have permissions that someone chose.
+    """
 
     def __init__(self, path: Path, kind: Kind) -> None:
-        self.path, self._kind = Path(os.path.realpath(path)), kind
+        self.path = Path(os.path.realpath(path))
+        self._kind = kind
         check_for_link_loop(self.path)
         if self.path.exists() and not self.path.is_dir():
-            raise self._foreign()
+            raise self._not_ours()
         self.work = self._make_work_folder()
         self._old, self._ready = self.work / "old", self.work / "ready"
 
-    def refuse_to_lose(self) -> None:
+    def check_replaceable(self) -> None:
         """Only an empty folder, or an earlier output of the same kind, may be replaced."""
         entries = self._entries(self.path)
         if all(path.name in FILE_MANAGER_FILES for path in entries):
             return
         if not (self.path / MANIFEST).is_file():
-            raise self._foreign()
+            raise self._not_ours()
         inside = (path for top in entries for path in (top, *top.rglob("*")))
         names = [path.relative_to(self.path).as_posix() for path in inside if not path.is_dir()]
         try:
             manifest = read_manifest(self.path)
-            kind, listed = manifest.kind, {MANIFEST, *manifest.files}
+            kind = manifest.kind
+            listed = {MANIFEST, *manifest.files}
         except NewerFormat:
             raise
-        except MoeEdgeError:  # A damaged output is just what should be made again.
+        except MoeEdgeError:  # The manifest is damaged, which is a good reason to make the output again.
             kind = "quantised model" if (self.path / "weights").is_dir() else "bundle"
             listed = set(filter(_OUR_NAMES.fullmatch, names))
         if kind != self._kind:
@@ -68,7 +72,7 @@ class Destination:
                 )
 
     def replace_with(self, staged: Path) -> None:
-        self.refuse_to_lose()
+        self.check_replaceable()
         if not self.path.exists():
             staged.rename(self.path)
             return
@@ -78,9 +82,9 @@ class Destination:
                 entry.rename(self._old / entry.name)
             staged.rename(self._ready)
         finally:
-            self.settle()
+            self.finish_or_roll_back()
 
-    def settle(self) -> None:
+    def finish_or_roll_back(self) -> None:
         """Finishes a replacement if the new files were ready, and otherwise puts the old ones back."""
         for entry in self._entries(self._ready if self._ready.exists() else self._old):
             self.path.mkdir(exist_ok=True)
@@ -89,9 +93,10 @@ class Destination:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _make_work_folder(self) -> Path:
-        """Beside the destination if files can be renamed from there into it, and otherwise inside it.
+        """Makes the folder in which files are staged, and returns it.
 
-        Only its owner may read it, as the destination may be private.
+        It lies beside the destination if files can be renamed from there into it, and otherwise inside it.
+        Only its owner may read it, because the destination may be private.
         """
         beside = self.path.parent / f".{self.path.name}.partial"
         try:
@@ -114,9 +119,9 @@ class Destination:
 
     @staticmethod
     def _entries(folder: Path) -> list[Path]:
-        """The manifest comes last, so that a folder never has one while it is incomplete."""
+        """Lists a folder's entries with the manifest last, so that an incomplete folder never has one."""
         found = (path for path in folder.glob("*") if path.name not in _LEFT_ALONE)
         return sorted(found, key=lambda path: path.name == MANIFEST)
 
-    def _foreign(self) -> MoeEdgeError:
+    def _not_ours(self) -> MoeEdgeError:
         return MoeEdgeError(f"{self.path} exists, and moeedge did not write it. Choose another -o.")

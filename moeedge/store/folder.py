@@ -21,7 +21,7 @@ from moeedge.store.weights import Stored, from_tensors
 
 SELF_CHECK = "self-check.safetensors"
 
-# Small enough to be hashed while it is still in the core's cache.
+# A block of this size is still in the core's cache when it is hashed.
 _READ_BYTES = 1 << 18
 
 
@@ -36,14 +36,17 @@ def weights_file(layer: int | None) -> str:
 
 class Folder:
     def __init__(self, path: Path, manifest: Manifest | None = None) -> None:
-        self.path, self.location = path, path.absolute()  # The second still holds after a `chdir`.
+        self.path = path  # Messages show the path as it was given.
+        self.location = path.absolute()  # Reads use this one, which stays valid after a `chdir`.
         self.manifest = manifest or read_manifest(path)
 
     def size(self) -> int:
         return sum(entry.size for entry in self.manifest.files.values())
 
     def entry(self, name: str, expected_size: int | None = None) -> FileEntry:
-        entry, path = self.manifest.files.get(name), self.location / name
+        """Returns a file's entry in the manifest, after checking that the file exists and has that size."""
+        entry = self.manifest.files.get(name)
+        path = self.location / name
         if entry is None or not path.is_file():
             raise self.damaged(name, "is missing")
         if (size := path.stat().st_size) != entry.size:
@@ -53,7 +56,8 @@ class Folder:
         return entry
 
     def read_into(self, name: str, buffer: NDArray[np.uint8]) -> None:
-        entry, digest = self.entry(name, len(buffer)), xxhash.xxh3_64()
+        entry = self.entry(name, len(buffer))
+        digest = xxhash.xxh3_64()
         with (self.location / name).open("rb", buffering=0) as file:
             rest = buffer.data
             while count := file.readinto(rest[:_READ_BYTES]):
@@ -74,7 +78,7 @@ class Folder:
         return parse_tokenizer(self.read(TOKENIZER).decode(), self.path / TOKENIZER)
 
     def weight_reader(self) -> Callable[[str], Stored]:
-        """Reads a quantised model's weights by name, holding one file at a time."""
+        """Returns a function that reads a quantised model's weights by name. It holds one file at a time."""
         tensors_in = lru_cache(maxsize=1)(self.read_tensors)
 
         def read(name: str) -> Stored:

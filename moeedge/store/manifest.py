@@ -21,13 +21,13 @@ VERSION = 1
 
 Kind = Literal["quantised model", "bundle"]
 Method = Literal["per-expert-awq", "shared-awq", "rtn"]
-Tally = Annotated[int, Meta(ge=0, le=1 << 40)]
+TokenCount = Annotated[int, Meta(ge=0, le=1 << 40)]
 
-_INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
+_RELATIVE_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 
 class NewerFormat(MoeEdgeError):
-    """The folder is not damaged, and must not be replaced as if it were."""
+    """A newer moeedge wrote the folder. It is not damaged, and must not be replaced as if it were."""
 
 
 class Origin(Frozen, frozen=True, omit_defaults=True):
@@ -35,13 +35,13 @@ class Origin(Frozen, frozen=True, omit_defaults=True):
 
     model: str
     revision: str | None = None
-    adapter: str | None = None  # One that was given apart from the checkpoint.
+    adapter: str | None = None  # A LoRA adapter that was given separately from the checkpoint.
 
 
 class MlpReport(Frozen, frozen=True):
     """What calibration saw of one layer's experts."""
 
-    tokens: list[Tally]
+    tokens: list[TokenCount]
     super_experts: list[int]
     starved_experts: list[int]
 
@@ -49,8 +49,8 @@ class MlpReport(Frozen, frozen=True):
 class Recipe(Frozen, frozen=True):
     method: Method
     bits: Literal[4, 8]
-    calibration_tokens: Tally
-    mlps: list[MlpReport] = msgspec.field(name="banks")
+    calibration_tokens: TokenCount
+    mlps: list[MlpReport] = field(name="banks")
 
 
 class FileEntry(Frozen, frozen=True):
@@ -69,35 +69,36 @@ class Manifest(Frozen, frozen=True, kw_only=True):
     backends: tuple[Literal["cpu", "cuda", "onnxruntime", "tensorrt"], ...] = ()  # The first is the default.
     target: Target = field(default_factory=Target)
     files: dict[str, FileEntry] = field(default_factory=dict)
-    checksum: str | None = None  # Of all the rest. moeedge 0.1 wrote none.
+    checksum: str | None = None  # It covers all the other fields. moeedge 0.1 wrote none.
 
     def __post_init__(self) -> None:
         for name in self.files:
-            if not _INSIDE.fullmatch(name):
+            if not _RELATIVE_PATH.fullmatch(name):
                 raise ValueError(f"the file {name!r:.100} is not a plain path within the folder")
         counted = [len(mlp.tokens) for mlp in self.recipe.mlps]
-        if (
-            self.recipe.calibration_tokens
-            and counted
-            and counted != [x.mlp.experts for x in self.spec.layers]
-        ):
+        experts = [layer.mlp.experts for layer in self.spec.layers]
+        if self.recipe.calibration_tokens and counted and counted != experts:
             raise ValueError("the recipe's experts are not the spec's")
         if not all(0 <= token < 1 << 32 for token in self.text.stop_tokens):
             raise ValueError("a stop token is out of range")
 
     @property
     def default_backends(self) -> list[str]:
-        """In the order to try them. ONNX Runtime comes free with TensorRT's graphs, and must be asked for."""
+        """The back ends to try, in order. A TensorRT bundle runs on ONNX Runtime only on request."""
         return [each for each in self.backends if each != "onnxruntime" or "tensorrt" not in self.backends]
 
     def bits(self, matrix: str) -> int:
         return 8 if matrix in self.int8 else 4
 
     def expert_shares(self) -> list[list[float]]:
-        """Of the tokens that reach each, as in calibration or else evenly. A dense layer has none."""
+        """Returns, for each layer, the share of tokens that reach each expert. A dense layer's list is empty.
+
+        The shares are those of calibration. Without calibration, all routed experts get the same share.
+        """
         shares: list[list[float]] = []
+        total = self.recipe.calibration_tokens
         for index, layer in enumerate(self.spec.layers):
-            mlp, total = layer.mlp, self.recipe.calibration_tokens
+            mlp = layer.mlp
             if not mlp.router:
                 shares.append([])
             elif total and self.recipe.mlps:
@@ -113,7 +114,8 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path, remedy = folder / MANIFEST, "Copy the folder again, or remake it."
+    path = folder / MANIFEST
+    remedy = "Copy the folder again, or remake it."
     text = read_text(path)
     fields = parse_json(text, dict[str, Any], str(path), remedy)
     if isinstance(version := fields.get("version"), int) and version != VERSION:
@@ -129,5 +131,5 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _checksum(fields: dict[str, Any]) -> str:
-    """Of the values and not their spelling, so that line endings may change."""
+    """Hashes the fields' values and not the file's text, so that a change of line endings does no harm."""
     return xxhash.xxh3_64_hexdigest(msgspec.json.encode(fields | {"checksum": None}, order="sorted"))

@@ -19,7 +19,10 @@ logger = logging.getLogger(__name__)
 
 
 def cached_folder(subject: str, path: Path, make: Callable[[Path], object]) -> Folder:
-    """The entry at this path, which is made if it is missing or damaged. A second process waits for it."""
+    """Opens the cached folder at `path`. If it is missing or damaged, `make` writes it first.
+
+    A second process that needs the same folder waits for the first. `subject` names the folder in messages.
+    """
     if not (found := open_if_intact(path)):
         path.parent.mkdir(parents=True, exist_ok=True)
         with _waiting_for(FileLock(path.with_name(f".{path.name}.lock")), subject):
@@ -48,7 +51,10 @@ def _waiting_for(lock: FileLock, subject: str) -> ExitStack:
 
 
 def open_if_intact(path: Path) -> Folder | None:
-    """The files are read through only when one has changed since the last time."""
+    """Opens a folder, or returns None if it is missing or damaged.
+
+    The checksums are verified again only if a file has changed since the last check.
+    """
     if not (path / MANIFEST).exists():
         return None
     try:
@@ -56,7 +62,7 @@ def open_if_intact(path: Path) -> Folder | None:
         for name in folder.manifest.files:
             folder.entry(name)
         stamps = [stamp(path / name) for name in folder.manifest.files]
-        remembered(["whole", folder.manifest.files, stamps], lambda: _read_through(folder))
+        remembered(["whole", folder.manifest.files, stamps], lambda: _verify_checksums(folder))
     except NewerFormat:
         raise
     except MoeEdgeError:
@@ -64,7 +70,7 @@ def open_if_intact(path: Path) -> Folder | None:
     return folder
 
 
-def _read_through(folder: Folder) -> bytes:
+def _verify_checksums(folder: Folder) -> bytes:
     for name, entry in folder.manifest.files.items():
         if file_checksum(folder.path / name) != entry.xxh3:
             raise folder.damaged(name, "does not match its checksum")

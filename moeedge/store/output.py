@@ -29,9 +29,12 @@ _WRITTEN = "written"
 
 
 class Output:
+    """The staged files of an output folder, with their checksums."""
+
     def __init__(self, work: Path) -> None:
-        self.work, self.staging = work, work / "new"
-        self.notes = work / "notes"  # For what a later run needs in order to carry on.
+        self.work = work
+        self.staging = work / "new"
+        self.notes = work / "notes"  # This folder holds what a later run needs in order to resume.
         self._files: dict[str, FileEntry] = {}
 
     def write(self, name: str, data: bytes | memoryview) -> None:
@@ -48,7 +51,7 @@ class Output:
         write_cached(self.notes / _WRITTEN, msgspec.json.encode(self._files))
 
     def require_disk_space(self, size: int) -> None:
-        """For this many bytes of files and notes in all."""
+        """Raises unless the disk can hold `size` bytes of files and notes, counting those already written."""
         missing = size - sum(file.stat().st_size for file in self.work.rglob("*") if file.is_file())
         if missing > (free := shutil.disk_usage(self.work.parent).free):
             raise Interrupted(
@@ -60,17 +63,17 @@ class Output:
         self.write(name, safetensors.numpy.save(tensors))
 
     def so_far(self, manifest: Manifest) -> Folder:
-        """For reading back what has been written."""
+        """Returns the files written so far as a `Folder`, so that they can be read back."""
         return Folder(self.staging, msgspec.structs.replace(manifest, files=self._files))
 
     def finish(self, manifest: Manifest) -> None:
         self.write(MANIFEST, encode_manifest(self.so_far(manifest).manifest))
 
     def resume(self) -> None:
-        """Takes over from an earlier run of the same work, unless what that left is damaged."""
+        """Takes over the files of an earlier run with the same key. If they are damaged, it starts afresh."""
         written = read_cached(self.notes / _WRITTEN)
         files = msgspec.json.decode(written, type=dict[str, FileEntry]) if written else {}
-        if written and all(map(self._is_whole, files.items())):
+        if written and all(self._is_intact(name, entry) for name, entry in files.items()):
             self._files = files
             return
         if self.has_progress:
@@ -82,9 +85,9 @@ class Output:
     def has_progress(self) -> bool:
         return any(note.name != _WRITTEN for note in self.notes.glob("*"))
 
-    def _is_whole(self, file: tuple[str, FileEntry]) -> bool:
-        path = self.staging / file[0]
-        return path.is_file() and file_checksum(path) == file[1].xxh3
+    def _is_intact(self, name: str, entry: FileEntry) -> bool:
+        path = self.staging / name
+        return path.is_file() and file_checksum(path) == entry.xxh3
 
 
 def check_output(path: Path, kind: Kind) -> None:
@@ -97,11 +100,12 @@ def check_output(path: Path, kind: Kind) -> None:
 def new_output(path: Path, kind: Kind, key: str | None = None) -> Iterator[Output]:
     """Stages the files, and moves them to `path` only if the block ends normally.
 
-    With a `key` that stands for all that decides the result, an interrupted run's work is left for the next.
-    Each key has a folder of its own, so no other command touches that work.
+    `key` is a digest of everything that decides the result. If it is given, an interrupted run leaves its
+    work for the next run with that key. Each key has its own folder, so no other command touches that work.
     """
     with _claim(path, kind) as destination:
-        output, worth_keeping = Output(destination.work / f"run-{key or 'unsaved'}"), key is not None
+        output = Output(destination.work / f"run-{key or 'unsaved'}")
+        worth_keeping = key is not None
         for other in set(destination.work.glob("run-*")) - {output.work} if key else ():
             logger.warning(
                 f"{other} has unfinished work for other settings or input. Delete it if it is not wanted."
@@ -137,11 +141,11 @@ def _claim(path: Path, kind: Kind) -> Iterator[Destination]:
         ) from None
     try:
         with held:
-            destination.settle()  # After a run that was killed.
-            destination.refuse_to_lose()
+            destination.finish_or_roll_back()  # An earlier run may have been killed while it moved files.
+            destination.check_replaceable()
             yield destination
     finally:
-        with contextlib.suppress(OSError):  # It stays if it holds saved work.
+        with contextlib.suppress(OSError):  # The work folder stays if it holds saved work.
             if set(destination.work.iterdir()) <= {lock}:
                 lock.unlink(missing_ok=True)
                 destination.work.rmdir()

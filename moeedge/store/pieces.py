@@ -27,45 +27,52 @@ _SCAN_BYTES = 2 << 20
 
 
 def page_aligned(size: int) -> NDArray[np.uint8]:
-    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)  # Not shared after a fork.
+    # ACCESS_COPY keeps a forked process from sharing the buffer.
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
 
 
 class Pieces:
-    """Reads pass by the system's cache, which would hold a second copy. So cuts and buffers lie on pages.
+    """A file that is read in pieces. Piece i runs from the offset `cuts[i]` to `cuts[i + 1]`.
 
-    A manifest has checksums only of whole files. Those of the pieces take one pass, and are then cached.
+    Reads bypass the page cache, which would hold a second copy. So cuts and buffers must be page-aligned.
     The file stays open, so a bundle may be built again or moved while it is in use.
     """
 
     def __init__(self, folder: Folder, name: str, cuts: Sequence[int]) -> None:
-        self._folder, self._name, self._cuts = folder, name, cuts
+        self._folder = folder
+        self._name = name
+        self._cuts = cuts
         entry = folder.entry(name, cuts[-1])
-        self._file, self._seeking = self._open(), threading.Lock()
+        self._file = self._open()
+        self._seeking = threading.Lock()
+        # A manifest has checksums only of whole files. Those of the pieces take one pass, and are cached.
         cached = cache_folder() / "checksums" / digest([entry, cuts])
         if known := read_cached(cached):
             self._checksums = msgspec.json.decode(known, type=list[int])
             return
-        self._checksums, whole, buffer = [], xxhash.xxh3_64(), page_aligned(_SCAN_BYTES)
+        self._checksums = []
+        file_hash = xxhash.xxh3_64()
+        buffer = page_aligned(_SCAN_BYTES)
         for start, stop in pairwise(cuts):
-            own = xxhash.xxh3_64()
+            piece_hash = xxhash.xxh3_64()
             for offset in range(start, stop, _SCAN_BYTES):
                 self._read(offset, part := buffer[: stop - offset].data)
-                own.update(part)
-                whole.update(part)
-            self._checksums.append(own.intdigest())
-        if whole.hexdigest() != entry.xxh3:
+                piece_hash.update(part)
+                file_hash.update(part)
+            self._checksums.append(piece_hash.intdigest())
+        if file_hash.hexdigest() != entry.xxh3:
             raise folder.damaged(name, "does not match its checksum")
-        with contextlib.suppress(OSError):  # Then every start takes the pass.
+        with contextlib.suppress(OSError):  # With a read-only cache, every start repeats the pass.
             write_cached(cached, msgspec.json.encode(self._checksums))
 
     def read(self, piece: int, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """Into the start of the buffer. Returns that part."""
+        """Reads a piece into the start of `buffer`, and returns that part of the buffer."""
         start, stop = self._cuts[piece : piece + 2]
         self._read(start, buffer[: stop - start].data)
         return self._checked(piece, buffer[: stop - start])
 
     def start(self, piece: int, buffer: NDArray[np.uint8], queue: ReadQueue) -> Callable[[], object]:
-        """The same, in the background. Gives a function that waits for it."""
+        """Starts to read a piece in the background. Returns a function that waits for it and checks it."""
         start, stop = self._cuts[piece : piece + 2]
         try:
             wait = queue.start(self._file.fileno(), start, part := buffer[: stop - start])
@@ -89,7 +96,8 @@ class Pieces:
     def _read(self, offset: int, rest: memoryview) -> None:
         try:
             while rest and (count := self._read_some(offset, rest)):
-                offset, rest = offset + count, rest[count:]
+                offset += count
+                rest = rest[count:]
         except OSError as error:
             raise self._unreadable(error) from None
         if rest:
@@ -107,17 +115,18 @@ class Pieces:
         return self._damaged(f"cannot be read ({error.strerror})")
 
     def _damaged(self, fault: str) -> MoeEdgeError:
-        """The next read tries whatever has the file's name by then, which may be a good copy."""
+        """Returns the error to raise. It also reopens the file, in case a good copy has replaced it."""
         with contextlib.suppress(OSError):
             self._file = self._open()
         return self._folder.damaged(self._name, fault)
 
     def _open(self) -> io.FileIO:
-        path, flags = self._folder.location / self._name, os.O_RDONLY | getattr(os, "O_BINARY", 0)
+        path = self._folder.location / self._name
+        flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
         try:
             handle = os.open(path, flags | getattr(os, "O_DIRECT", 0))
         except OSError as error:
-            if error.errno != errno.EINVAL:  # Which says that this file system has no direct reads.
+            if error.errno != errno.EINVAL:  # EINVAL means that this file system has no direct reads.
                 raise
             handle = os.open(path, flags)
         file = io.FileIO(handle, closefd=False)

@@ -1,4 +1,4 @@
-"""What the quantiser measured. A model runs without it, and one from moeedge 0.1 has none."""
+"""What the quantiser measured. A model runs without this record, and moeedge 0.1 wrote none."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ from moeedge.store.folder import Folder
 
 RECORD = "calibration.json"
 
-# Calibration tokens: with fewer, an expert also runs on some of its layer's, or rests on little else.
-TOPPED_UP_BELOW, STARVED_BELOW = 512, 32
+# An expert with fewer calibration tokens than this also runs on some of its layer's other tokens.
+TOPPED_UP_BELOW = 512
+# An expert with fewer calibration tokens than this is reported as starved.
+STARVED_BELOW = 32
 
 
 class MatrixRecord(Struct):
-    error: float  # The RMS of its outputs' error, over that of its outputs.
-    sensitivity: float | None  # The KL that it was expected to add in INT4.
+    error: float  # The RMS of the outputs' error, divided by the RMS of the outputs.
+    sensitivity: float | None  # The KL that the matrix was expected to add in INT4.
 
 
 class CalibrationRecord(Struct):
-    sources: list[tuple[str, int]]  # Each calibration file's name, without its folder, and its tokens.
+    sources: list[tuple[str, int]]  # Each calibration file's name, without its folder, and its token count.
     matrices: dict[str, MatrixRecord]
 
 

@@ -11,7 +11,7 @@ from moeedge.model.spec import Spec
 
 TRACE = "trace.safetensors"
 
-# More than one chunk of a prompt, several tiles of a product, and several splits of attention.
+# This many tokens span more than one prefill chunk, several tiles of a product and several attention splits.
 TRACE_TOKENS = 584
 SKETCH_WIDTH, TOP_LOGITS = 8, 16
 
@@ -22,13 +22,14 @@ class Trace(NamedTuple):
     experts: NDArray[np.int16]  # [tokens, every router's choices side by side]
     gates: NDArray[np.float16]
     top_tokens: NDArray[np.int32]  # [tokens, TOP_LOGITS]
-    top_logits: NDArray[np.float32]  # The same, and then the logarithm of the softmax's denominator.
+    top_logits: NDArray[np.float32]  # [tokens, TOP_LOGITS + 1]: those tokens' logits, then the log-sum-exp.
     rounding: NDArray[np.float32]  # [operations, 2]: the mean and the worst error that INT8 inputs cause.
 
 
 def trace_shapes(spec: Spec, tokens: int) -> list[tuple[int, ...]]:
     routed = [layer.mlp for layer in spec.layers if layer.mlp.router]
-    residuals, choices = 1 + 2 * len(spec.layers), sum(mlp.active for mlp in routed)
+    residuals = 1 + 2 * len(spec.layers)
+    choices = sum(mlp.active for mlp in routed)
     top = min(TOP_LOGITS, spec.vocab)
     return [
         (tokens,),
@@ -42,7 +43,7 @@ def trace_shapes(spec: Spec, tokens: int) -> list[tuple[int, ...]]:
 
 
 def trace_size(spec: Spec) -> int:
-    """Of the file, with room for its header."""
+    """Returns the size of the trace's file, with an allowance for its header."""
     shapes = trace_shapes(spec, min(TRACE_TOKENS, spec.max_positions))
     return 1024 + sum(
         int(np.prod(shape)) * size for shape, size in zip(shapes, (4, 2, 2, 2, 4, 4, 4), strict=True)

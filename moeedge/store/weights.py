@@ -43,10 +43,10 @@ class Matrix:
     input_scale: NDArray[np.float32]  # [inputs]
 
     def dequantise(self) -> NDArray[np.float32]:
-        """The plain matrix that this one stands for."""
+        """Returns the float matrix, with the rotation and the input scale undone."""
         outputs = len(self.codes)
         rotated = self.codes.reshape(outputs, -1, GROUP) * self.scales.astype(np.float32)[:, :, None]
-        # Products this small stay on one thread. BLAS's own would fight torch's for the cores.
+        # Products this small stay on one thread. BLAS's threads would compete with torch's for the cores.
         plain = (rotated.reshape(-1, math.gcd(outputs, 32), GROUP) @ HADAMARD).reshape(outputs, -1)
         return np.asarray(plain[:, : len(self.input_scale)] / self.input_scale)
 

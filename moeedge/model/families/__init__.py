@@ -14,7 +14,12 @@ from moeedge.model.spec import Spec
 
 
 class Family(Protocol):
-    """It may also have its own OUTER_SOURCES, prefixes of SKIPPED tensors, and EXPERTS_HAVE_INPUTS_FIRST."""
+    """A family's module. Besides these two functions, it may define:
+
+    - OUTER_SOURCES: its own sources for the embedding, the final norm or the head.
+    - SKIPPED: the prefixes of tensors that are not read.
+    - EXPERTS_HAVE_INPUTS_FIRST: true if stacked experts are stored as [experts, inputs, outputs].
+    """
 
     def read_spec(self, config: Config) -> Spec: ...
 

@@ -30,36 +30,40 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 _Share = Annotated[float, Meta(gt=0, le=1)]
 
 
-def read_depth(config: Config) -> int:
+def read_layer_count(config: Config) -> int:
     return int(config.get("num_hidden_layers", Annotated[int, Meta(ge=1, le=MAX_LAYERS)]))
 
 
 def read_attention(
-    config: Config, *, theta: float = 10_000.0, rotary_dim: float | None = None, **traits: Any
+    config: Config, *, theta: float = 10_000.0, partial_rotary_factor: float | None = None, **traits: Any
 ) -> Attention:
-    """`theta` is the family's default. So is the share of channels `rotary_dim`, if it can turn only some."""
+    """`theta` and `partial_rotary_factor` are the family's defaults, and `traits` are fields of `Attention`.
+
+    A family that gives no `partial_rotary_factor` always applies RoPE to the whole head.
+    """
     config.expect("attention_bias", traits.get("bias", False))
     heads = config.get("num_attention_heads", Count)
     head_dim = config.get("head_dim", Count, max(1, config.get("hidden_size", Width) // heads))
-    # The names before and since transformers 5.
+    # transformers 5 renamed this section.
     old, new = config.section("rope_scaling"), config.section("rope_parameters")
     rope = old or new
     for section in (config, new, rope):
         theta = section.get("rope_theta", Positive, theta)
-        if rotary_dim:
-            rotary_dim = section.get("partial_rotary_factor", _Share, rotary_dim)
-            section.ignore("mrope_section", "mrope_interleaved")  # They tell apart only an image's axes.
+        if partial_rotary_factor:
+            partial_rotary_factor = section.get("partial_rotary_factor", _Share, partial_rotary_factor)
+            section.ignore("mrope_section", "mrope_interleaved")  # These matter only for images.
         else:
             section.expect("partial_rotary_factor", 1.0)
     scaling = _read_scaling(rope, config)
     rope.refuse_unread()
+    rotary_dim = int(head_dim * (partial_rotary_factor or 1))
     return Attention(
         heads,
         config.get("num_key_value_heads", Count, heads),
         head_dim,
         rope_theta=theta,
         rope_scaling=scaling,
-        pass_through_dim=head_dim - int(head_dim * (rotary_dim or 1)),
+        pass_through_dim=head_dim - rotary_dim,
         **{"scale": head_dim**-0.5} | traits,
     )
 
@@ -88,21 +92,22 @@ def _read_scaling(rope: Config, config: Config) -> RopeScaling | None:
 def read_mixers(
     config: Config, kinds: Mapping[str, Mixer], usual: Callable[[int], str] = lambda _: FULL
 ) -> list[Mixer]:
-    """Each layer's, by `layer_types`, or else by the family's `usual` pattern."""
-    depth = read_depth(config)
-    named = config.get("layer_types", list[str], list(map(usual, range(depth))))
-    if len(named) != depth or set(named) - set(kinds):
-        config.refuse("layer_types", f"each of the {depth} layers must be {' or '.join(kinds)}")
+    """Returns each layer's mixer. If the config has no `layer_types`, `usual` gives each layer's type."""
+    layer_count = read_layer_count(config)
+    named = config.get("layer_types", list[str], list(map(usual, range(layer_count))))
+    if len(named) != layer_count or set(named) - set(kinds):
+        config.refuse("layer_types", f"each of the {layer_count} layers must be {' or '.join(kinds)}")
     return [kinds[name] for name in named]
 
 
 def read_qwen_mixers(config: Config, mixer: Attention, slides: Callable[[int, int], bool]) -> list[Mixer]:
-    """Families differ in which layers slide, given a layer's index and `max_window_layers`."""
-    window, bound = config.get("sliding_window", int, None), config.get("max_window_layers", int, 28)
+    """`slides` says whether a layer has a sliding window, given its index and `max_window_layers`."""
+    window = config.get("sliding_window", int, None)
+    max_window_layers = config.get("max_window_layers", int, 28)
     if not (config.get("use_sliding_window", bool, False) and window):
         return read_mixers(config, {FULL: mixer})
     kinds = {FULL: mixer, SLIDING: replace(mixer, window=window)}
-    return read_mixers(config, kinds, lambda index: SLIDING if slides(index, bound) else FULL)
+    return read_mixers(config, kinds, lambda index: SLIDING if slides(index, max_window_layers) else FULL)
 
 
 def read_dense_mlp(config: Config) -> Mlp:
@@ -122,10 +127,11 @@ def read_sparse_mlp(config: Config, width_key: str, shared_width: int = 0, **rou
 
 
 def read_qwen_mlps(config: Config, sparse: Mlp) -> list[Mlp]:
-    step, dense = config.get("decoder_sparse_step", Count, 1), config.get("mlp_only_layers", set[int], set())
+    step = config.get("decoder_sparse_step", Count, 1)
+    dense = config.get("mlp_only_layers", set[int], set())
     return [
         read_dense_mlp(config) if index in dense or (index + 1) % step else sparse
-        for index in range(read_depth(config))
+        for index in range(read_layer_count(config))
     ]
 
 
@@ -138,11 +144,11 @@ def assemble(
     tied: bool = False,
     **scales: float,
 ) -> Spec:
-    """`eps` and `tied` are the family's defaults."""
+    """Builds the spec. One mixer or MLP may serve all layers. `eps` and `tied` are the family's defaults."""
     config.expect("hidden_act", "silu", "swish")
-    depth = read_depth(config)
-    mixers = mixers if isinstance(mixers, list) else [mixers] * depth
-    mlps = mlps if isinstance(mlps, list) else [mlps] * depth
+    layer_count = read_layer_count(config)
+    mixers = mixers if isinstance(mixers, list) else [mixers] * layer_count
+    mlps = mlps if isinstance(mlps, list) else [mlps] * layer_count
     return Spec(
         vocab=config.get("vocab_size", Vocab),
         hidden=config.get("hidden_size", Width),

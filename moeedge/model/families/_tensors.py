@@ -16,12 +16,12 @@ EMBEDDING_TENSOR, HEAD_TENSOR = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class TensorPart(NamedTuple):
-    """A stored tensor, or one expert of the `stacked` along its first axis."""
+    """A checkpoint's tensor, or one expert's slice of a tensor that stacks experts along its first axis."""
 
     tensor: str
     expert: int | None = None
-    stacked: int = 0
-    shape: tuple[int, ...] | None = None  # As stored, unless that is an even share of the weight's rows.
+    stacked: int = 0  # The number of experts in the stack.
+    shape: tuple[int, ...] | None = None  # The stored shape. None means an even share of the weight's rows.
     convert: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
 
@@ -43,7 +43,7 @@ def converted(tensor: str, convert: Callable[[Tensor], Tensor], *shape: int) -> 
     return Source((TensorPart(tensor, shape=shape or None, convert=convert),))
 
 
-def taps_source(tensor: str, channels: int, taps: int) -> Source:
+def conv1d_source(tensor: str, channels: int, taps: int) -> Source:
     return converted(tensor, lambda filters: filters[:, 0].T.flatten(), channels, 1, taps)
 
 
@@ -55,7 +55,7 @@ OUTER_SOURCES = {
 
 
 def trunk_sources(index: int) -> Sources:
-    """A layer's norms and attention. Those that its spec does not have are never read."""
+    """Returns the sources of a layer's norms and attention. A source that the spec lacks is never read."""
     names, layer = LayerNames(index), f"model.layers.{index}"
     sources = {
         names.mixer_norm: whole(f"{layer}.input_layernorm.weight"),
@@ -81,7 +81,7 @@ def expert_sources(names: LayerNames, expert: int, module: str, stored: Containe
 
 
 def fused_sources(names: LayerNames, mlp: Mlp, gate_up: str, down: str) -> Sources:
-    """Experts stacked in two 3-D tensors."""
+    """Returns the sources of experts that are stacked in two 3-D tensors."""
     return {
         name(expert): Source((TensorPart(tensor, expert, mlp.routed),))
         for expert in range(mlp.routed)
@@ -90,8 +90,9 @@ def fused_sources(names: LayerNames, mlp: Mlp, gate_up: str, down: str) -> Sourc
 
 
 def mlp_sources(spec: Spec, index: int, module: str, stored: Container[str]) -> Sources:
-    """A dense MLP, or a router with experts that are saved either fused or one by one."""
-    names, mlp = LayerNames(index), spec.layers[index].mlp
+    """Returns the sources of a dense MLP, or of a router and its experts, which may be fused or separate."""
+    names = LayerNames(index)
+    mlp = spec.layers[index].mlp
     if mlp.router is None:
         return expert_sources(names, 0, module, stored)
     sources = {names.router: whole(f"{module}.gate.weight")}
@@ -105,9 +106,14 @@ def mlp_sources(spec: Spec, index: int, module: str, stored: Container[str]) -> 
 
 
 def shared_sources(spec: Spec, index: int, width: int, gate: str, up: str, down: str) -> Sources:
-    """A shared expert of this width, in pieces. If `gate` is also `up`, it holds the rows of both."""
-    names, mlp, sources = LayerNames(index), spec.layers[index].mlp, {}
+    """Cuts a shared expert into pieces as wide as the routed experts, and returns their sources.
+
+    If `gate` and `up` name the same tensor, it holds the gate's rows and then the up projection's.
+    """
+    names = LayerNames(index)
+    mlp = spec.layers[index].mlp
     rows, up_at = (2 * width, width) if gate == up else (width, 0)
+    sources = {}
 
     def piece(tensor: Tensor, first: int, start: int, axis: int = 0) -> Tensor:
         taken = tensor.movedim(axis, 0)[first : first + width][start : start + mlp.width]

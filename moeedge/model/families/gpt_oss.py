@@ -26,7 +26,8 @@ EXPERTS_HAVE_INPUTS_FIRST = True
 
 
 def read_spec(config: Config) -> Spec:
-    if not config.section("rope_scaling"):  # Without either, transformers assumes the published model's YaRN.
+    # One of the two sections is required. Without both, transformers would assume the published model's YaRN.
+    if not config.section("rope_scaling"):
         config.get("rope_parameters", dict)
     bias = config.get("attention_bias", bool, True)
     mixer = read_attention(config, theta=150_000.0, bias=bias, output_bias=bias, sinks=True)
@@ -41,7 +42,9 @@ def read_spec(config: Config) -> Spec:
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
-    names, mlp, module = LayerNames(index), spec.layers[index].mlp, f"model.layers.{index}.mlp"
+    names = LayerNames(index)
+    mlp = spec.layers[index].mlp
+    module = f"model.layers.{index}.mlp"
     sources = trunk_sources(index) | {
         names.router: whole(f"{module}.router.weight"),
         bias_of(names.router): whole(f"{module}.router.bias"),

@@ -17,7 +17,7 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
 
 
 def with_mlp(config: Config, mlp: Mlp) -> Spec:
-    fold_residual(config, {})  # Only checks the setting.
+    fold_residual(config, {})  # This reads and checks `residual_multiplier`, which is applied later.
     scale = config.get("attention_multiplier", Positive, 1.0)
     return assemble(
         config,
@@ -31,6 +31,7 @@ def with_mlp(config: Config, mlp: Mlp) -> Spec:
 
 
 def fold_residual(config: Config, sources: Sources) -> Sources:
+    """Folds `residual_multiplier` into the matrices that write to the residual stream."""
     multiplier = config.get("residual_multiplier", Positive, 1.0)
     return {
         name: source._replace(multiplier=multiplier) if name.endswith((".output", ".down")) else source

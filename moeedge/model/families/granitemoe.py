@@ -17,8 +17,9 @@ def read_spec(config: Config, shared_width: int = 0) -> Spec:
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
-    names, moe = LayerNames(index), f"model.layers.{index}.block_sparse_moe"
-    if f"{moe}.experts.gate_up_proj" in stored:  # transformers 5's own names
+    names = LayerNames(index)
+    moe = f"model.layers.{index}.block_sparse_moe"
+    if f"{moe}.experts.gate_up_proj" in stored:  # transformers 5 saves these names.
         router, gate_up, down = "router.weight", "experts.gate_up_proj", "experts.down_proj"
     else:
         router, gate_up, down = "router.layer.weight", "input_linear.weight", "output_linear.weight"

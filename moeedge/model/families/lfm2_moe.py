@@ -16,9 +16,9 @@ from moeedge.model.families._settings import (
 )
 from moeedge.model.families._tensors import (
     Sources,
+    conv1d_source,
     converted,
     mlp_sources,
-    taps_source,
     trunk_sources,
     whole,
 )
@@ -52,16 +52,20 @@ def read_spec(config: Config) -> Spec:
         scale=config.get("routed_scaling_factor", Positive, 1.0),
         eps=1e-6,
     )
-    mixers, dense = read_mixers(config, kinds), config.get("num_dense_layers", int, 2)
+    mixers = read_mixers(config, kinds)
+    dense = config.get("num_dense_layers", int, 2)
     mlps = [read_dense_mlp(config) if index < dense else sparse for index in range(len(mixers))]
     spec = assemble(config, mixers, mlps, tied=True)
-    # This family has its own names for these two, and they win.
-    eps, tied = config.get("norm_eps", Positive, 1e-5), config.get("tie_embedding", bool, spec.tied_head)
+    # This family has its own keys for these two settings, and they override the usual ones.
+    eps = config.get("norm_eps", Positive, 1e-5)
+    tied = config.get("tie_embedding", bool, spec.tied_head)
     return replace(spec, norm_eps=eps, tied_head=tied)
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
-    names, layer, mixer = LayerNames(index), f"model.layers.{index}", spec.layers[index].mixer
+    names = LayerNames(index)
+    layer = f"model.layers.{index}"
+    mixer = spec.layers[index].mixer
     sources = trunk_sources(index) | {
         names.mixer_norm: whole(f"{layer}.operator_norm.weight"),
         names.query_norm: whole(f"{layer}.self_attn.q_layernorm.weight"),
@@ -74,6 +78,6 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
         for third, name in enumerate((names.key, names.gate, names.value)):
             rows = itemgetter(slice(third * spec.hidden, (third + 1) * spec.hidden))
             sources[name] = converted(f"{layer}.conv.in_proj.weight", rows, 3 * spec.hidden, spec.hidden)
-        sources[names.taps] = taps_source(f"{layer}.conv.conv.weight", mixer.channels, mixer.taps)
+        sources[names.taps] = conv1d_source(f"{layer}.conv.conv.weight", mixer.channels, mixer.taps)
         sources[names.output] = whole(f"{layer}.conv.out_proj.weight")
     return sources | mlp_sources(spec, index, f"{layer}.feed_forward", stored)

@@ -18,7 +18,9 @@ _SHARED_WIDTH = "shared_expert_intermediate_size"
 
 def read_spec(config: Config) -> Spec:
     mixer = read_attention(config, bias=config.get("qkv_bias", bool, True))
-    mixers = read_qwen_mixers(config, mixer, slides=lambda index, bound: index < bound and index % 2 == 0)
+    mixers = read_qwen_mixers(
+        config, mixer, slides=lambda index, max_window_layers: index < max_window_layers and index % 2 == 0
+    )
     return assemble(config, mixers, read_mlps(config, renormalise=config.get("norm_topk_prob", bool, False)))
 
 
@@ -31,7 +33,8 @@ def read_mlps(config: Config, *, renormalise: bool) -> list[Mlp]:
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
-    sources, mlp = usual_sources(config, spec, index, stored), spec.layers[index].mlp
+    sources = usual_sources(config, spec, index, stored)
+    mlp = spec.layers[index].mlp
     if mlp.router:
         module = f"model.layers.{index}.mlp"
         tensors = (f"{module}.shared_expert.{part}_proj.weight" for part in ("gate", "up", "down"))

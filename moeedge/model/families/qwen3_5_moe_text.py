@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from moeedge.model.config import Config
 from moeedge.model.families import qwen2_moe
 from moeedge.model.families._settings import FULL, assemble, read_attention, read_mixers
-from moeedge.model.families._tensors import Source, Sources, TensorPart, converted, taps_source, whole
+from moeedge.model.families._tensors import Source, Sources, TensorPart, conv1d_source, converted, whole
 from moeedge.model.spec import FINAL_NORM, Attention, Count, DeltaNet, LayerNames, Mixer, Spec, Taps
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def read_spec(config: Config, tied: bool = False, renormalise: bool = True) -> S
     sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
     key_heads, heads, key_dim, value_dim = (config.get(f"linear_{size}", Count) for size in sizes)
     kinds: dict[str, Mixer] = {
-        FULL: read_attention(config, rotary_dim=0.25, qk_norm=True, gated=True),
+        FULL: read_attention(config, partial_rotary_factor=0.25, qk_norm=True, gated=True),
         _LINEAR: DeltaNet(key_heads, heads, key_dim, value_dim, config.get("linear_conv_kernel_dim", Taps)),
     }
     interval = config.get("full_attention_interval", Count, 4)
@@ -40,20 +40,22 @@ def read_spec(config: Config, tied: bool = False, renormalise: bool = True) -> S
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
-    names, layer, mixer = LayerNames(index), f"model.layers.{index}", spec.layers[index].mixer
+    names = LayerNames(index)
+    layer = f"model.layers.{index}"
+    mixer = spec.layers[index].mixer
     sources = qwen2_moe.layer_sources(config, spec, index, stored)
     for norm in (names.mixer_norm, names.mlp_norm, names.query_norm, names.key_norm):
         sources[norm] = converted(sources[norm].parts[0].tensor, _plus_one)
     if isinstance(mixer, Attention):
-        both, sizes = f"{layer}.self_attn.q_proj.weight", [mixer.head_dim] * 2
-        query, gate = by_head(both, mixer.heads, sizes, spec.hidden)
+        q_proj = f"{layer}.self_attn.q_proj.weight"
+        query, gate = split_by_head(q_proj, mixer.heads, [mixer.head_dim] * 2, spec.hidden)
         return sources | {names.query: Source((query,)), names.gate: Source((gate,))}
     module = f"{layer}.linear_attn"
     return sources | {
         names.qkv: whole(f"{module}.in_proj_qkv.weight"),
         names.gate: whole(f"{module}.in_proj_z.weight"),
         names.beta_decay: whole(f"{module}.in_proj_b.weight", f"{module}.in_proj_a.weight"),
-        names.taps: taps_source(f"{module}.conv1d.weight", mixer.channels, mixer.taps),
+        names.taps: conv1d_source(f"{module}.conv1d.weight", mixer.channels, mixer.taps),
         names.decay: Source(
             (TensorPart(f"{module}.A_log", convert=lambda log: log.exp()), TensorPart(f"{module}.dt_bias"))
         ),
@@ -62,8 +64,8 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
     }
 
 
-def by_head(tensor: str, heads: int, sizes: list[int], hidden: int) -> list[TensorPart]:
-    """The matrices in a tensor that holds, for each head in turn, this many rows of each."""
+def split_by_head(tensor: str, heads: int, sizes: list[int], hidden: int) -> list[TensorPart]:
+    """Splits a tensor that interleaves several matrices. Each head has `sizes[i]` rows of matrix i."""
 
     def part(which: int) -> TensorPart:
         def convert(rows: Tensor) -> Tensor:

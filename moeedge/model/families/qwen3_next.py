@@ -15,15 +15,17 @@ def read_spec(config: Config) -> Spec:
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
-    names, mixer = LayerNames(index), spec.layers[index].mixer
+    names = LayerNames(index)
+    mixer = spec.layers[index].mixer
     sources = successor.layer_sources(config, spec, index, stored)
     if not isinstance(mixer, DeltaNet):
         return sources
-    module, gqa_group = f"model.layers.{index}.linear_attn", mixer.heads // mixer.key_heads
-    sizes = [mixer.key_dim] * 2 + [gqa_group * mixer.value_dim] * 2
-    *qkv, gate = successor.by_head(f"{module}.in_proj_qkvz.weight", mixer.key_heads, sizes, spec.hidden)
-    beta_decay = successor.by_head(
-        f"{module}.in_proj_ba.weight", mixer.key_heads, [gqa_group] * 2, spec.hidden
+    module = f"model.layers.{index}.linear_attn"
+    values_per_key = mixer.heads // mixer.key_heads
+    sizes = [mixer.key_dim] * 2 + [values_per_key * mixer.value_dim] * 2
+    *qkv, gate = successor.split_by_head(f"{module}.in_proj_qkvz.weight", mixer.key_heads, sizes, spec.hidden)
+    beta_decay = successor.split_by_head(
+        f"{module}.in_proj_ba.weight", mixer.key_heads, [values_per_key] * 2, spec.hidden
     )
     return sources | {
         names.qkv: Source(tuple(qkv)),
