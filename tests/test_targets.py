@@ -5,9 +5,9 @@ import sys
 
 import pytest
 from conftest import LAPTOP, ORIN
-from moeedge.backends.experts.room import room_in
 
 from moeedge import MoeEdgeError
+from moeedge.backends.experts.usage import memory_use
 from moeedge.cli.main import main
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
@@ -81,7 +81,7 @@ def test_the_machine_is_detected_with_its_real_memory(monkeypatch, board, gpu, s
 @pytest.mark.parametrize("gpu", [ORIN, LAPTOP], ids=["integrated", "discrete"])
 def test_shared_memory_is_known_from_the_driver_in_a_container_too(plug_in, gpu):
     plug_in(gpu)
-    assert not detect.jetpack() and room_in(Cuda("cuda")).discrete == (gpu is LAPTOP)
+    assert not detect.jetpack() and memory_use(Cuda("cuda")).discrete == (gpu is LAPTOP)
 
 
 @pytest.mark.parametrize(
