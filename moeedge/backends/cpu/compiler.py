@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
+import pkgutil
 from functools import cache
 from pathlib import Path
 
@@ -11,26 +13,21 @@ import llvmlite.binding as llvm
 import xxhash
 from llvmlite import ir
 
+from moeedge.backends.cpu import kernels
 from moeedge.backends.cpu.emit import ADDRESS, F32, I64, VOID, Pointer, Value, as_value, builder, define
 from moeedge.backends.cpu.isa import Isa
-from moeedge.backends.cpu.kernels import (  # noqa: F401
-    attention,
-    channels,
-    inputs,
-    project,
-    recurrence,
-    route,
-    schedule,
-    stream,
-    tables,
-)
+from moeedge.backends.cpu.kernels import schedule
 from moeedge.backends.cpu.kernels.base import Kernel
 from moeedge.store.cache import cache_folder, read_cached, write_cached
 
 _PACKAGE = Path(__file__).parents[2]
+# The kernels are built from these. They take constants, such as GROUP and CLASSES, from the last two.
+_SOURCES = "backends/cpu/**/*.py", "model/*.py", "store/*.py"
 
 
 def emit_kernels(isa: Isa) -> ir.Module:
+    for source in pkgutil.iter_modules(kernels.__path__):  # Importing a kernel adds it to `Kernel.all`.
+        importlib.import_module(f"{kernels.__name__}.{source.name}")
     module = ir.Module()
     for kernel in Kernel.all:
         with define(module, f"{kernel.__name__}.tasks", I64, [ADDRESS]) as function:
@@ -38,12 +35,12 @@ def emit_kernels(isa: Isa) -> ir.Module:
         with define(module, f"{kernel.__name__}.run", VOID, [ADDRESS, I64, ADDRESS]) as function:
             arguments, task, scratch = function.args
             kernel(Pointer(arguments, I64)).run(isa, Value(task), Pointer(scratch, F32))
-    with define(module, "lead", VOID, [ADDRESS, ADDRESS]) as function:
+    with define(module, "run_main", VOID, [ADDRESS, ADDRESS]) as function:
         queue, program = (Pointer(argument, I64) for argument in function.args)
-        schedule.lead(isa, schedule.WorkQueue(queue), schedule.StepList(program))
-    with define(module, "assist", VOID, [ADDRESS, I64, I64]) as function:
-        queue, thread, patience = function.args
-        schedule.assist(isa, schedule.WorkQueue(Pointer(queue, I64)), Value(thread), Value(patience))
+        schedule.run_main(isa, schedule.WorkQueue(queue), schedule.StepList(program))
+    with define(module, "run_worker", VOID, [ADDRESS, I64, I64]) as function:
+        queue, thread, max_polls = function.args
+        schedule.run_worker(isa, schedule.WorkQueue(Pointer(queue, I64)), Value(thread), Value(max_polls))
     return module
 
 
@@ -70,7 +67,7 @@ def optimise(module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 class Library:
-    """Machine code in this process."""
+    """Machine code that is loaded in this process."""
 
     def __init__(self, isa: Isa, code: bytes) -> None:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa))
@@ -81,17 +78,13 @@ class Library:
         return int(self._engine.get_function_address(function))
 
 
-def compile_module(isa: Isa, module: ir.Module) -> bytes:
-    machine = target_machine(isa)
-    return bytes(machine.emit_object(optimise(module, machine)))
-
-
 @cache
 def load_kernels(isa: Isa) -> Library:
     path = cache_folder() / "kernels" / f"{isa.name}-{_fingerprint()}.bin"
     code = read_cached(path)
     if code is None:
-        code = compile_module(isa, emit_kernels(isa))
+        machine = target_machine(isa)
+        code = bytes(machine.emit_object(optimise(emit_kernels(isa), machine)))
         with contextlib.suppress(OSError):  # Without a cache that can be written, every start compiles.
             write_cached(path, code)
     return Library(isa, code)
@@ -103,8 +96,8 @@ def describe_platform() -> str:
 
 @cache
 def _fingerprint() -> str:
-    digest = xxhash.xxh3_64(f"{llvmlite.__version__} {llvm.get_process_triple()} {Kernel.all}".encode())
-    for source in ("backends/cpu/**/*.py", "model/spec.py", "store/weights.py"):
+    digest = xxhash.xxh3_64(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
+    for source in _SOURCES:
         for path in sorted(_PACKAGE.glob(source)):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,7 +1,7 @@
-"""Just enough of a language to write kernels in. Running this Python emits LLVM IR.
+"""A small language for writing kernels. Running a kernel's Python code emits LLVM IR.
 
-A `for` over `range` unrolls; a `for` over `loop` is a loop in the kernel. `if` is decided while
-emitting; `with when(...)` is decided as the kernel runs.
+A `for` over `range` is unrolled, and a `for` over `loop` is a loop in the kernel. An `if` is decided while
+the IR is emitted, and a `with when(...)` is decided while the kernel runs.
 """
 
 from __future__ import annotations
@@ -36,12 +36,10 @@ def _bits(element: Type) -> int:
     return int({F16: 16, F32: 32}.get(element) or element.width)
 
 
-def _arithmetic(
-    on_integers: str, on_floats: str = "", swap: bool = False
-) -> Callable[[Value, Operand], Value]:
+def _arithmetic(on_ints: str, on_floats: str = "", swap: bool = False) -> Callable[[Value, Operand], Value]:
     def operator(self: Value, other: Operand) -> Value:
         left, right = _alike(other, self) if swap else _alike(self, other)
-        return Value(getattr(builder(), on_floats if self.element == F32 else on_integers)(left.ir, right.ir))
+        return Value(getattr(builder(), on_floats if self.element == F32 else on_ints)(left.ir, right.ir))
 
     return operator
 
@@ -87,13 +85,14 @@ class Value:
         return Value(convert(self.ir, vector(element, self.lanes)))
 
     def view(self, element: Type) -> Value:
-        """The same bits, as lanes of another type."""
+        """Returns the same bits as lanes of another type."""
         lanes = self.lanes * _bits(self.element) // _bits(element)
         return Value(builder().bitcast(self.ir, vector(element, lanes)))
 
     def pick(self, lanes: Iterable[int]) -> Value:
-        """These lanes, in this order. A scalar has one lane."""
-        order, source = list(lanes), self.ir
+        """Returns these lanes, in this order. A scalar has one lane."""
+        order = list(lanes)
+        source = self.ir
         if self.lanes == 1:
             source = builder().insert_element(ir.VectorType(self.element, 1)(ir.Undefined), source, I32(0))
         if len(order) == 1:
@@ -104,7 +103,7 @@ class Value:
         return self if self.lanes == lanes else self.pick([0] * lanes)
 
     def fold(self, combine: Callable[[Value, Value], Value] = __add__, lanes: int = 1) -> Value:
-        """Combines the two halves, again and again, until this many lanes are left."""
+        """Reduces the vector to this many lanes, by combining its two halves repeatedly."""
         if self.lanes == lanes:
             return self
         half = self.lanes // 2
@@ -122,7 +121,7 @@ def as_value(operand: Operand, element: Type = I64) -> Value:
 
 
 def _alike(*operands: Operand) -> list[Value]:
-    """Gives Python's numbers the type of the other operands, and scalars their lanes."""
+    """Converts Python's numbers to the other operands' type, and broadcasts scalars to their lanes."""
     values = [operand for operand in operands if isinstance(operand, Value)] or [constant(0)]
     element, lanes = values[0].element, max(value.lanes for value in values)
     return [x.splat(lanes) if isinstance(x, Value) else constant(x, element, lanes) for x in operands]
@@ -145,22 +144,27 @@ def ceil_div(count: Value, size: Index) -> Value:
 
 
 def intrinsic(name: str, result: Type, *arguments: Any) -> Any:
-    module, signature = builder().module, ir.FunctionType(result, [argument.type for argument in arguments])
+    module = builder().module
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder().call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
 
 
-def float_intrinsic(name: str, *operands: Operand) -> Value:
+def _float_intrinsic(name: str, *operands: Operand) -> Value:
     values = _alike(*operands)
     suffix = "f32" if values[0].lanes == 1 else f"v{values[0].lanes}f32"
     return Value(intrinsic(f"llvm.{name}.{suffix}", values[0].ir.type, *(value.ir for value in values)))
 
 
 def fma(left: Operand, right: Operand, addend: Operand) -> Value:
-    return float_intrinsic("fmuladd", left, right, addend)
+    return _float_intrinsic("fmuladd", left, right, addend)
+
+
+def sqrt(x: Value) -> Value:
+    return _float_intrinsic("sqrt", x)
 
 
 class Pointer:
-    """Indexed in elements. Storing a vector fills as many elements as it has lanes."""
+    """An address that is indexed in elements. Storing a vector fills as many elements as it has lanes."""
 
     def __init__(self, node: Any, element: Type) -> None:
         self.ir, self.element = node, element
@@ -213,7 +217,7 @@ def when(condition: Value) -> Iterator[None]:
 
 
 @contextmanager
-def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
+def while_loop(condition: Callable[[], Value]) -> Iterator[None]:
     test, body, after = (builder().append_basic_block() for _ in range(3))
     builder().branch(test)
     builder().position_at_end(test)
@@ -226,14 +230,14 @@ def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
 
 def loop(stop: Index, start: Index = 0, step: Index = 1) -> Iterator[Value]:
     index = Variable(start)
-    with as_long_as(lambda: index.value < stop):
+    with while_loop(lambda: index.value < stop):
         current = index.value
         yield current
         index.value = current + step
 
 
-def spans(count: Value, lanes: int) -> Iterator[tuple[Value, int]]:
-    """Covers any count with (index, lanes): whole vectors, and then single elements."""
+def vector_loop(count: Value, lanes: int) -> Iterator[tuple[Value, int]]:
+    """Yields (index, lanes) for the whole vectors in `count` elements, and then for each remaining one."""
     whole = count // lanes * lanes
     yield from ((index, lanes) for index in loop(whole, step=lanes))
     yield from ((index, 1) for index in loop(count, start=whole))
@@ -262,11 +266,12 @@ def define(module: ir.Module, name: str, result: Type, parameters: Sequence[Type
 
 
 def subroutine(body: Callable[P, None]) -> Callable[P, None]:
-    """Emits the body once for each set of plain Python arguments, and calls it."""
+    """Emits the body as a function, once for each set of plain Python arguments, and emits calls to it."""
 
     @wraps(body)
     def call(*arguments: Any) -> None:
-        module, passed = builder().module, [x for x in arguments if isinstance(x, Value | Pointer)]
+        module = builder().module
+        passed = [x for x in arguments if isinstance(x, Value | Pointer)]
         name = ".".join([body.__name__, *(str(x) for x in arguments if x not in passed)])
         if name not in module.globals:
             with define(module, name, VOID, [x.ir.type for x in passed]) as function:

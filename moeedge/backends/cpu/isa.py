@@ -5,44 +5,31 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from moeedge.backends.cpu.emit import (
-    F16,
-    F32,
-    I8,
-    I16,
-    I32,
-    VOID,
-    Value,
-    builder,
-    constant,
-    intrinsic,
-    minimum,
-    select,
-    vector,
-)
+from moeedge.backends.cpu import emit
+from moeedge.backends.cpu.emit import F16, F32, I8, I16, I32, VOID, Value, intrinsic, vector
 from moeedge.errors import MoeEdgeError
 
 ISA_VARIABLE = "MOEEDGE_CPU_ISA"
 
 
 class Isa:
-    """The portable path, which asks nothing of the processor. The others replace parts of it.
+    """The portable instruction set, which runs on any processor. Subclasses override parts of it.
 
     A dot product sums four bytes into each 32-bit lane. Without an instruction for that, each lane
-    holds two 16-bit sums. They may wrap on the way: a group's true sums fit, as 32 * 8 * 127 < 2^15.
+    holds two 16-bit sums. These may wrap, but a group's final sums fit, as 32 * 8 * 127 < 2^15.
     """
 
     name = "portable"
     features: tuple[str, ...] = ()
-    lanes = 4  # Of 32 bits, in one register.
-    tile_sizes: tuple[int, ...] = (1, 2, 4)  # Tokens whose sums stay in registers at once.
+    lanes = 4  # The number of 32-bit lanes in a register.
+    tile_sizes: tuple[int, ...] = (1, 2, 4)  # How many tokens can have their sums in registers at once.
     bytes_ahead = 256  # How far each stream of INT4 codes is prefetched.
-    wide_sums = False
+    wide_sums = False  # Whether a lane holds one 32-bit sum, instead of two 16-bit sums.
     signed_planes = False  # Whether `dot` takes its planes as signed bytes.
 
     @property
@@ -53,7 +40,7 @@ class Isa:
         return self.name
 
     def start_word(self, first_pairs: Value, second_pairs: Value) -> Value:
-        """A lane that already holds these sums, for its first two bytes and its last two."""
+        """Returns a lane that starts with these sums, for its first two bytes and its last two."""
         return first_pairs + second_pairs if self.wide_sums else first_pairs & 0xFFFF | second_pairs << 16
 
     def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
@@ -68,23 +55,26 @@ class Isa:
     def from_half(self, halves: Value) -> Value:
         bits = halves.to(I32)
         magnitude = ((bits & 0x7FFF) << 13).view(F32) * 2.0**112
-        magnitude = select(magnitude > 65504.0, float("inf"), magnitude)
+        magnitude = emit.select(magnitude > 65504.0, float("inf"), magnitude)
         return (magnitude.view(I32) | bits & -(1 << 31)).view(F32)
 
     def to_half(self, floats: Value) -> Value:
         bits = floats.view(I32)
         rebased = ((bits & 0x7FFFFFFF).view(F32) * 2.0**-112).view(I32)
-        return (minimum((rebased + 0x1000) >> 13, 0x7C00) | bits >> 16 & 0x8000).to(I16)
+        return (emit.minimum((rebased + 0x1000) >> 13, 0x7C00) | bits >> 16 & 0x8000).to(I16)
 
     def pause(self) -> None:
         """Tells the processor that this thread is only waiting."""
 
 
 def _pin(value: Value, registers: str = "x") -> Value:
-    """An empty asm, which keeps instructions in the order written. Left alone, LLVM regroups a chain
-    of additions and runs out of registers; and two products before their two additions run faster."""
+    """Passes a value through an empty asm, which keeps the instructions in the order written.
+
+    Otherwise LLVM regroups a chain of additions and runs out of registers. It is also faster to issue two
+    products before their two additions.
+    """
     signature = ir.FunctionType(value.ir.type, [value.ir.type])
-    return Value(builder().asm(signature, "", f"={registers},0", [value.ir], side_effect=True))
+    return Value(emit.builder().asm(signature, "", f"={registers},0", [value.ir], side_effect=True))
 
 
 class _NativeHalves(Isa):
@@ -102,14 +92,12 @@ class Avx2(_NativeHalves):
     tile_sizes: tuple[int, ...] = (1, 2, 3, 4, 5, 6)
 
     def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
-        name, result = "llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16)
-        pairs = [
-            _pin(Value(intrinsic(name, result, plane.view(I8).ir, inputs.view(I8).ir))) for plane in planes
-        ]
+        pmaddubsw = partial(intrinsic, "llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16))
+        pairs = [_pin(Value(pmaddubsw(plane.view(I8).ir, inputs.view(I8).ir))) for plane in planes]
         return [_pin(total.view(I16) + pair).view(I32) for total, pair in zip(sums, pairs, strict=True)]
 
     def total(self, sums: Value) -> Value:
-        ones = constant(1, I16, 16)
+        ones = emit.constant(1, I16, 16)
         return Value(intrinsic("llvm.x86.avx2.pmadd.wd", vector(I32, 8), sums.view(I16).ir, ones.ir))
 
     def pause(self) -> None:
@@ -124,9 +112,9 @@ class AvxVnni(Avx2):
     wide_sums = True
 
     def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
-        name, result = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", vector(I32, self.lanes)
+        vpdpbusd = partial(intrinsic, f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", vector(I32, self.lanes))
         operands = zip(sums, planes, strict=True)
-        return [Value(intrinsic(name, result, total.ir, plane.ir, inputs.ir)) for total, plane in operands]
+        return [Value(vpdpbusd(total.ir, plane.ir, inputs.ir)) for total, plane in operands]
 
     def total(self, sums: Value) -> Value:
         return sums
@@ -149,15 +137,13 @@ class NeonDot(_NativeHalves):
     wide_sums = signed_planes = True
 
     def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
-        name, result = "llvm.aarch64.neon.sdot.v4i32.v16i8", vector(I32, 4)
-        return [
-            _pin(Value(intrinsic(name, result, total.ir, plane.view(I8).ir, inputs.view(I8).ir)), "w")
-            for total, plane in zip(sums, planes, strict=True)
-        ]
+        sdot = partial(intrinsic, "llvm.aarch64.neon.sdot.v4i32.v16i8", vector(I32, 4))
+        operands = zip(sums, planes, strict=True)
+        return [_pin(Value(sdot(x.ir, plane.view(I8).ir, inputs.view(I8).ir)), "w") for x, plane in operands]
 
     def pause(self) -> None:
-        # A core with one thread ignores the `yield` hint, and this does take a moment.
-        intrinsic("llvm.aarch64.isb", VOID, constant(15, I32).ir)
+        # A core with one thread ignores the `yield` hint, but `isb` does make it wait briefly.
+        intrinsic("llvm.aarch64.isb", VOID, emit.constant(15, I32).ir)
 
 
 FASTEST_FIRST: tuple[Isa, ...] = (Avx512Vnni(), AvxVnni(), Avx2(), NeonDot(), Isa())
@@ -165,16 +151,13 @@ FASTEST_FIRST: tuple[Isa, ...] = (Avx512Vnni(), AvxVnni(), Avx2(), NeonDot(), Is
 
 @cache
 def runs_here(isa: Isa) -> bool:
-    host = (
-        _arm_features()
-        if llvm.get_process_triple().startswith("aarch64-unknown-linux")
-        else llvm.get_host_cpu_features()
-    )
+    on_arm = llvm.get_process_triple().startswith("aarch64-unknown-linux")
+    host = _arm_features() if on_arm else llvm.get_host_cpu_features()
     return all(host.get(feature) for feature in isa.features)
 
 
 def _arm_features() -> dict[str, bool]:
-    """From AT_HWCAP, as LLVM does not look for the dot product."""
+    """Reads AT_HWCAP, because LLVM does not detect the dot product."""
     capabilities = ctypes.CDLL(None).getauxval(16)
     return {name: bool(capabilities >> bit & 1) for name, bit in [("neon", 1), ("lse", 8), ("dotprod", 20)]}
 

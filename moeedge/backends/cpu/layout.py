@@ -14,16 +14,16 @@ from moeedge.store.weights import GROUP, Matrix, Stored, Table, pad_parts, pad_t
 
 N = TypeVar("N", int, Value)
 
-PANEL = 32  # Rows of a matrix that are stored together. A block is a panel's share of one group.
-STEPS = GROUP // 4  # In a block. Each holds four inputs of every row.
-# A block's steps are dealt out to this many distant places, as a core that reads several streams at once
-# draws more from memory than with one.
+PANEL = 32  # This many rows of a matrix are stored together. A block is one group of a panel's columns.
+STEPS = GROUP // 4  # A block has this many steps. Each holds four columns of every row.
+# A block's steps are spread over this many distant places, because a core gets more memory bandwidth when
+# it reads several streams at once.
 STREAMS = 4
-HALF_PANEL = 32  # Columns of an FP16 matrix that are stored together.
+HALF_PANEL = 32  # This many columns of an FP16 matrix are stored together.
 
 
 def stream_bytes(bits: N) -> N:
-    """A block's codes in each stream."""
+    """Returns the size of a block's codes in one stream."""
     return bits * (PANEL * GROUP // 8 // STREAMS)
 
 
@@ -53,7 +53,7 @@ def _pack(weight: Stored, region: Region, gain: Gain) -> list[NDArray[Any]]:
 
 
 def _blocks(matrix: Matrix, region: Region) -> list[NDArray[Any]]:
-    """Words of codes as [stream, panel, group, step, row], and scales as [panel, group, row]."""
+    """Returns the words of codes as [stream, panel, group, step, row], and scales as [panel, group, row]."""
     groups = region.columns // GROUP
     codes = _order_rows(matrix.codes, region).view(np.uint8) + np.uint8(1 << matrix.bits - 1)
     words: NDArray[Any] = codes.view(np.uint32).reshape(-1, PANEL, groups, STEPS // STREAMS, STREAMS)
@@ -64,7 +64,7 @@ def _blocks(matrix: Matrix, region: Region) -> list[NDArray[Any]]:
 
 
 def _order_rows(rows: NDArray[Any], region: Region) -> NDArray[Any]:
-    """Gate and up rows alternate by the group, so that one strip gives a whole group of hidden units."""
+    """Gate and up rows alternate by the group, so that one task computes a whole group of hidden units."""
     if region.weight.role != "gate_up":
         return pad_to(rows, region.rows, rows.shape[1])
     halves = pad_parts(rows, 2, GROUP, rows.shape[1])

@@ -23,7 +23,7 @@ class Record:
         self.words = words
 
     def at(self: R, index: Index) -> R:
-        """The record this far on, in an array of them."""
+        """Returns the record at this index, in an array that starts with this record."""
         return type(self)(self.words + index * len(self.fields))
 
 
@@ -59,13 +59,11 @@ def _follow(word: Pointer, element: Type) -> Pointer:
     return Pointer(builder().load(word.ir, typ=ADDRESS), element)
 
 
-def aligned_zeros(
-    shape: int | tuple[int, ...], dtype: DTypeLike, alignment: int = CACHE_LINE
-) -> NDArray[Any]:
+def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike, align: int = CACHE_LINE) -> NDArray[Any]:
     """A large array takes up memory only where it has been touched."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + alignment, np.uint8)
-    start = -raw.ctypes.data % alignment
+    raw = np.zeros(size + align, np.uint8)
+    start = -raw.ctypes.data % align
     return raw[start : start + size].view(dtype).reshape(shape)
 
 

@@ -1,49 +1,37 @@
-"""Causal attention over an FP16 cache."""
+"""Causal attention over an FP16 KV cache."""
 
 from __future__ import annotations
 
 import math
 
-from moeedge.backends.cpu.emit import (
-    F32,
-    Index,
-    Pointer,
-    Value,
-    ceil_div,
-    constant,
-    fma,
-    loop,
-    maximum,
-    minimum,
-    spans,
-    when,
-)
+from moeedge.backends.cpu import emit
+from moeedge.backends.cpu.emit import F32, Index, Pointer, Value, fma, loop, when
 from moeedge.backends.cpu.isa import Isa
-from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows, SegmentRows, normalise
+from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows, SegmentRows, rms_norm
 from moeedge.backends.cpu.kernels.half_product import AHEAD, half_product
 from moeedge.backends.cpu.kernels.maths import exponentiate, zeros
 from moeedge.backends.cpu.layout import HALF_PANEL
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
 from moeedge.model.spec import MAX_HEAD_DIM
 
-# The cache grows by this many positions, for all layers together.
+# The KV cache grows by this many positions, for all layers together.
 PAGE = 256
 
-# Keeps a tile's rows out of each other's cache sets.
+# This padding keeps a tile's rows in different sets of the processor's cache.
 _SKEW = 16
 _HEAD_STRIDE = MAX_HEAD_DIM + _SKEW
 
 
 def scratch_floats(isa: Isa, context: int) -> int:
-    """The extra row makes it enough for any router too."""
+    """The extra row makes the scratch memory large enough for any router too."""
     return (isa.tile + 1) * (2 * _HEAD_STRIDE + _SKEW + context + 2 * HALF_PANEL + _SKEW)
 
 
 class Heads(Record):
-    """One layer's heads. In a page, each has its keys in panels of positions, then its values in
-    panels of channels, so that both products are `half_product`."""
+    """One layer's KV heads. In a page, a head has its keys in panels of positions, and then its values in
+    panels of channels. So `half_product` serves for both of attention's products."""
 
-    offset = integer()  # In a page.
+    offset = integer()  # Where this layer starts in a page.
     page_stride = integer()
     kv_heads = integer()
     gqa_group = integer()  # Query heads for each key/value head.
@@ -51,15 +39,13 @@ class Heads(Record):
     padded_dim = integer()
 
     def keys(self, segment: SegmentRows, head: Value, position: Value) -> Pointer:
-        """The panel that holds this position."""
-        return (
-            self._page(segment, head, position) + position % PAGE // HALF_PANEL * HALF_PANEL * self.head_dim
-        )
+        """Returns the panel that holds this position."""
+        page = self._page(segment, head, position)
+        return page + position % PAGE // HALF_PANEL * HALF_PANEL * self.head_dim
 
     def values(self, segment: SegmentRows, head: Value, position: Value, channel: Value) -> Pointer:
-        panel = (
-            self._page(segment, head, position) + (self.head_dim + channel // HALF_PANEL * HALF_PANEL) * PAGE
-        )
+        page = self._page(segment, head, position)
+        panel = page + (self.head_dim + channel // HALF_PANEL * HALF_PANEL) * PAGE
         return panel + (position % PAGE * HALF_PANEL + channel % HALF_PANEL)
 
     def _page(self, segment: SegmentRows, head: Value, position: Value) -> Pointer:
@@ -68,7 +54,7 @@ class Heads(Record):
 
 
 class RopeAndCache(Kernel):
-    """Normalises and turns the queries and keys in place, and adds the keys and values to the cache."""
+    """Applies the QK norm and RoPE in place, and writes the keys and values to the KV cache."""
 
     batch = record(Batch)
     heads = record(Heads)
@@ -95,7 +81,7 @@ class RopeAndCache(Kernel):
             key, value = self.keys.row(token) + kv_head * size, self.values.row(token) + kv_head * size
             self._apply_rope(isa, key, self.key_gains, angles)
             column = heads.keys(segment, kv_head, position) + position % HALF_PANEL
-            for channel, lanes in spans(size, isa.lanes):
+            for channel, lanes in emit.vector_loop(size, isa.lanes):
                 heads.values(segment, kv_head, position, channel)[0] = isa.to_half(value.load(channel, lanes))
                 halves = isa.to_half(key.load(channel, lanes))
                 for lane in range(lanes):
@@ -103,16 +89,16 @@ class RopeAndCache(Kernel):
 
     def _apply_rope(self, isa: Isa, head: Pointer, gains: Pointer, angles: Pointer) -> None:
         with when(self.eps > 0):
-            normalise(isa, head, self.heads.head_dim, gains, self.eps)
+            rms_norm(isa, head, self.heads.head_dim, gains, self.eps)
         half = self.rotary_dim // 2
-        for at, lanes in spans(half, isa.lanes):
+        for at, lanes in emit.vector_loop(half, isa.lanes):
             first, second = head.load(at, lanes), head.load(at + half, lanes)
             cos, sin = angles.load(at, lanes), angles.load(at + half, lanes)
             head[at], head[at + half] = first * cos - second * sin, fma(second, cos, first * sin)
 
 
 class Attend(Kernel):
-    """A task is a tile of the queries that share one key/value head, so the cache is read once for all."""
+    """A task is a tile of the queries that share one KV head, so the KV cache is read once for them all."""
 
     batch = record(Batch)
     heads = record(Heads)
@@ -128,8 +114,8 @@ class Attend(Kernel):
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         segment, task = self.batch.split(task)
         head, first = task // self._tiles(isa), task % self._tiles(isa) * isa.tile
-        first_token = maximum(segment.first, self.batch.first)
-        count = minimum((segment.stop - first_token) * self.heads.gqa_group - first, isa.tile)
+        first_token = emit.maximum(segment.first, self.batch.first)
+        count = emit.minimum((segment.stop - first_token) * self.heads.gqa_group - first, isa.tile)
         with when(count > 0):  # Every segment gets as many tiles as the longest one needs.
             self._run_tile(isa, segment, head, first_token, first, count, scratch)
 
@@ -143,54 +129,60 @@ class Attend(Kernel):
         count: Value,
         scratch: Pointer,
     ) -> None:
-        """The tile has `count` queries, from number `first` on. A token has one for each head."""
+        """The tile has `count` queries, from number `first` on. A token has one for each query head."""
         heads, size = self.heads, self.heads.head_dim
-        queries, mixed = scratch, scratch + isa.tile * _HEAD_STRIDE
-        totals = mixed + isa.tile * _HEAD_STRIDE
+        queries, output = scratch, scratch + isa.tile * _HEAD_STRIDE
+        totals = output + isa.tile * _HEAD_STRIDE
         scores = totals + isa.tile * _SKEW
 
         def query_head(row: Value) -> Value:
             return head * heads.gqa_group + (first + row) % heads.gqa_group
 
-        def place(rows: Rows, row: Value) -> Pointer:
+        def vector_in(rows: Rows, row: Value) -> Pointer:
             return rows.row(first_token + (first + row) // heads.gqa_group) + query_head(row) * size
 
-        def sight(row: Value) -> tuple[Value, Value]:
-            """The first position that the row sees, and the one after its last."""
+        def visible(row: Value) -> tuple[Value, Value]:
+            """Returns the first position that the row attends to, and the one after its last."""
             stop = segment.position_of(first_token + (first + row) // heads.gqa_group) + 1
-            return maximum(stop - self.window, 0), stop
+            return emit.maximum(stop - self.window, 0), stop
 
         for row in loop(count):
-            query, scale = place(self.queries, row), self.scale
-            for at, lanes in spans(size, isa.lanes):
+            query = vector_in(self.queries, row)
+            scale = self.scale
+            for at, lanes in emit.vector_loop(size, isa.lanes):
                 queries[row * _HEAD_STRIDE + at] = query.load(at, lanes) * scale
             for at in loop(heads.padded_dim, step=HALF_PANEL):
-                mixed[row * _HEAD_STRIDE + at] = zeros(HALF_PANEL)
+                output[row * _HEAD_STRIDE + at] = zeros(HALF_PANEL)
 
-        start, stop = sight(constant(0))[0] // HALF_PANEL * HALF_PANEL, sight(count - 1)[1]
-        padded = ceil_div(stop - start, HALF_PANEL) * HALF_PANEL
-        stride, head_stride = padded + _SKEW, constant(_HEAD_STRIDE)
+        start, stop = visible(emit.constant(0))[0] // HALF_PANEL * HALF_PANEL, visible(count - 1)[1]
+        padded = emit.ceil_div(stop - start, HALF_PANEL) * HALF_PANEL
+        stride = padded + _SKEW
+        head_stride = emit.constant(_HEAD_STRIDE)
         for position in loop(stop, start, HALF_PANEL):
-            keys, target = heads.keys(segment, head, position), scores + (position - start)
+            keys = heads.keys(segment, head, position)
+            target = scores + (position - start)
             half_product(isa, False, queries, head_stride, count, keys, size, target, stride)
-        for channel in loop(size, step=HALF_PANEL):
+        for channel in loop(size, step=HALF_PANEL):  # These values load while the softmax runs.
             heads.values(segment, head, start, channel).prefetch(AHEAD)
         for row in loop(count):
-            own, (lowest, highest) = scores + row * stride, sight(row)
+            own = scores + row * stride
+            lowest, highest = visible(row)
             for index in loop(lowest - start):
                 own[index] = -math.inf
             totals[row] = exponentiate(isa, own, highest - start, padded, self.sinks[query_head(row)])
         for page in loop(stop, start // PAGE * PAGE, PAGE):
-            position = maximum(page, start)
-            odds, depth = scores + (position - start), minimum(page + PAGE, stop) - position
+            position = emit.maximum(page, start)
+            probs = scores + (position - start)
+            depth = emit.minimum(page + PAGE, stop) - position
             for channel in loop(size, step=HALF_PANEL):
                 values = heads.values(segment, head, position, channel)
-                half_product(isa, True, odds, stride, count, values, depth, mixed + channel, head_stride)
+                half_product(isa, True, probs, stride, count, values, depth, output + channel, head_stride)
 
         for row in loop(count):
-            target, scale = place(self.target, row), 1.0 / totals[row]
-            for at, lanes in spans(size, isa.lanes):
-                target[at] = mixed.load(row * _HEAD_STRIDE + at, lanes) * scale
+            target = vector_in(self.target, row)
+            scale = 1.0 / totals[row]
+            for at, lanes in emit.vector_loop(size, isa.lanes):
+                target[at] = output.load(row * _HEAD_STRIDE + at, lanes) * scale
 
     def _tiles(self, isa: Isa) -> Value:
-        return ceil_div(self.batch.longest * self.heads.gqa_group, isa.tile)
+        return emit.ceil_div(self.batch.longest * self.heads.gqa_group, isa.tile)

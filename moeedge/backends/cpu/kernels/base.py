@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import ClassVar
 
-from moeedge.backends.cpu.emit import F32, I8, I16, I64, Index, Pointer, Value, float_intrinsic, select, spans
+from moeedge.backends.cpu import emit
+from moeedge.backends.cpu.emit import F32, I8, I16, I64, Index, Pointer, Value
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.maths import sum_of_squares
 from moeedge.backends.cpu.layout import PANEL, STREAMS, stream_bytes
@@ -13,7 +15,7 @@ from moeedge.store.weights import GROUP
 
 
 class Kernel(Record):
-    """Its fields are its arguments. Its tasks may run in any order, on any thread."""
+    """A kernel's fields are its arguments. Its tasks may run in any order, on any thread."""
 
     all: ClassVar[list[type[Kernel]]] = []
 
@@ -56,7 +58,7 @@ class Batch(Record):
 
 
 class Rows(Record):
-    """A float32 vector for each token, with zeros after it up to a whole group."""
+    """A float32 vector for each token, padded with zeros to a whole group."""
 
     data = pointer(F32)
     stride = integer()
@@ -70,18 +72,18 @@ class Rows(Record):
 
 
 def inverse_rms(isa: Isa, row: Pointer, width: Value, eps: Value) -> Value:
-    root = float_intrinsic("sqrt", sum_of_squares(isa, row, width) / width.to(F32) + eps)
-    return select(root < float("inf"), 1.0 / root, float("nan"))  # An overflow must not pass as zeros.
+    root = emit.sqrt(sum_of_squares(isa, row, width) / width.to(F32) + eps)
+    return emit.select(root < math.inf, 1.0 / root, math.nan)  # An overflow must not turn into zeros.
 
 
-def normalise(isa: Isa, run: Pointer, width: Value, gains: Pointer, eps: Value) -> None:
-    scale = inverse_rms(isa, run, width, eps)
-    for at, lanes in spans(width, isa.lanes):
-        run[at] = run.load(at, lanes) * scale * gains.load(at, lanes)
+def rms_norm(isa: Isa, x: Pointer, width: Value, gains: Pointer, eps: Value) -> None:
+    scale = inverse_rms(isa, x, width, eps)
+    for at, lanes in emit.vector_loop(width, isa.lanes):
+        x[at] = x.load(at, lanes) * scale * gains.load(at, lanes)
 
 
 class Matrix(Record):
-    factors = pointer(F32)  # For each input: the norm's gain over the AWQ scale.
+    factors = pointer(F32)  # For each input: the norm's gain divided by the AWQ scale.
     bits = integer()
     rows = integer()
     groups = integer()
@@ -89,10 +91,8 @@ class Matrix(Record):
     column = integer()  # Where its outputs start, in a row that several matrices fill.
 
     def streams(self, row: Index) -> list[Pointer]:
-        """Where this row's panel starts in each stream of codes."""
-        return [
-            self._stream(stream) + self._blocks(row) * stream_bytes(self.bits) for stream in range(STREAMS)
-        ]
+        """Returns where this row's panel starts in each stream of codes."""
+        return [self._stream(each) + self._blocks(row) * stream_bytes(self.bits) for each in range(STREAMS)]
 
     def scales(self, row: Index) -> Pointer:
         return self._stream(STREAMS).view(I16) + self._blocks(row) * PANEL
@@ -109,26 +109,26 @@ class Matrix(Record):
 
 
 class Dispatch(Record):
-    """Which tokens each matrix of a bank multiplies.
+    """Says which tokens each matrix of a set, such as a layer's experts, multiplies.
 
     Each pair of a token and a matrix has a slot. A tile is `isa.tile` slots with one matrix, and a
-    segment is all of one matrix's tiles. Segments are in the order of their matrices.
+    span is all of one matrix's tiles. Spans are in the order of their matrices.
     """
 
-    totals = pointer(I64)  # Segments, then tiles.
-    span_starts = pointer(I64)  # Each one's first tile, and one more entry for the end.
+    totals = pointer(I64)  # The number of spans, then the number of tiles.
+    span_starts = pointer(I64)  # Each span's first tile, and one more entry for the end.
     tile_matrices = pointer(I64)
     tile_counts = pointer(I64)
     slot_tokens = pointer(I64)
     slot_gates = pointer(F32)
 
     @property
-    def segments(self) -> Value:
+    def spans(self) -> Value:
         return self.totals[0]
 
     @property
     def tiles(self) -> Value:
         return self.totals[1]
 
-    def matrix_of(self, segment: Value) -> Value:
-        return self.tile_matrices[self.span_starts[segment]]
+    def matrix_of(self, span: Value) -> Value:
+        return self.tile_matrices[self.span_starts[span]]

@@ -7,36 +7,27 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.maths import zeros
 from moeedge.backends.cpu.layout import HALF_PANEL
 
-# How far a panel is prefetched, in values.
-AHEAD = 32 * HALF_PANEL
+AHEAD = 32 * HALF_PANEL  # A panel is prefetched this many values ahead.
 
 
 @subroutine
 def half_product(
-    isa: Isa,
-    add: bool,
-    rows: Pointer,
-    row_stride: Value,
-    count: Value,
-    panel: Pointer,
-    depth: Value,
-    target: Pointer,
-    target_stride: Value,
+    isa: Isa, add: bool, a: Pointer, lda: Value, m: Value, b: Pointer, k: Value, c: Pointer, ldc: Value
 ) -> None:
-    """target[count, HALF_PANEL] = (or +=) rows[count, depth] @ panel[depth, HALF_PANEL].
+    """Computes c[m, HALF_PANEL] = a[m, k] @ b[k, HALF_PANEL], or adds that to `c`. Only `b` is FP16.
 
-    It may read and write rows past `count`, up to a whole tile.
+    `lda` and `ldc` are row strides. It may read and write rows past `m`, up to a whole tile.
     """
-    for size in rounded_up_to(count, isa.tile_sizes):
+    for size in rounded_up_to(m, isa.tile_sizes):
         lanes = min(HALF_PANEL, isa.lanes * (4 if 2 * size <= isa.tile else 2))
         for column in loop(HALF_PANEL, step=lanes):
-            targets = [target + (column + row * target_stride) for row in range(size)]
+            targets = [c + (column + row * ldc) for row in range(size)]
             sums = [Variable(each.load(0, lanes) if add else zeros(lanes)) for each in targets]
-            for index in loop(depth):
-                line = panel + (index * HALF_PANEL + column)
+            for index in loop(k):
+                line = b + (index * HALF_PANEL + column)
                 (line + AHEAD).prefetch()
                 columns = isa.from_half(line.load(0, lanes))
                 for row, total in enumerate(sums):
-                    total.value = fma((rows + row * row_stride)[index], columns, total.value)
+                    total.value = fma((a + row * lda)[index], columns, total.value)
             for each, total in zip(targets, sums, strict=True):
                 each[0] = total.value

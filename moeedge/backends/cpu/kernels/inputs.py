@@ -2,20 +2,8 @@
 
 from __future__ import annotations
 
-from moeedge.backends.cpu.emit import (
-    F32,
-    I8,
-    I32,
-    Index,
-    Pointer,
-    Value,
-    Variable,
-    constant,
-    fma,
-    loop,
-    maximum,
-    when,
-)
+from moeedge.backends.cpu import emit
+from moeedge.backends.cpu.emit import F32, I8, I32, Index, Pointer, Value, Variable, fma, loop, when
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Dispatch, Kernel, Matrix, Rows
 from moeedge.backends.cpu.kernels.maths import ROUNDER
@@ -24,7 +12,7 @@ from moeedge.store.weights import GROUP
 
 
 class InputGroup:
-    """One group of one tile. For each slot: its codes, the word that starts its sums, and its scale."""
+    """One group of one tile. Each slot has its codes, the word that starts its sums, and its scale."""
 
     SLOT_BYTES = GROUP + 8
 
@@ -48,8 +36,8 @@ class InputGroup:
 def store_group(isa: Isa, x: Value, into: InputGroup, slot: Value) -> None:
     x = _hadamard(x)
     # Compared as integers, a NaN is the largest, so it reaches the scale and then the logits.
-    peak = (x.view(I32) & 0x7FFFFFFF).fold(maximum).view(F32)
-    rounded = fma(x, 127.0 / maximum(peak, 1e-30), ROUNDER).view(I32)
+    peak = (x.view(I32) & 0x7FFFFFFF).fold(emit.maximum).view(F32)
+    rounded = fma(x, 127.0 / emit.maximum(peak, 1e-30), ROUNDER).view(I32)
     into.codes(slot)[0] = rounded.to(I8)
     into.scale(slot)[0] = peak * (1 / 127)
     # INT4 weights are stored 8 too high, so each sum starts that much too low.
@@ -60,7 +48,7 @@ def store_group(isa: Isa, x: Value, into: InputGroup, slot: Value) -> None:
 
 def _hadamard(x: Value) -> Value:
     for distance in (1, 2, 4, 8, 16, 32):
-        signs = constant([-1 if lane & distance else 1 for lane in range(GROUP)], F32)
+        signs = emit.constant([-1 if lane & distance else 1 for lane in range(GROUP)], F32)
         x = fma(x, signs, x.pick(lane ^ distance for lane in range(GROUP)))
     return x
 
@@ -69,7 +57,7 @@ class Prepare(Kernel):
     """Fills every slot of a dispatch. Each matrix has its own AWQ scales, and so its own inputs."""
 
     source = record(Rows)
-    eps = real()  # Of the norm that comes first, or 0 if none does.
+    eps = real()  # The epsilon of the RMS norm before the product, or 0 if there is no norm.
     dispatch = record(Dispatch)
     matrices = record(Matrix)
     inputs = pointer(I8)
@@ -79,10 +67,12 @@ class Prepare(Kernel):
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
         matrix = self.matrices.at(self.dispatch.tile_matrices[task])
-        factors, groups, inputs = matrix.factors, matrix.groups, self.inputs
+        factors, groups = matrix.factors, matrix.groups
+        inputs = self.inputs
         for slot in loop(self.dispatch.tile_counts[task]):
             token = self.dispatch.slot_tokens[task * isa.tile + slot]
-            row, scale = self.source.row(token), Variable(constant(1, F32))
+            row = self.source.row(token)
+            scale = Variable(emit.constant(1, F32))
             with when(self.eps > 0):
                 scale.value = self.source.inverse_rms(isa, token, self.eps)
             for group in loop(groups):

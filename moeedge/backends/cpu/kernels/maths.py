@@ -4,48 +4,35 @@ from __future__ import annotations
 
 import math
 
-from moeedge.backends.cpu.emit import (
-    F32,
-    I32,
-    Operand,
-    Pointer,
-    Value,
-    Variable,
-    as_value,
-    constant,
-    fma,
-    loop,
-    maximum,
-    select,
-    spans,
-)
+from moeedge.backends.cpu import emit
+from moeedge.backends.cpu.emit import F32, I32, Operand, Pointer, Value, Variable, fma, loop
 from moeedge.backends.cpu.isa import Isa
 
 # Adding this rounds a float to a whole number, and leaves that number in the low bits.
 ROUNDER = 1.5 * 2**23
 
-# Below e^-60 a term counts for nothing, and its products could be slow subnormal numbers.
+# A term below e^-60 is negligible, and its products could be slow subnormal numbers.
 _EXP_LIMIT = 60.0
 
 
 def zeros(lanes: int) -> Value:
-    return constant(0, F32, lanes)
+    return emit.constant(0, F32, lanes)
 
 
 def capped(x: Value, limit: Operand) -> Value:
     """NaN stays NaN."""
-    return select(x > limit, limit, x)
+    return emit.select(x > limit, limit, x)
 
 
 def exp(x: Value) -> Value:
-    """Good to 3e-6 of the result. NaN stays NaN."""
+    """The relative error is at most 3e-6. NaN stays NaN."""
     x = capped(x, _EXP_LIMIT)
     rounded = fma(x, 1 / math.log(2), ROUNDER)
     rest = fma(rounded - ROUNDER, -math.log(2), x)
-    series = constant(1 / math.factorial(5), F32)
+    series = emit.constant(1 / math.factorial(5), F32)
     for power in reversed(range(5)):
         series = fma(series, rest, 1 / math.factorial(power))
-    return select(x < -_EXP_LIMIT, 0.0, series * ((rounded.view(I32) + 127) << 23).view(F32))
+    return emit.select(x < -_EXP_LIMIT, 0.0, series * ((rounded.view(I32) + 127) << 23).view(F32))
 
 
 def sigmoid(x: Value) -> Value:
@@ -53,34 +40,36 @@ def sigmoid(x: Value) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    """By log(1 + e) = 2 atanh(e / (2 + e)), whose series is short for e up to 1."""
-    small = exp(select(x > 0, 0.0 - x, x))
-    ratio, series = small / (2.0 + small), constant(0, F32)
+    """Uses log(1 + e) = 2 atanh(e / (2 + e)), whose series is short for e up to 1."""
+    small = exp(emit.select(x > 0, 0.0 - x, x))
+    ratio = small / (2.0 + small)
+    series = zeros(1)
     for power in range(13, 0, -2):
         series = fma(series, ratio * ratio, 2 / power)
-    return fma(series, ratio, maximum(x, 0.0))
+    return fma(series, ratio, emit.maximum(x, 0.0))
 
 
 def sum_of_squares(isa: Isa, row: Pointer, width: Value) -> Value:
     totals = {lanes: Variable(zeros(lanes)) for lanes in (4 * isa.lanes, 1)}
-    for index, lanes in spans(width, 4 * isa.lanes):
+    for index, lanes in emit.vector_loop(width, 4 * isa.lanes):
         x = row.load(index, lanes)
         totals[lanes].value = fma(x, x, totals[lanes].value)
     return totals[4 * isa.lanes].value.fold() + totals[1].value
 
 
 def exponentiate(isa: Isa, scores: Pointer, count: Value, padded: Value, sink: Operand = -math.inf) -> Value:
-    """A softmax in place, short of the division: returns the sum. Scores past `count` become zeros.
+    """Computes a softmax in place, except for the division, and returns the sum to divide by.
 
-    The sink is one more score, which counts only in the sum.
+    Scores past `count` become zeros. The sink is one more score, which counts only in the sum.
     """
     for index in loop(padded, start=count):
         scores[index] = -math.inf
     lanes = 2 * isa.lanes
-    peaks, totals = Variable(as_value(sink, F32).splat(lanes)), Variable(zeros(lanes))
+    peaks = Variable(emit.as_value(sink, F32).splat(lanes))
+    totals = Variable(zeros(lanes))
     for index in loop(padded, step=lanes):
-        peaks.value = maximum(peaks.value, scores.load(index, lanes))
-    peak = peaks.value.fold(maximum)
+        peaks.value = emit.maximum(peaks.value, scores.load(index, lanes))
+    peak = peaks.value.fold(emit.maximum)
     for index in loop(padded, step=lanes):
         scores[index] = weights = exp(scores.load(index, lanes) - peak)
         totals.value += weights

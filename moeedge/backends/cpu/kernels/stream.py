@@ -1,4 +1,4 @@
-"""Reading memory and doing nothing else, to find how fast that can go."""
+"""A kernel that only reads memory, to measure the bandwidth."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from moeedge.backends.cpu.kernels.base import Kernel
 from moeedge.backends.cpu.records import integer, pointer
 
 TASK_WORDS = 1 << 20
-_LINE_WORDS, _TURN_WORDS = 16, 64
+_LINE_WORDS, _STEP_WORDS = 16, 64
 
 
 class Stream(Kernel):
     data = pointer(I32)
     count = integer()
-    streams = integer()  # That each thread reads by turns. A power of two.
+    streams = integer()  # Each thread interleaves this many streams. It is a power of two.
     ahead = integer()  # Words to prefetch ahead, or 0 to leave it to the processor.
     checksums = pointer(I32)  # One for each task, so that every word must really be read.
 
@@ -22,11 +22,13 @@ class Stream(Kernel):
         return self.count // TASK_WORDS
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        words, streams, ahead = self.data + task * TASK_WORDS, self.streams, self.ahead
-        length, total = constant(TASK_WORDS) // streams, Variable(constant(0, I32, _LINE_WORDS))
-        for at in loop(length, step=_TURN_WORDS):
+        words = self.data + task * TASK_WORDS
+        streams, ahead = self.streams, self.ahead
+        length = constant(TASK_WORDS) // streams
+        total = Variable(constant(0, I32, _LINE_WORDS))
+        for at in loop(length, step=_STEP_WORDS):
             for stream in loop(streams):
-                lines = [words + (stream * length + at + line) for line in range(0, _TURN_WORDS, _LINE_WORDS)]
+                lines = [words + (stream * length + at + line) for line in range(0, _STEP_WORDS, _LINE_WORDS)]
                 with when(ahead > 0):
                     for line in lines:
                         (line + ahead).prefetch()

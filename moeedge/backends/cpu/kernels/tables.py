@@ -4,24 +4,8 @@ from __future__ import annotations
 
 import math
 
-from moeedge.backends.cpu.emit import (
-    F32,
-    I8,
-    I32,
-    I64,
-    Index,
-    Pointer,
-    Value,
-    Variable,
-    ceil_div,
-    constant,
-    fma,
-    loop,
-    maximum,
-    minimum,
-    select,
-    when,
-)
+from moeedge.backends.cpu import emit
+from moeedge.backends.cpu.emit import F32, I8, I32, I64, Index, Pointer, Value, Variable, fma, loop, when
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows
 from moeedge.backends.cpu.kernels.maths import zeros
@@ -53,20 +37,21 @@ class Embed(Kernel):
         return self.batch.count
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        token, target = self.tokens[task], self.target.row(task)
+        token = self.tokens[task]
+        target = self.target.row(task)
         codes, scale = self.table.row(token), self.table.scale(token) * self.scale
         for at in loop(self.table.columns, step=GROUP):
             target[at] = codes.load(at, GROUP).to(F32) * scale
 
 
-def _rank(x: Value) -> Value:
-    """An integer that orders as the float does."""
+def _sort_key(x: Value) -> Value:
+    """Returns an integer that sorts in the same order as the float."""
     bits = x.view(I32)
     return bits ^ bits.shift_signed(31) >> 1
 
 
 class Shortlist(Kernel):
-    """Finds a rank that at least the RESCORED_ROWS best logits of each token reach."""
+    """Finds the threshold of `store.head.shortlist` for each token, as a sort key."""
 
     batch = record(Batch)
     logits = record(Rows)
@@ -80,23 +65,22 @@ class Shortlist(Kernel):
         vocab = self.logits.width
         maxima = scratch.view(I32)
         lanes = 4 * isa.lanes
-        padded = ceil_div(vocab, CLASSES) * CLASSES
+        padded = emit.ceil_div(vocab, CLASSES) * CLASSES
         for index in loop(padded, start=vocab):
             logits[index] = -math.inf
         for at in loop(CLASSES, step=lanes):
-            maxima[at] = _rank(logits.load(at, lanes))
+            maxima[at] = _sort_key(logits.load(at, lanes))
         for index in loop(padded, start=CLASSES, step=lanes):
-            maxima[index % CLASSES] = maximum(
-                maxima.load(index % CLASSES, lanes), _rank(logits.load(index, lanes))
-            )
+            best = maxima.load(index % CLASSES, lanes)
+            maxima[index % CLASSES] = emit.maximum(best, _sort_key(logits.load(index, lanes)))
 
-        threshold = Variable(constant(-(1 << 31), I32))
+        threshold = Variable(emit.constant(-(1 << 31), I32))
         for bit in loop(32):  # A binary search, from the top bit down.
-            trial = threshold.value + (constant(1 << 31) >> bit).to(I32)
-            reached = Variable(constant(0, I32, lanes))
+            trial = threshold.value + (emit.constant(1 << 31) >> bit).to(I32)
+            reached = Variable(emit.constant(0, I32, lanes))
             for at in loop(CLASSES, step=lanes):
                 reached.value -= (maxima.load(at, lanes) >= trial).to(I32)
-            threshold.value = select(reached.value.fold() >= RESCORED_ROWS, trial, threshold.value)
+            threshold.value = emit.select(reached.value.fold() >= RESCORED_ROWS, trial, threshold.value)
         self.thresholds[task] = threshold.value
 
 
@@ -110,26 +94,31 @@ class Rescore(Kernel):
     thresholds = pointer(I32)
 
     def tasks(self, isa: Isa) -> Index:
-        return self.batch.count * ceil_div(self.table.rows, CLASSES)
+        return self.batch.count * emit.ceil_div(self.table.rows, CLASSES)
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        table, parts, lanes = self.table, ceil_div(self.table.rows, CLASSES), 4 * isa.lanes
+        table = self.table
+        parts = emit.ceil_div(self.table.rows, CLASSES)
         token, first = task // parts, task % parts * CLASSES
-        logits, threshold = self.logits.row(token), self.thresholds[token]
-        shortlist, found = scratch.view(I64), Variable(0)
+        logits = self.logits.row(token)
+        threshold = self.thresholds[token]
+        shortlist = scratch.view(I64)
+        found = Variable(0)
         for start in loop(first + CLASSES, start=first, step=isa.lanes):
-            with when(_rank(logits.load(start, isa.lanes)).fold(maximum) >= threshold):
-                for index in loop(minimum(start + isa.lanes, table.rows), start=start):
+            with when(_sort_key(logits.load(start, isa.lanes)).fold(emit.maximum) >= threshold):
+                for index in loop(emit.minimum(start + isa.lanes, table.rows), start=start):
                     shortlist[found.value] = index
-                    found.value -= (_rank(logits[index]) >= threshold).to(I64)
+                    found.value -= (_sort_key(logits[index]) >= threshold).to(I64)
 
-        x, gains, scale = self.source.row(token), self.gains, self.source.inverse_rms(isa, token, self.eps)
+        x, gains = self.source.row(token), self.gains
+        scale = self.source.inverse_rms(isa, token, self.eps)
+        lanes = 4 * isa.lanes
         for entry in loop(found.value):
-            index, total = shortlist[entry], Variable(zeros(lanes))
-            codes, upcoming = table.row(index), table.row(shortlist[minimum(entry + 1, found.value - 1)])
-            upcoming.prefetch(table.columns)
+            index = shortlist[entry]
+            total = Variable(zeros(lanes))
+            codes = table.row(index)
+            table.row(shortlist[emit.minimum(entry + 1, found.value - 1)]).prefetch(table.columns)
             for at in loop(table.columns, step=lanes):
-                total.value = fma(
-                    codes.load(at, lanes).to(F32), x.load(at, lanes) * gains.load(at, lanes), total.value
-                )
+                weights = codes.load(at, lanes).to(F32)
+                total.value = fma(weights, x.load(at, lanes) * gains.load(at, lanes), total.value)
             logits[index] = total.value.fold() * scale * table.scale(index)
