@@ -4,21 +4,9 @@ from __future__ import annotations
 
 import msgspec
 
+from moeedge.backends.engines import index
 from moeedge.backends.engines.graph import Graph
-from moeedge.backends.engines.index import (
-    CAPACITY,
-    CHUNK,
-    DELTA_CHUNK,
-    HEAD_CHUNK,
-    INDEX,
-    MAX_CAPACITY,
-    MIN_CAPACITY,
-    TABLES,
-    TOKENS,
-    GraphEntry,
-    Index,
-    Precision,
-)
+from moeedge.backends.engines.index import GraphEntry, Index, Precision
 from moeedge.backends.engines.recorder import Recorder
 from moeedge.model.decoder import run_body
 from moeedge.model.spec import EMBEDDING, DeltaNet, Spec
@@ -29,12 +17,12 @@ from moeedge.store.weights import to_tensors
 
 
 def export_graphs(model: Folder, output: Output, precision: Precision) -> None:
-    spec, read = model.manifest.spec, model.weight_reader()
+    spec = model.manifest.spec
+    read = model.weight_reader()
     graphs: dict[str, GraphEntry] = {}
     routed = any(layer.mlp.router for layer in spec.layers)
-    with progress_bar(
-        description="Exporting", total=sum(1 + x.mlp.experts for x in spec.layers) + 1 + routed, unit="graph"
-    ) as bar:
+    total = sum(1 + layer.mlp.experts for layer in spec.layers) + 1 + routed
+    with progress_bar(description="Exporting", total=total, unit="graph") as bar:
 
         def save(graph: Graph) -> None:
             graphs[graph.name], contents = graph.serialise()
@@ -46,20 +34,21 @@ def export_graphs(model: Folder, output: Output, precision: Precision) -> None:
         recorder.logits(run_body(recorder, spec))
         if routed:
             save(recorder.grouper())
-    output.write_tensors(TABLES, to_tensors({name: read(name) for name in (EMBEDDING, spec.head)}))
-    output.write(INDEX, msgspec.json.encode(Index(precision, _axes(spec), graphs)))
+    output.write_tensors(index.TABLES, to_tensors({name: read(name) for name in (EMBEDDING, spec.head)}))
+    output.write(index.INDEX, msgspec.json.encode(Index(precision, _axes(spec), graphs)))
 
 
 def _axes(spec: Spec) -> dict[str, tuple[int, int, int]]:
-    """Engines are tuned for the usual sizes, which are those of decoding."""
+    """Returns each axis's least, usual and largest size. Engines are tuned for the usual one: decoding."""
     # Every trunk shares one set of masks and angles.
     [gqa_group] = {mixer.gqa_group for mixer in spec.attentions} or {1}
-    chunk = DELTA_CHUNK if any(isinstance(layer.mixer, DeltaNet) for layer in spec.layers) else CHUNK
-    experts, active = (max(getattr(x.mlp, count) for x in spec.layers) for count in ("experts", "active"))
+    chunk = index.DELTA_CHUNK if any(isinstance(x.mixer, DeltaNet) for x in spec.layers) else index.CHUNK
+    experts = max(layer.mlp.experts for layer in spec.layers)
+    active = max(layer.mlp.active for layer in spec.layers)
     return {
-        TOKENS: (1, 1, chunk),
+        index.TOKENS: (1, 1, chunk),
         "queries": (gqa_group, gqa_group, gqa_group * chunk),
-        CAPACITY: (MIN_CAPACITY, 8 * MIN_CAPACITY, MAX_CAPACITY),
+        index.CAPACITY: (index.MIN_CAPACITY, 8 * index.MIN_CAPACITY, index.MAX_CAPACITY),
         "results": (1, experts, max(experts, active * chunk)),
-        "wanted": (1, 1, HEAD_CHUNK),
+        "wanted": (1, 1, index.HEAD_CHUNK),
     }

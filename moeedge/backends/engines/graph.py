@@ -2,28 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import count
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from moeedge.backends.engines.index import FOLDER, GraphEntry, Port
+from moeedge.backends.packing import PAGE_BYTES
 from moeedge.store.weights import pack_nibbles
 
 OPSET, IR_VERSION = 21, 10
-# Past this, weights go in a file of their own. Protobuf cannot hold 2 GB, and copies what it does hold.
+# Weights above this size go in a file of their own. Protobuf cannot hold 2 GB, and copies what it holds.
 EXTERNAL_ABOVE = 64 << 20
-_PAGE = 4096
+END = np.iinfo(np.int32).max  # As the end of a slice, it means the end of the axis.
 
-Operand = str | float | Sequence[int] | NDArray[Any]
+Operand: TypeAlias = "Symbol | float | Sequence[int] | NDArray[Any]"
+
+
+def _operator(kind: str) -> Callable[[Symbol, Operand], Symbol]:
+    return lambda left, right: left.graph.op(kind, left, right)
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A tensor in a graph. Each operation on it adds a node to that graph."""
+
+    graph: Graph
+    name: str
+
+    __add__, __sub__ = _operator("Add"), _operator("Sub")
+    __mul__, __truediv__, __matmul__ = _operator("Mul"), _operator("Div"), _operator("MatMul")
+
+    def reshape(self, *shape: int) -> Symbol:
+        """As in ONNX, a size of 0 keeps that axis as it is."""
+        return self.graph.op("Reshape", self, shape)
+
+    def transpose(self, *axes: int) -> Symbol:
+        return self.graph.op("Transpose", self, perm=axes)
+
+    def cast(self, dtype: str) -> Symbol:
+        return self.graph.op("Cast", self, to=_onnx_type(dtype))
 
 
 class Graph:
-    """Tensors are known by their names. Python's floats become float32, and lists become int64."""
+    """As operands, Python's floats become float32 constants, and its sequences become int64 ones."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -33,53 +60,36 @@ class Graph:
         self._outputs: dict[str, Port] = {}
         self._numbers = count()
 
-    def input(self, name: str, dtype: Any, *shape: int | str) -> str:
+    def input(self, name: str, dtype: Any, *shape: int | str) -> Symbol:
         self._inputs[name] = Port(dtype, shape)
-        return name
+        return Symbol(self, name)
 
-    def output(self, name: str, tensor: str, dtype: Any, *shape: int | str) -> None:
+    def output(self, name: str, tensor: Symbol, dtype: Any, *shape: int | str) -> None:
         self._outputs[name] = Port(dtype, shape)
-        self._nodes.append(helper.make_node("Identity", [tensor], [name], name))
+        self._nodes.append(helper.make_node("Identity", [tensor.name], [name], name))
 
-    def op(self, kind: str, *operands: Operand, **attributes: Any) -> str:
+    def op(self, kind: str, *operands: Operand, **attributes: Any) -> Symbol:
         return self.multi_op(kind, 1, *operands, **attributes)[0]
 
-    def multi_op(self, kind: str, outputs: int, *operands: Operand, **attributes: Any) -> list[str]:
-        inputs = [operand if isinstance(operand, str) else self.constant(operand) for operand in operands]
-        names = [self._fresh(kind) for _ in range(outputs)]
+    def multi_op(self, kind: str, outputs: int, *operands: Operand, **attributes: Any) -> list[Symbol]:
+        inputs = [x.name if isinstance(x, Symbol) else self._constant(x) for x in operands]
+        names = [self._new_name(kind) for _ in range(outputs)]
         self._nodes.append(helper.make_node(kind, inputs, names, names[0], **attributes))
-        return names
+        return [Symbol(self, name) for name in names]
 
-    def cast(self, tensor: str, dtype: str) -> str:
-        return self.op("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
-
-    def constant(self, value: Operand) -> str:
-        if not isinstance(value, np.ndarray):
-            value = np.array(value, np.int64 if isinstance(value, Sequence) else np.float32)
-        self._constants.append(numpy_helper.from_array(value, self._fresh("constant")))
-        return self._constants[-1].name
-
-    def int4_constant(self, codes: NDArray[np.int8]) -> str:
+    def int4_constant(self, codes: NDArray[np.int8]) -> Symbol:
         packed = pack_nibbles(codes.reshape(1, -1)).tobytes()
-        name = self._fresh("codes")
-        self._constants.append(
-            TensorProto(name=name, data_type=TensorProto.INT4, dims=codes.shape, raw_data=packed)
-        )
-        return name
+        name = self._new_name("codes")
+        tensor = TensorProto(name=name, data_type=TensorProto.INT4, dims=codes.shape, raw_data=packed)
+        self._constants.append(tensor)
+        return Symbol(self, name)
 
     def serialise(self) -> tuple[GraphEntry, list[bytes]]:
-        """Its entry in the index, and the contents of the files that the entry names."""
-        file, size = f"{FOLDER}{self.name}.onnx", sum(len(tensor.raw_data) for tensor in self._constants)
+        """Returns the graph's entry in the index, and the contents of the files that the entry names."""
+        file = f"{FOLDER}{self.name}.onnx"
+        size = sum(len(tensor.raw_data) for tensor in self._constants)
         external = {f"{file}.data": self._move_weights(f"{file}.data")} if size > EXTERNAL_ABOVE else {}
-        inputs, outputs = (
-            [
-                helper.make_tensor_value_info(
-                    name, helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype)), port.shape
-                )
-                for name, port in ports.items()
-            ]
-            for ports in (self._inputs, self._outputs)
-        )
+        inputs, outputs = _value_infos(self._inputs), _value_infos(self._outputs)
         model = helper.make_model(
             helper.make_graph(self._nodes, self.name, inputs, outputs, self._constants),
             opset_imports=[helper.make_opsetid("", OPSET)],
@@ -89,18 +99,32 @@ class Graph:
         entry = GraphEntry((file, *external), self._inputs, self._outputs, size)
         return entry, [model.SerializeToString(), *external.values()]
 
+    def _constant(self, value: Operand) -> str:
+        if not isinstance(value, np.ndarray):
+            value = np.array(value, np.int64 if isinstance(value, Sequence) else np.float32)
+        self._constants.append(numpy_helper.from_array(value, self._new_name("constant")))
+        return self._constants[-1].name
+
     def _move_weights(self, file: str) -> bytes:
         data = bytearray()
         for tensor in self._constants:
             raw = tensor.raw_data
-            if len(raw) >= _PAGE:  # Shape inference needs the small ones in the graph.
+            if len(raw) >= PAGE_BYTES:  # Shape inference needs the small ones in the graph.
                 place = {"location": PurePosixPath(file).name, "offset": len(data), "length": len(raw)}
                 for key, value in place.items():
                     tensor.external_data.add(key=key, value=str(value))
                 tensor.data_location = TensorProto.EXTERNAL
                 tensor.ClearField("raw_data")
-                data += raw + bytes(-len(raw) % _PAGE)
+                data += raw + bytes(-len(raw) % PAGE_BYTES)
         return bytes(data)
 
-    def _fresh(self, kind: str) -> str:
+    def _new_name(self, kind: str) -> str:
         return f"{kind.lower()}_{next(self._numbers)}"
+
+
+def _onnx_type(dtype: str) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _value_infos(ports: dict[str, Port]) -> list[ValueInfoProto]:
+    return [helper.make_tensor_value_info(name, _onnx_type(x.dtype), x.shape) for name, x in ports.items()]

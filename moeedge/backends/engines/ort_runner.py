@@ -29,7 +29,7 @@ _GPU_SESSION_BYTES = 16 << 20
 
 
 def import_onnxruntime(task: str) -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or importing it starts reporting to Microsoft.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Otherwise the import starts reports to Microsoft.
     return import_extra("onnxruntime", "onnxruntime-gpu" if detect.find_gpu() else "onnxruntime", task)
 
 
@@ -44,7 +44,7 @@ class OrtRunner:
         self._sessions: dict[str, Any] = {}
         self._share_threads(threads)
         self._run_options = ort.RunOptions()
-        # No graph capture. Left unset, this costs each run a C++ exception: a third of an expert's time.
+        # This turns off graph capture. If it is unset, a C++ exception takes a third of an expert's time.
         self._run_options.add_run_config_entry("gpu_graph_id", "-1")
         self.memory: Memory
         gpu = detect.find_gpu() if index.precision == "fp16" else None
@@ -53,28 +53,34 @@ class OrtRunner:
             options = {
                 "user_compute_stream": str(cuda.stream),
                 "arena_extend_strategy": "kSameAsRequested",
-                "use_tf32": "0",  # Or routers and rotations would lose 13 bits of float32.
+                "use_tf32": "0",  # With TF32, routers and rotations would lose 13 bits of float32.
             }
-            self.platform, self.graph_bytes = detect.describe_platform(gpu), _GPU_SESSION_BYTES
-            self._device, self._provider, where = "cuda", (_CUDA, options), gpu.name
+            self._device, self._provider = "cuda", (_CUDA, options)
+            self.platform = detect.describe_platform(gpu)
+            self.graph_bytes = _GPU_SESSION_BYTES
+            where = gpu.name
             self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         else:
             if index.precision == "fp16":
                 remedy = install_line("onnxruntime-gpu") if gpu else "Build with --target cpu for more speed."
                 logger.warning(f"These FP16 graphs are for a GPU, and will run on the CPU. {remedy}")
-            self.memory, self._device, self._provider = HostMemory(), "cpu", ("CPUExecutionProvider", {})
-            self.platform, self.graph_bytes = llvm.get_host_cpu_name(), GRAPH_BYTES
+            self.memory = HostMemory()
+            self._device, self._provider = "cpu", ("CPUExecutionProvider", {})
+            self.platform = llvm.get_host_cpu_name()
+            self.graph_bytes = GRAPH_BYTES
             where = f"CPU, {describe_threads(self._pool_size)}"
         self.description = f"onnxruntime {ort.__version__} ({where}, {index.precision})"
 
     def prepare(self, graph: str, tensors: Mapping[str, Tensor], *, reused: bool) -> Launch:
         self.load(graph)
-        session, inputs = self._sessions[graph], self._index.graphs[graph].inputs
+        session = self._sessions[graph]
+        inputs = self._index.graphs[graph].inputs
         binding = session.io_binding()
 
         def bind(names: Iterable[str]) -> None:
             for name in names:
-                tensor, attach = tensors[name], binding.bind_input if name in inputs else binding.bind_output
+                tensor = tensors[name]
+                attach = binding.bind_input if name in inputs else binding.bind_output
                 attach(name, self._device, 0, tensor.dtype.type, tensor.shape, tensor.address)
 
         run = partial(session.run_with_iobinding, binding, self._run_options)
@@ -112,7 +118,7 @@ class OrtRunner:
             session = self._ort.InferenceSession(path, options, [self._provider], enable_fallback=False)
         except Exception as error:  # Its errors share no narrower class.
             raise MoeEdgeError(f"ONNX Runtime cannot load {path}: {error}. Run `moeedge doctor`.") from None
-        checked_path(self._bundle, self._index.graphs[graph])  # In case it changed meanwhile.
+        checked_path(self._bundle, self._index.graphs[graph])  # The file may have changed meanwhile.
         if session.get_providers()[0] != self._provider[0]:
             raise MoeEdgeError(
                 "ONNX Runtime could not start CUDA. Install the CUDA and cuDNN that it names above."

@@ -1,87 +1,70 @@
-"""Recurrent mixers in ONNX, with no loop: a loop goes through the host, and cannot be captured."""
+"""Recurrent mixers in ONNX, without a Loop node, which runs on the host and cannot be captured."""
 
 from __future__ import annotations
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends.engines.graph import Graph
+from moeedge.backends.engines.graph import END, Symbol
 from moeedge.backends.engines.index import DELTA_CHUNK, STATES
 from moeedge.model.spec import UNIT_EPS, DeltaNet
 
-_END = np.iinfo(np.int32).max
-# A memory that fades by more than this is gone, and larger sums would lose their last digits.
-_MOST_FADING = 30.0
+# A decay of exp(-30) already erases the state, and sums of larger rates would lose their last digits.
+_MAX_DECAY_RATE = 30.0
 
 
-def convolve(graph: Graph, x: str, taps: NDArray[np.float32]) -> str:
-    op, kept, channels = graph.op, len(taps) - 1, taps.shape[1]
-    run = op("Concat", graph.input(STATES[0], "float32", kept, channels), x, axis=0)
-    graph.output(f"next_{STATES[0]}", op("Slice", run, [-kept], [_END], [0]), "float32", kept, channels)
-    return op(
-        "Sum",
-        *(op("Mul", op("Slice", run, [at], [at - kept or _END], [0]), tap) for at, tap in enumerate(taps)),
-    )
+def convolve(x: Symbol, taps: NDArray[np.float32]) -> Symbol:
+    graph, op = x.graph, x.graph.op
+    kept, channels = taps[1:].shape
+    rows = op("Concat", graph.input(STATES[0], "float32", kept, channels), x, axis=0)
+    graph.output(f"next_{STATES[0]}", op("Slice", rows, [-kept], [END], [0]), "float32", kept, channels)
+    return op("Sum", *(op("Slice", rows, [at], [at - kept or END], [0]) * tap for at, tap in enumerate(taps)))
 
 
-def delta_rule(graph: Graph, qkv: str, beta_decay: str, mixer: DeltaNet, decay: NDArray[np.float32]) -> str:
-    """The same arithmetic as the reference's, for one run of tokens."""
-    op, heads, keys = graph.op, mixer.heads, mixer.key_heads * mixer.key_dim
+def delta_rule(qkv: Symbol, beta_decay: Symbol, mixer: DeltaNet, weights: NDArray[np.float32]) -> Symbol:
+    """Does the same arithmetic as the reference back end, for one chunk of tokens."""
+    graph, op = qkv.graph, qkv.graph.op
+    heads, key_heads = mixer.heads, mixer.key_heads
 
-    def by_head(x: str, count: int) -> str:
-        return op("Transpose", op("Reshape", x, [0, count, -1]), perm=[1, 0, 2])
+    def by_head(x: Symbol, count: int = heads) -> Symbol:
+        return x.reshape(0, count, -1).transpose(1, 0, 2)
 
-    def unit(x: str) -> str:
-        x = op(
-            "Gather",
-            by_head(x, mixer.key_heads),
-            [h * mixer.key_heads // heads for h in range(heads)],
-            axis=0,
-        )
-        return op("Div", x, op("Sqrt", op("Add", op("ReduceSum", op("Mul", x, x), [2]), UNIT_EPS)))
+    def l2_norm(x: Symbol) -> Symbol:
+        x = op("Gather", by_head(x, key_heads), [head * key_heads // heads for head in range(heads)], axis=0)
+        return x / op("Sqrt", op("ReduceSum", x * x, [2]) + UNIT_EPS)
 
-    def flip(x: str) -> str:
-        return op("Transpose", x, perm=[0, 2, 1])
-
-    query, key, value = graph.multi_op("Split", 3, qkv, [keys, keys, heads * mixer.value_dim], axis=1)
-    query, key, value = op("Mul", unit(query), mixer.key_dim**-0.5), unit(key), by_head(value, heads)
-    beta, decay_rate = (
-        by_head(x, heads) for x in graph.multi_op("Split", 2, beta_decay, [heads, heads], axis=1)
-    )
-    factor, bias = decay.reshape(2, heads, 1, 1)
+    widths = [key_heads * mixer.key_dim] * 2 + [heads * mixer.value_dim]
+    query, key, value = graph.multi_op("Split", 3, qkv, widths, axis=1)
+    query = l2_norm(query) * float(mixer.key_dim**-0.5)
+    key, value = l2_norm(key), by_head(value)
+    beta, rate = map(by_head, graph.multi_op("Split", 2, beta_decay, [heads, heads], axis=1))
+    factor, bias = weights.reshape(2, heads, 1, 1)
     beta = op("Sigmoid", beta)
-    decay_rate = op(
-        "Min", op("Mul", op("Softplus", op("Min", op("Add", decay_rate, bias), 80.0)), factor), _MOST_FADING
-    )
-
+    rate = op("Min", op("Softplus", op("Min", rate + bias, 80.0)) * factor, _MAX_DECAY_RATE)
     count = op("Slice", op("Shape", qkv), [0], [1])
 
-    def corner(square: NDArray[np.bool_]) -> str:
+    def mask(square: NDArray[np.bool_]) -> Symbol:
+        """Cuts a mask for the longest chunk down to this chunk's length."""
         return op("Slice", square.astype(np.float32), [0, 0], op("Concat", count, count, axis=0), [0, 1])
 
-    later, earlier = np.indices((DELTA_CHUNK, DELTA_CHUNK))
-    lower = corner(later >= earlier)
-    memory = graph.input(STATES[1], "float32", heads, mixer.key_dim, mixer.value_dim)
-    age = op("MatMul", lower, decay_rate)
-    kept = op("Exp", op("Neg", age))
-    between = op("Mul", op("Exp", op("Mul", op("Sub", flip(age), age), lower)), lower)
-    overlaps = op("Mul", op("Mul", op("MatMul", key, flip(key)), between), beta)
+    row, column = np.indices((DELTA_CHUNK, DELTA_CHUNK))
+    lower = mask(row >= column)
+    state = graph.input(STATES[1], "float32", heads, mixer.key_dim, mixer.value_dim)
+    summed_rates = lower @ rate
+    decay = op("Exp", op("Neg", summed_rates))
+    pair_decay = op("Exp", (summed_rates.transpose(0, 2, 1) - summed_rates) * lower) * lower
+    overlaps = key @ key.transpose(0, 2, 1) * pair_decay * beta
     # The triangular system is inverted in blocks of 2, then 4, and so on, each from its two halves.
-    inverse = op(
-        "Sub",
-        corner(later == earlier),
-        op("Mul", overlaps, corner(((later ^ earlier) == 1) & (later > earlier))),
-    )
+    inverse = mask(row == column) - overlaps * mask(((row ^ column) == 1) & (row > column))
     for level in range(1, DELTA_CHUNK.bit_length() - 1):
-        across = op("Mul", overlaps, corner(((later ^ earlier) >> level == 1) & (later > earlier)))
-        inverse = op("Sub", inverse, op("MatMul", op("MatMul", inverse, across), inverse))
-    missed = op("Sub", value, op("Mul", kept, op("MatMul", key, memory)))
-    corrections = op("MatMul", inverse, op("Mul", beta, missed))
+        across = overlaps * mask(((row ^ column) >> level == 1) & (row > column))
+        inverse -= inverse @ across @ inverse
+    deltas = inverse @ (beta * (value - decay * (key @ state)))
 
-    recent = op("MatMul", op("Mul", between, op("MatMul", query, flip(key))), corrections)
-    mixed = op("Add", op("Mul", kept, op("MatMul", query, memory)), recent)
-    last_kept, last_between = (op("Slice", x, [-1], [_END], [1]) for x in (kept, between))
-    written = op("MatMul", op("Mul", flip(key), last_between), corrections)
-    after = op("Add", op("Mul", last_kept, memory), written)
-    graph.output(f"next_{STATES[1]}", after, "float32", heads, mixer.key_dim, mixer.value_dim)
-    return op("Reshape", op("Transpose", mixed, perm=[1, 0, 2]), [0, heads * mixer.value_dim])
+    from_chunk = (pair_decay * (query @ key.transpose(0, 2, 1))) @ deltas
+    output = decay * (query @ state) + from_chunk
+    last_decay, last_pair_decay = (op("Slice", x, [-1], [END], [1]) for x in (decay, pair_decay))
+    update = (key.transpose(0, 2, 1) * last_pair_decay) @ deltas
+    state = last_decay * state + update
+    graph.output(f"next_{STATES[1]}", state, "float32", heads, mixer.key_dim, mixer.value_dim)
+    return output.transpose(1, 0, 2).reshape(0, heads * mixer.value_dim)

@@ -20,7 +20,7 @@ from moeedge.store.output import Output
 logger = logging.getLogger(__name__)
 
 STAMP = "tensorrt/stamp.json"
-_BUILDER_SETTINGS = "no TF32"  # In the cache's key. Change it with `_configure`.
+_BUILDER_SETTINGS = "no TF32"  # This is part of the cache's key, so change it whenever `_configure` changes.
 _REMEDY = "Finished engines are kept for the next try. Free some memory, or use --backend onnxruntime."
 
 
@@ -38,7 +38,7 @@ def add_engines(trt: TensorRt, graphs: Folder, output: Output) -> None:
 
 
 def engine_reader(trt: TensorRt, bundle: Folder, index: Index) -> Callable[[str], bytes]:
-    """The bundle's own engines if they suit this machine, and otherwise ones built for it."""
+    """Reads the bundle's own engines if they suit this machine, and otherwise builds ones that do."""
     stamp = msgspec.json.decode(bundle.read(STAMP), type=Stamp) if STAMP in bundle.manifest.files else None
     if stamp and stamp.serves(trt.stamp):
         return lambda graph: bundle.read(engine_file(graph))
@@ -61,10 +61,10 @@ class EngineCache:
         return [graph for graph in self._index.graphs if not self._path(graph).exists()]
 
     def fill(self) -> None:
-        missing, total = self.missing(), len(self._index.graphs)
-        for graph in progress_bar(
-            missing, "Building engines", total, initial=total - len(missing), unit="engine"
-        ):
+        missing = self.missing()
+        total = len(self._index.graphs)
+        done = total - len(missing)
+        for graph in progress_bar(missing, "Building engines", total, initial=done, unit="engine"):
             self.read(graph)
 
     def read(self, graph: str) -> bytes:
@@ -79,7 +79,8 @@ class EngineCache:
         return self.folder / digest([contents, self._index.axes, _BUILDER_SETTINGS])
 
     def _build(self, graph: str) -> bytes:
-        trt, api, entry = self._trt, self._trt.api, self._index.graphs[graph]
+        trt, api = self._trt, self._trt.api
+        entry = self._index.graphs[graph]
         builder = self._builder = self._builder or api.Builder(trt.logger)
         # Strong typing stops TensorRT from narrowing the float32 residual.
         network = builder.create_network(1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -100,20 +101,20 @@ class EngineCache:
         return bytes(engine)
 
     def _configure(self, config: Any) -> Any:
-        api, sms = self._trt.api, self._trt.stamp.sm
+        api = self._trt.api
         config.max_aux_streams = 0  # All engines share one scratch buffer, so all must stay on one stream.
-        config.clear_flag(api.BuilderFlag.TF32)  # Or routers and rotations would lose 13 bits of float32.
+        config.clear_flag(api.BuilderFlag.TF32)  # With TF32, routers and rotations lose 13 bits of float32.
         if not self._trt.is_rtx:
             # Experts are alike, so timing the first one's kernels serves for the rest.
             self._timings = self._timings or config.create_timing_cache(b"")
             config.set_timing_cache(self._timings, False)
             return config
-        config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Or it cannot be captured.
-        config.num_compute_capabilities = len(sms)
-        for number, sm in enumerate(sms):
-            if not hasattr(api.ComputeCapability, f"SM{sm}"):
-                raise MoeEdgeError(
-                    f'TensorRT-RTX does not build for SM {sm}. Set engines = "tensorrt" in the target.'
-                )
-            config.set_compute_capability(getattr(api.ComputeCapability, f"SM{sm}"), number)
+        config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # CUDA graph capture needs this.
+        config.num_compute_capabilities = len(self._trt.stamp.sm)
+        for number, sm in enumerate(self._trt.stamp.sm):
+            capability = getattr(api.ComputeCapability, f"SM{sm}", None)
+            if capability is None:
+                remedy = 'Set engines = "tensorrt" in the target.'
+                raise MoeEdgeError(f"TensorRT-RTX does not build for SM {sm}. {remedy}")
+            config.set_compute_capability(capability, number)
         return config

@@ -22,9 +22,7 @@ class Stamp(Frozen, frozen=True):
     sm: tuple[int, ...]
 
     def serves(self, wanted: Stamp) -> bool:
-        same = all(
-            getattr(self, name) == getattr(wanted, name) for name in ("library", "version", "system", "gpu")
-        )
+        same = all(getattr(self, x) == getattr(wanted, x) for x in ("library", "version", "system", "gpu"))
         return same and set(wanted.sm) <= set(self.sm)
 
     def __str__(self) -> str:
@@ -44,11 +42,10 @@ class TensorRt:
         self.logger = _loggers[library]
 
     def failure(self, what: str, remedy: str, *more: str) -> MoeEdgeError:
-        """With whatever TensorRT has logged since the last one."""
-        messages, self.logger.errors = list(dict.fromkeys([*more, *self.logger.errors])), []
-        return MoeEdgeError(
-            f"TensorRT could not {what}: {' '.join(messages) or 'it gave no reason.'}\n{remedy}"
-        )
+        """Makes an error that includes whatever TensorRT has logged since the last one."""
+        reason = " ".join(dict.fromkeys([*more, *self.logger.errors])) or "it gave no reason."
+        self.logger.errors = []
+        return MoeEdgeError(f"TensorRT could not {what}: {reason}\n{remedy}")
 
 
 _loggers: dict[Library, Any] = {}

@@ -26,9 +26,8 @@ class TrtRunner:
         self, trt: TensorRt, cuda: Cuda, read_engine: Callable[[str], bytes], gpu: Gpu, *, eager: bool
     ) -> None:
         self.memory, self._trt, self._read_engine, self._eager = cuda, trt, read_engine, eager
-        self.description = (
-            f"{trt.stamp.library} {trt.stamp.version} ({gpu.name}, {'eager' if eager else 'CUDA graphs'})"
-        )
+        mode = "eager" if eager else "CUDA graphs"
+        self.description = f"{trt.stamp.library} {trt.stamp.version} ({gpu.name}, {mode})"
         self.platform = describe_platform(gpu)
         self._runtime = trt.api.Runtime(trt.logger)
         self._engines: dict[str, Any] = {}
@@ -47,9 +46,8 @@ class TrtRunner:
         for name, tensor in tensors.items():
             is_input = self._engines[graph].get_tensor_mode(name) == self._trt.api.TensorIOMode.INPUT
             shaped = not is_input or context.set_input_shape(name, tensor.shape)
-            self._check(
-                shaped and context.set_tensor_address(name, tensor.address), f"bind {name} of {graph}"
-            )
+            bound = shaped and context.set_tensor_address(name, tensor.address)
+            self._check(bound, f"bind {name} of {graph}")
         self._reserve(context.update_device_memory_size_for_shapes())
         scratch: Tensor | None = None
         replay: Launch | None = None
@@ -59,7 +57,7 @@ class TrtRunner:
 
         def launch() -> None:
             nonlocal scratch, replay
-            if scratch is not self._scratch:  # The first call, or the buffer has moved since the capture.
+            if scratch is not self._scratch:  # This is the first call, or the buffer has moved since.
                 scratch, replay = self._scratch, None
                 context.set_device_memory(scratch.address, scratch.nbytes)
             if replay:
@@ -76,7 +74,7 @@ class TrtRunner:
             self._engines[graph] = self._check(engine, f"load {graph}")
 
     def unload(self, graph: str) -> None:
-        """Contexts go before their engine."""
+        """Contexts must be freed before their engine."""
         self._shared_contexts.pop(graph, None)
         for one_shape in (False, True):
             self._configs.pop((graph, one_shape), None)
@@ -85,15 +83,14 @@ class TrtRunner:
     def _new_context(self, graph: str, *, one_shape: bool) -> Any:
         api = self._trt.api
         self.load(graph)
-        engine, managed = self._engines[graph], api.ExecutionContextAllocationStrategy.USER_MANAGED
+        engine = self._engines[graph]
+        managed = api.ExecutionContextAllocationStrategy.USER_MANAGED
         if self._trt.is_rtx and (graph, one_shape) not in self._configs:
             # TensorRT-RTX compiles its kernels now. Experts are alike, so they share them.
             config = self._configs[graph, one_shape] = engine.create_runtime_config()
             config.set_execution_context_allocation_strategy(managed)
-            specialise = api.DynamicShapesKernelSpecializationStrategy
-            config.dynamic_shapes_kernel_specialization_strategy = (
-                specialise.EAGER if one_shape else specialise.NONE
-            )
+            kinds = api.DynamicShapesKernelSpecializationStrategy
+            config.dynamic_shapes_kernel_specialization_strategy = kinds.EAGER if one_shape else kinds.NONE
             self._kernel_cache = self._kernel_cache or config.create_runtime_cache()
             config.set_runtime_cache(self._kernel_cache)
         context = engine.create_execution_context(self._configs.get((graph, one_shape), managed))
@@ -102,9 +99,8 @@ class TrtRunner:
     def _reserve(self, size: int) -> None:
         if size > self._scratch.nbytes:
             old = self._scratch
-            self._scratch = self.memory.allocate(
-                (round_up(size * 5 // 4, _SCRATCH_STEP),), np.dtype(np.uint8)
-            )
+            grown = round_up(size * 5 // 4, _SCRATCH_STEP)
+            self._scratch = self.memory.allocate((grown,), np.dtype(np.uint8))
             self.memory.free(old)
 
     def _check(self, result: Any, what: str) -> Any:
