@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.model.spec import FINAL_NORM, LayerNames, Weight, bias_of
+from moeedge.model.spec import FINAL_NORM, LayerNames, Spec, Weight, bias_of
 from moeedge.progress import progress_bar
 from moeedge.store.folder import Folder, part_name
 from moeedge.store.head import COARSE_HEAD, RESCORED_ROWS, coarse_head_weight
@@ -27,7 +27,7 @@ class Region(NamedTuple):
     weight: Weight
     bits: int
     offset: int
-    rows: int  # With padding, as are the columns.
+    rows: int  # The rows and the columns include padding.
     columns: int
     size: int
 
@@ -37,24 +37,26 @@ class Layout:
     """Offsets are not stored: they follow from the manifest."""
 
     folder: str
-    measure: Callable[[Weight, int], tuple[int, int, int]]  # The rows, columns and size, given the bits.
+    measure: Callable[[Weight, int], tuple[int, int, int]]  # From the bits to the rows, columns and size.
     pack: Callable[[Stored, Region, Gain], list[NDArray[Any]]]
-    order_rows: Callable[[NDArray[Any], Region], NDArray[Any]]  # As a matrix's, with their padding.
+    order_rows: Callable[[NDArray[Any], Region], NDArray[Any]]  # Orders and pads them as a matrix's rows.
 
     def file_name(self, layer: int | None) -> str:
         return f"{self.folder}/{part_name(layer)}.bin"
 
     def regions(self, manifest: Manifest, layer: int | None) -> dict[str, Region]:
-        """The weights in one file, in order."""
-        spec, found, offset = manifest.spec, {}, 0
+        """Returns the weights in one file, in order."""
+        spec = manifest.spec
         if layer is None:
             weights = spec.outer_weights() | coarse_head_weight(spec)
         else:
-            # Two gains are folded into the weights that follow them, and a bias ends its matrix.
-            weights, names = spec.layer_weights(layer), LayerNames(layer)
+            # The two norms are folded into the weights that follow them. A bias is stored with its matrix.
+            weights = spec.layer_weights(layer)
             biases = [bias_of(name) for name, weight in weights.items() if weight.biased]
-            for name in (names.mixer_norm, names.mlp_norm, *biases):
+            for name in (LayerNames(layer).mixer_norm, LayerNames(layer).mlp_norm, *biases):
                 del weights[name]
+        found: dict[str, Region] = {}
+        offset = 0
         for name, weight in weights.items():
             # An expert starts a page, so that one aligned read fetches all of it.
             offset = round_up(offset, PAGE_BYTES if weight.role == "gate_up" else _ALIGNMENT)
@@ -73,7 +75,7 @@ class Layout:
         in_file = self.regions(manifest, layer)
         data = np.zeros(file_size(in_file), np.uint8)
         for name, region in in_file.items():
-            parts = self.pack(read(name), region, _gain(manifest, layer, name, region.weight, read))
+            parts = self.pack(read(name), region, _gain(manifest.spec, layer, name, region.weight, read))
             if region.weight.biased:
                 parts.append(self.order_rows(dequantise(read(bias_of(name)))[:, None], region))
             flat = [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in parts]
@@ -86,7 +88,7 @@ class Layout:
             output.write(self.file_name(layer), self.pack_file(model.manifest, layer, read).data)
 
     def bytes_per_token(self, manifest: Manifest) -> int:
-        """Of weights, if routing is as it was in calibration, or else even."""
+        """Returns the bytes of weights that a token reads, if routing is as in calibration or else even."""
         shares = {
             name_of(expert): share
             for index, layer in enumerate(manifest.expert_shares())
@@ -111,13 +113,10 @@ def file_size(in_file: dict[str, Region]) -> int:
     return round_up(max(region.offset + region.size for region in in_file.values()), PAGE_BYTES)
 
 
-def _gain(
-    manifest: Manifest, layer: int | None, name: str, weight: Weight, read: Callable[[str], Stored]
-) -> Gain:
-    """What multiplies this weight's input, once that has been divided by its RMS."""
+def _gain(spec: Spec, layer: int | None, name: str, weight: Weight, read: Callable[[str], Stored]) -> Gain:
+    """Returns the factor for this weight's input, after that input has been divided by its RMS."""
     if layer is None:
-        scale = manifest.spec.logit_scale
-        return dequantise(read(FINAL_NORM)) * scale if name == COARSE_HEAD else scale
+        return dequantise(read(FINAL_NORM)) * spec.logit_scale if name == COARSE_HEAD else spec.logit_scale
     if weight.role in ("query", "key", "value", "input", "rates"):
         return dequantise(read(LayerNames(layer).mixer_norm))
     if weight.role == "gate_up" or name == LayerNames(layer).router:

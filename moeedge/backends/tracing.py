@@ -19,7 +19,7 @@ from moeedge.model.spec import Spec
 from moeedge.store.trace import SKETCH_WIDTH, Trace
 
 Floats = NDArray[np.float32]
-# The error of a router that chooses too few or too many experts, or one twice. No rounding does that.
+# A router gets this error if it chooses too few or too many experts, or one twice. Rounding never does that.
 _IMPOSSIBLE = 100.0
 
 
@@ -33,7 +33,7 @@ class Operation(NamedTuple):
 
 
 def operations(spec: Spec) -> Iterator[Operation]:
-    """In the order that they run."""
+    """Yields the operations in the order that they run."""
     yield Operation("embedding")
     for index, layer in enumerate(spec.layers):
         yield Operation(type(layer.mixer).__name__.lower(), index)
@@ -45,14 +45,14 @@ def operations(spec: Spec) -> Iterator[Operation]:
 
 
 def sketch(rows: Floats) -> Floats:
-    """A few sums of each row, scaled so that two sketches differ by about the rows' relative error."""
+    """Returns a few sums of each row. Two sketches differ by about their rows' relative error."""
     width = rows.shape[1]
     sums = np.add.reduceat(rows, np.unique(np.arange(SKETCH_WIDTH) * width // SKETCH_WIDTH), axis=1)
     return np.asarray(sums / np.sqrt(np.einsum("th,th->t", rows, rows) + 1e-30)[:, None])
 
 
 def summarise_logits(logits: Floats, top_tokens: NDArray[np.int32]) -> Floats:
-    """The last value stands for the rest of the vocabulary."""
+    """Returns the top tokens' logits, and then a logsumexp that stands for the rest of the vocabulary."""
     peak = logits.max(1, keepdims=True)
     log_sum = peak + np.log(np.exp(logits - peak).sum(1, keepdims=True))
     return np.hstack([np.take_along_axis(logits, top_tokens, 1), log_sum])
@@ -62,7 +62,8 @@ class Comparison:
     """Observes one forward pass over some of the trace's tokens. `errors` gets a row for each operation."""
 
     def __init__(self, spec: Spec, trace: Trace, start: int, stop: int) -> None:
-        self._trace, self._tokens = trace, slice(start, stop)
+        self._trace = trace
+        self._tokens = slice(start, stop)
         self._sketches = iter(trace.sketches[:, start:stop])
         widths = (layer.mlp.active for layer in spec.layers if layer.mlp.router)
         self._columns = pairwise(accumulate(widths, initial=0))
@@ -87,7 +88,7 @@ class Comparison:
         return Routing(experts, gates)
 
     def logits(self, logits: Floats) -> None:
-        """Of the last few tokens."""
+        """Compares the logits of the last few tokens."""
         last = slice(self._tokens.stop - len(logits), self._tokens.stop)
         wrong = summarise_logits(logits, self._trace.top_tokens[last]) - self._trace.top_logits[last]
         self.errors.append(np.sqrt(np.square(wrong).mean(1)) / (logits.std(1) + 1e-30))

@@ -1,4 +1,4 @@
-"""Holding an answer to a grammar, through llguidance."""
+"""Constrained decoding: making an answer follow a grammar, with llguidance."""
 
 from __future__ import annotations
 
@@ -14,20 +14,21 @@ from moeedge.device.limits import resident_bytes, return_freed_memory
 from moeedge.errors import MoeEdgeError, import_extra
 from moeedge.runtime.schema import BadSchema, check_schemas
 
-# Free whitespace would let a model that is lost fill its answer with it.
+# If any whitespace were allowed, a confused model could fill its whole answer with it.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # With llguidance 1.9, making its tables takes about 900 bytes for each token, and a wide grammar 1 MiB.
-_BYTES_PER_TOKEN, _OPEN_GRAMMARS_BYTES, _GROWTH_BYTES = 900, 12 << 20, 4 << 20
+_BYTES_PER_TOKEN = 900
+_OPEN_GRAMMARS_BYTES, _GROWTH_BYTES = 12 << 20, 4 << 20
 
 
 def grammar_bytes(vocab: int) -> int:
-    """What a memory budget sets aside for JSON output."""
+    """Returns what a memory budget sets aside for JSON output."""
     return _BYTES_PER_TOKEN * vocab + _OPEN_GRAMMARS_BYTES
 
 
 class MemoryCap(NamedTuple):
     total: int
-    kept_free: int  # The part that is set aside for other things than grammars.
+    kept_free: int  # The part that is set aside for things other than grammars.
 
 
 class OutOfRoom(MoeEdgeError):
@@ -36,11 +37,11 @@ class OutOfRoom(MoeEdgeError):
 
 class Rule(NamedTuple):
     body: str  # Rules in llguidance's Lark, of which the first is `body`.
-    after: int | None = None  # With this, text is free but for a body after each such token.
+    after: int | None = None  # If this token is given, text is free, but a body must follow each use of it.
 
 
 def json_rule(name: str, schema: Mapping[str, Any], *, lenient: bool = False) -> str:
-    """A lenient one passes over keywords that cannot be enforced."""
+    """A lenient rule ignores keywords that cannot be enforced."""
     if not isinstance(schema, Mapping):
         raise BadSchema("it is not a JSON object")
     check_schemas([schema])
@@ -58,9 +59,8 @@ class Vocabulary:
             known = max(size, tokenizer.get_vocab_size())
             self.tokens = self.library.LLTokenizer(tokenizer.to_str(), known, list(ends) or None)
         except ValueError as error:
-            raise MoeEdgeError(
-                f"llguidance cannot use this tokenizer ({error}). Ask for plain text."
-            ) from None
+            message = f"llguidance cannot use this tokenizer ({error}). Ask for plain text."
+            raise MoeEdgeError(message) from None
         return_freed_memory()
 
     def require_room(self, *, new: bool) -> None:
@@ -75,9 +75,9 @@ class Vocabulary:
 
 class Constraint:
     def __init__(self, vocabulary: Vocabulary, rule: Rule) -> None:
-        self._rule, self._size, self._active = rule, vocabulary.size, rule.after is None
-        self._require_room = vocabulary.require_room
-        self._require_room(new=True)
+        self._vocabulary, self._rule = vocabulary, rule
+        self._active = rule.after is None
+        vocabulary.require_room(new=True)
         grammar = f"start: GAP? body\nGAP: /\\n\\n?| /\n{rule.body}"
         self._matcher = vocabulary.library.LLMatcher(vocabulary.tokens, grammar, log_level=0)
         self._check()
@@ -85,8 +85,8 @@ class Constraint:
     def allowed(self) -> NDArray[np.intp] | None:
         if not self._active:
             return None
-        self._require_room(new=False)
-        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, self._size)
+        self._vocabulary.require_room(new=False)
+        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, self._vocabulary.size)
         self._check()
         return np.flatnonzero(mask != 0)
 
@@ -102,5 +102,4 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0]
-            raise BadSchema(reason)
+            raise BadSchema(self._matcher.get_error().partition("\n")[0])

@@ -1,4 +1,4 @@
-"""The limits on JSON schemas. llguidance recurses and allocates freely, and its crash ends the process."""
+"""The limits on JSON schemas. llguidance has none on its stack or memory, and a crash ends the process."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Any
 
 from moeedge.errors import MoeEdgeError
 
-MAX_VALUES, MAX_DEPTH, MAX_REFERENCE_LEVELS = 20_000, 64, 1000
-MAX_PROPERTIES, MAX_STRING, MAX_CHARACTERS, MAX_MULTIPLE = 256, 2048, 1 << 18, 3600
+MAX_VALUES, MAX_PROPERTIES = 20_000, 256
+MAX_DEPTH, MAX_REFERENCE_LEVELS = 64, 1000
+MAX_STRING, MAX_CHARACTERS = 2048, 1 << 18
+MAX_MULTIPLE = 3600
 _ANNOTATIONS = {"description", "title", "$comment"}
 
 
@@ -47,12 +49,8 @@ def check_schemas(schemas: Iterable[Mapping[str, Any]]) -> None:
                 references[value] = max(depth, references.get(value, 0))
             if key == "multipleOf" and isinstance(value, int | float) and math.isfinite(min(value, 1e300)):
                 # Its grammar has a state for each remainder.
-                digits = Decimal(str(value)).as_tuple().digits
-                _limit(
-                    max(value, int("".join(map(str, digits)).rstrip("0") or 0)),
-                    MAX_MULTIPLE,
-                    "as a multipleOf",
-                )
+                digits = "".join(map(str, Decimal(str(value)).as_tuple().digits))
+                _limit(max(value, int(digits.rstrip("0") or 0)), MAX_MULTIPLE, "as a multipleOf")
         # A chain follows each reference at most once, so this bounds how deep the compiler goes.
         _limit(sum(references.values()), MAX_REFERENCE_LEVELS, "levels in the chain of all its $refs")
 

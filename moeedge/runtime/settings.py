@@ -15,7 +15,8 @@ from moeedge.errors import MoeEdgeError
 BUNDLE_BACKENDS = ("cpu", "cuda", "onnxruntime", "tensorrt")
 BACKENDS = (*BUNDLE_BACKENDS, "reference")
 
-MAX_THREADS, MAX_SEQUENCES = 256, 48
+MAX_THREADS = 256
+MAX_SEQUENCES = 48
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
 
@@ -77,7 +78,7 @@ def check_range(name: str, value: Any, kind: type, lowest: float, highest: float
 
 
 def parse_size(size: str | int) -> int:
-    """Bytes. In text, a bare number or letter could mean several things, so the unit is needed in full."""
+    """Returns bytes. Text must have a full unit, as a bare number or letter could mean several things."""
     if isinstance(size, Integral) and size >= 0:
         return int(size)
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b", str(size).strip().lower())

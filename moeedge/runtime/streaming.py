@@ -1,4 +1,4 @@
-"""Turning tokens into text as they come, in whole characters and short of any stop string."""
+"""Turning tokens into text as they come, in whole characters and without any stop string."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
 def safe_length(text: str, markers: Collection[str]) -> int:
-    """Of the text before any end of it that could grow into a marker."""
+    """Returns the length of the text, without any ending that could grow into a marker."""
     first = max(0, len(text) - max(map(len, markers), default=0))
     starts = (at for at in range(first, len(text)) if any(marker.startswith(text[at:]) for marker in markers))
     return next(starts, len(text))
@@ -25,7 +25,7 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], after: Iterable[int]) -> None:
-        """Some tokenizers drop the space that starts a text, so it matters whether this comes `after` any."""
+        """`after` is the earlier tokens. They matter because some tokenizers drop a text's first space."""
         self._tokenizer, self._stops = tokenizer, stops
         self._started = any(map(self._is_text, after))
         # A plain token stands for whatever came before, whose own bytes may end inside a character.
@@ -44,16 +44,18 @@ class TextStream:
         self._undecoded.append(token)
         text = self._held + self._decode()
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held, self._undecoded = True, "", []
+            self.stopped = True
+            self._held, self._undecoded = "", []
             return text[: min(found)]
         if text.endswith("\ufffd") or _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""):
             return ""
         safe = safe_length(text, self._stops)
-        self._started, self._held, self._undecoded = True, text[safe:], []
+        self._started = True
+        self._held, self._undecoded = text[safe:], []
         return text[:safe]
 
     def flush(self) -> str:
-        """What was held back. A character whose last bytes never came is a replacement character."""
+        """Returns what was held back. An unfinished character becomes a replacement character."""
         return self._held + self._decode()
 
     def _decode(self) -> str:

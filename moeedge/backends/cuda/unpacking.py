@@ -28,7 +28,8 @@ class UnpackedBundle(Folder):
 
         @lru_cache(maxsize=1)
         def weights_in(layer: int | None) -> dict[str, Stored]:
-            data, weights = memoryview(self.read(LAYOUT.file_name(layer))), dict[str, Stored]()
+            data = memoryview(self.read(LAYOUT.file_name(layer)))
+            weights: dict[str, Stored] = {}
             for name, region in LAYOUT.regions(self.manifest, layer).items():
                 weights |= _unpack(name, region, data[region.offset : region.offset + region.size])
             if layer is None:
@@ -39,11 +40,11 @@ class UnpackedBundle(Folder):
 
 
 def _unfold_final_norm(weights: dict[str, Stored], logit_scale: float) -> None:
-    """The coarse head and the table share this norm, but only the first has had it folded in."""
-    gains, draft = weights[FINAL_NORM], weights[COARSE_HEAD]
-    assert isinstance(gains, np.ndarray) and isinstance(draft, Matrix)
-    input_scale = draft.input_scale * np.where(gains == 0, 1, gains)
-    weights[COARSE_HEAD] = Matrix(draft.bits, draft.codes, draft.scales, input_scale)
+    """The coarse head and the table share this norm, but packing folded it only into the coarse head."""
+    gains, head = weights[FINAL_NORM], weights[COARSE_HEAD]
+    assert isinstance(gains, np.ndarray) and isinstance(head, Matrix)
+    input_scale = head.input_scale * np.where(gains == 0, 1, gains)
+    weights[COARSE_HEAD] = Matrix(head.bits, head.codes, head.scales, input_scale)
     weights[FINAL_NORM] = gains / np.float32(logit_scale)
 
 
@@ -66,19 +67,17 @@ def _unpack(name: str, region: Region, data: memoryview) -> dict[str, Stored]:
         scales = take(np.float32, round_up(shape[0], 16))[: shape[0]]
         return {name: Table(take(np.int8, *shape), scales)}
 
-    planes, groups = region.bits // 4, -(-shape[1] // GROUP)
+    planes = region.bits // 4
+    groups = -(-shape[1] // GROUP)
     with np.errstate(divide="ignore"):  # A gain of 0 gives an infinite scale, which has the same effect.
         input_scale = 1 / (8 * take(np.float32, region.columns)[: shape[1]])
     pairs = take(np.uint8, planes, region.rows, region.columns // GROUP, 8, 4).swapaxes(3, 4)
     nibbles = np.stack([pairs & 15, pairs >> 4], axis=4).reshape(planes, region.rows, region.columns)
     unsigned = nibbles[0] if planes == 1 else nibbles[0] << 4 | nibbles[1]
     codes = (unsigned - np.uint8(1 << region.bits - 1)).view(np.int8)[:, : groups * GROUP]
-    scales = take(np.float16, planes, region.rows, region.columns // GROUP)[
-        -1, :, : groups if planes == 1 else 1
-    ]
-    weights: dict[str, Stored] = {
-        name: Matrix(region.bits, without_padding(codes), without_padding(scales), input_scale)
-    }
+    scales = take(np.float16, planes, region.rows, region.columns // GROUP)[-1]
+    scales = scales[:, : groups if planes == 1 else 1]
+    matrix = Matrix(region.bits, without_padding(codes), without_padding(scales), input_scale)
     if region.weight.biased:
-        weights[bias_of(name)] = without_padding(take(np.float32, region.rows))
-    return weights
+        return {name: matrix, bias_of(name): without_padding(take(np.float32, region.rows))}
+    return {name: matrix}

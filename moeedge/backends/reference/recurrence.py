@@ -1,35 +1,32 @@
-"""The gated delta rule, for a run of tokens at a time."""
+"""The gated delta rule, for a chunk of tokens at a time."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-_RUN = 64
+_CHUNK = 64
 
 
 def delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, beta: Tensor, decay_rate: Tensor, memory: Tensor
+    query: Tensor, key: Tensor, value: Tensor, beta: Tensor, decay_rate: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The outputs and the last memory. All are [heads, tokens, channels] but the memory. For each token:
+    """Returns the outputs and the last state. Other tensors are [heads, tokens, channels]. For each token:
 
-    memory *= exp(-decay_rate)
-    memory += outer(key, beta * (value - key @ memory))
-    output = query @ memory
+    state *= exp(-decay_rate)
+    state += outer(key, beta * (value - key @ state))
+    output = query @ state
     """
     outputs = []
-    for q, k, v, written, faded in zip(
-        *(x.split(_RUN, 1) for x in (query, key, value, beta, decay_rate)), strict=True
-    ):
-        age = faded.cumsum(1)
-        kept, between = (-age).exp(), (age.mT - age).tril().exp().tril()
-        # Each token's correction depends on those before it, which makes a triangular system.
-        corrections = torch.linalg.solve_triangular(
-            written * between * (k @ k.mT),
-            written * (v - kept * (k @ memory)),
-            upper=False,
-            unitriangular=True,
-        )
-        outputs.append(kept * (q @ memory) + (between * (q @ k.mT)) @ corrections)
-        memory = kept[:, -1:] * memory + (k.mT * between[:, -1:]) @ corrections
-    return torch.cat(outputs, 1), memory
+    chunks = (x.split(_CHUNK, 1) for x in (query, key, value, beta, decay_rate))
+    for q, k, v, b, rate in zip(*chunks, strict=True):
+        summed_rates = rate.cumsum(1)
+        decay = (-summed_rates).exp()
+        pair_decay = (summed_rates.mT - summed_rates).tril().exp().tril()
+        # Each token's delta depends on those before it, which makes a triangular system.
+        overlaps = b * pair_decay * (k @ k.mT)
+        errors = b * (v - decay * (k @ state))
+        deltas = torch.linalg.solve_triangular(overlaps, errors, upper=False, unitriangular=True)
+        outputs.append(decay * (q @ state) + (pair_decay * (q @ k.mT)) @ deltas)
+        state = decay[:, -1:] * state + (k.mT * pair_decay[:, -1:]) @ deltas
+    return torch.cat(outputs, 1), state

@@ -37,6 +37,6 @@ class RoundedReference(Reference):
 
 
 def _to_half(x: Tensor) -> Tensor:
-    """FP16's precision, without its limited range."""
+    """Rounds to FP16's precision, but keeps float32's range."""
     fraction, exponent = torch.frexp(x)
     return torch.ldexp(fraction.half().float(), exponent)
