@@ -76,10 +76,8 @@ def _find_folder(model: str, revision: str | None) -> tuple[Path, Origin]:
     if hub.is_hub_name(model):
         folder = hub.download(model, configs, revision)
         origin = Origin(model, folder.name)
-    elif stored := open_stored(model):
-        raise MoeEdgeError(
-            f"{model} is already quantised: it is a {stored.manifest.kind}. Give the original model."
-        )
+    elif open_stored(model):
+        raise MoeEdgeError(f"{model} is already quantised. Give the original checkpoint.")
     else:
         folder = Path(model)
         origin = Origin(os.path.realpath(model))

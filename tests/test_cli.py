@@ -196,6 +196,7 @@ def test_bash_completes_commands_and_choices(command):
         ("moeedge se", ["serve"]),
         ("moeedge export m --precision ", ["fp16", "fp32"]),
         ("moeedge run ./gr", ["./granite/"]),
+        ("moeedge quantize m --calibration a gr", ["granite/"]),
     ],
 )
 def test_tcsh_gets_commands_choices_and_paths(command, monkeypatch, tmp_path, line, expected):
