@@ -56,11 +56,11 @@ def decode(bundle: Path, text: Path, way: str, memory: int) -> dict[str, Any]:
         patch("moeedge.backends.cpu.backend.host_memory_use", lambda: MemoryUse(0, 1 << 50)).start()
     model = moeedge.load(bundle, context=_CONTEXT, memory=memory if way == "pool" else None)
     tokens = encode_start(model.tokenizer, read_text(text), _PROMPT + _TOKENS)
-    pool = model.context.backend.pool
-    model.context.next_logits(tokens[:_PROMPT])
+    pool = model.scheduler.backend.pool
+    model.score(tokens[:_PROMPT], _PROMPT - 1)
     before, started = pool and pool.traffic, perf_counter()
     for end in range(_PROMPT, len(tokens)):
-        model.context.next_logits(tokens[: end + 1])
+        model.score(tokens[: end + 1], end)
     result = {"rate": _TOKENS / (perf_counter() - started), "peak": peak_resident_bytes()}
     return result | (pool.traffic.since(before)._asdict() if pool and before else {})
 

@@ -75,7 +75,7 @@ def main() -> None:
     print("Text", "Resident", "LRU", "Calibration's counts alone", *titles, "Optimum", sep=" | ")
     for path in arguments.text:
         tokens = encode_start(model.tokenizer, read_text(path), arguments.tokens)
-        trace = np.stack(model.context.score(tokens)[1], axis=1)
+        trace = np.stack(model.score(tokens).routes, axis=1)
         uses = (trace + shares.shape[1] * np.arange(len(shares))[:, None]).ravel().tolist()
         for resident in arguments.resident:
             hottest = np.argsort(-shares, axis=None)[: int(resident * shares.size)].tolist()

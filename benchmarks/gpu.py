@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import Draw
+from moeedge.backends import Draw, Segment
 from moeedge.backends.cuda.backend import CudaBackend, Launcher
 from moeedge.backends.cuda.build import add_kernels, record_plan
 from moeedge.backends.cuda.driver import DriverLauncher
@@ -86,17 +86,22 @@ def compiled_launcher(manifest: Manifest, plan: Plan) -> Launcher:
 def time_moeedge(backend: CudaBackend, prompt: int, answer: int) -> dict[str, float]:
     tokens = np.random.default_rng(0).integers(backend.spec.vocab, size=prompt).tolist()
 
+    state = backend.new_state()
+
     def prefill() -> None:
         *earlier, last = range(0, prompt, backend.chunk)
         for start in earlier:
-            backend.read(tokens[start : start + backend.chunk], start, 0)
-        backend.read_and_draw(tokens[last:], last, Draw())
+            backend.forward([Segment(state, start, tokens[start : start + backend.chunk])])
+        backend.forward([Segment(state, last, tokens[last:], 1, Draw())])
 
     def decode(depth: int) -> None:
-        token: int | None = 0
+        token = 0
         for position in range(depth, depth + answer):
-            assert token is not None, "the logits are not finite"
-            token = backend.read_and_draw([token], position, Draw(seed=position, temperature=1.0))
+            [output] = backend.forward(
+                [Segment(state, position, [token], 1, Draw(position, temperature=1.0))]
+            )
+            assert output.token is not None and output.finite, "the logits are not finite"
+            token = output.token
 
     return {
         "prefill": prompt / seconds(prefill),
@@ -115,16 +120,17 @@ def time_kernels(
     """
     launches = [launch for name in programs for launch in backend.plan.programs[name]]
     prompt = np.random.default_rng(0).integers(backend.spec.vocab, size=tokens).tolist()
+    state = backend.new_state()
 
     def label(launch: Launch) -> str:
         function, bank = backend.plan.kernels[launch.kernel].function, launch.arguments.get("bank")
         return f"{function} {bank.buffer.split()[0].split('.')[-1]}" if isinstance(bank, Place) else function
 
     def time_only(kept: Collection[str]) -> float:
-        backend.read_and_draw(prompt, position, Draw())  # Leaves real routes and inputs behind.
-        backend.read(prompt, position, 1)
-        enqueue = backend.link([launch for launch in launches if label(launch) in kept])
-        replay = backend.launcher.capture(lambda: enqueue(tokens))
+        backend.forward(
+            [Segment(state, position, prompt, 1, Draw())]
+        )  # Leaves real routes and inputs behind.
+        replay = backend.link([launch for launch in launches if label(launch) in kept], state, capture=True)
 
         def replay_and_wait() -> None:
             for _ in range(repeats):

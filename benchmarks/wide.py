@@ -28,7 +28,7 @@ _SAMPLING = {
 
 
 def timed(model: moeedge.Model, prompt: list[int], tokens: int, **settings: Any) -> Timing:
-    model.context.clear()
+    model.scheduler.clear_cache()
     list(generation := model.generate(prompt, 1 + tokens, ignore_eos=True, **settings))
     return generation.timing
 

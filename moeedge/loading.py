@@ -84,7 +84,10 @@ def load_reserving(
         cap = None
         if budget and (gpu is None or gpu.integrated):  # A discrete GPU's budget is not the host's.
             cap = MemoryCap(budget, max(0, reserved - grammar_bytes(opened.spec.vocab)))
-        return Model(opened, tokenizer, bundle.manifest.text, sequences, cap)
+        loaded = Model(opened, tokenizer, bundle.manifest.text, sequences, cap)
+        # Graphs, engines and a GPU's KV cache load on first use, and a fault in one should stop the start.
+        loaded.score([0])
+        return loaded
 
     *preferred, last = [backend] if backend else bundle.manifest.default_backends
     for name, following in pairwise([*preferred, last]):
@@ -105,33 +108,33 @@ def open_backend(
     eager: bool,
     reserved: int = 0,
 ) -> Backend:
-    """Without the self-check."""
+    """Opens the back end, without running the self-check."""
     longest = bundle.manifest.spec.max_positions
     longest = longest if backend in ("cpu", "cuda") else min(longest, MAX_CAPACITY)
-    request = MemoryLimits(choose_context(longest, context), context is None, memory, reserved)
+    limits = MemoryLimits(choose_context(longest, context), context is None, memory, reserved)
     try:
-        return _open(bundle, backend, request, threads, eager)
+        return _open(bundle, backend, limits, threads, eager)
     except MemoryError:
         raise MoeEdgeError(
             f"{bundle.path} does not fit in memory. Set --memory, or a smaller context."
         ) from None
 
 
-def _open(bundle: Folder, backend: str, request: MemoryLimits, threads: int | None, eager: bool) -> Backend:
+def _open(bundle: Folder, backend: str, limits: MemoryLimits, threads: int | None, eager: bool) -> Backend:
     if backend == "cpu":
         from moeedge.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(bundle, request, threads)
+        return CpuBackend(bundle, limits, threads)
     if backend == "cuda":
         from moeedge.backends.cuda.driver import on_cuda
 
-        return on_cuda(bundle, request, eager=eager)
+        return on_cuda(bundle, limits, eager=eager)
     from moeedge.backends.engines.loading import on_onnxruntime, on_tensorrt
 
     return (
-        on_tensorrt(bundle, request, eager=eager)
+        on_tensorrt(bundle, limits, eager=eager)
         if backend == "tensorrt"
-        else on_onnxruntime(bundle, request, threads)
+        else on_onnxruntime(bundle, limits, threads)
     )
 
 

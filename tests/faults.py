@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
-from moeedge.backends.cpu import pasts
+from moeedge.backends.cpu import batch
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.recorder import Recorder
 from moeedge.model.rope import rope_table
@@ -31,15 +31,19 @@ def in_rope(position_of):
     def faulty(mixer, start, stop):
         return rope_table(mixer, 0, stop)[position_of(np.arange(start, stop))]
 
-    return lambda patch, spec: patch.setattr(pasts, "rope_table", faulty)
+    return lambda patch, spec: patch.setattr(batch, "rope_table", faulty)
 
 
-def in_read(change):
+def in_forward(change):
     def plant(patch, spec):
-        read = CpuBackend.read
-        patch.setattr(
-            CpuBackend, "read", lambda self, tokens, at, wanted: read(self, *change(list(tokens), at), wanted)
-        )
+        forward = CpuBackend.forward
+
+        def faulty(self, segments, **options):
+            [segment] = segments
+            tokens, position = change(list(segment.tokens), segment.position)
+            return forward(self, [segment._replace(tokens=tokens, position=position)], **options)
+
+        patch.setattr(CpuBackend, "forward", faulty)
 
     return plant
 
@@ -104,19 +108,19 @@ FAULTS = {
     "RoPE frozen after 512": (in_rope(lambda at: at.clip(max=512)), "attention of layer 0"),
     "RoPE at half speed": (in_rope(lambda at: at // 2), "attention of layer 0"),
     "prompts over 8 tokens reversed": (
-        in_read(lambda tokens, at: (tokens[::-1] if len(tokens) > 8 else tokens, at)),
+        in_forward(lambda tokens, at: (tokens[::-1] if len(tokens) > 8 else tokens, at)),
         "embedding, while reading a prompt",
     ),
     "one wrong token in a long prompt": (
-        in_read(lambda tokens, at: ([7 if place == 300 else x for place, x in enumerate(tokens)], at)),
+        in_forward(lambda tokens, at: ([7 if place == 300 else x for place, x in enumerate(tokens)], at)),
         "embedding, while reading a prompt",
     ),
     "a wrong token at every other step": (
-        in_read(lambda tokens, at: ([7] if len(tokens) == 1 and at % 2 else tokens, at)),
+        in_forward(lambda tokens, at: ([7] if len(tokens) == 1 and at % 2 else tokens, at)),
         "embedding, while decoding",
     ),
     "decode position off by one": (
-        in_read(lambda tokens, at: (tokens, at - (len(tokens) == 1 and at > 0))),
+        in_forward(lambda tokens, at: (tokens, at - (len(tokens) == 1 and at > 0))),
         "attention of layer",
     ),
     "half of the experts": (

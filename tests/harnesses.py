@@ -4,6 +4,7 @@ import numpy as np
 from interpreter import Interpreter, packer
 from stand_ins import runnable
 
+from moeedge.backends import Segment
 from moeedge.backends.cpu import recorder as cpu
 from moeedge.backends.cpu.compiler import load_kernels
 from moeedge.backends.cpu.kernels.attention import scratch_floats
@@ -18,7 +19,9 @@ from moeedge.backends.cuda.plan import Plan
 from moeedge.backends.cuda.tape import Tape
 from moeedge.backends.cuda.workspace import CHUNK, Workspace
 from moeedge.backends.experts.files import LayerFiles
+from moeedge.backends.state import SequenceState, whole_pages
 from moeedge.device import detect
+from moeedge.device.memory import HostMemory
 from moeedge.store.output import Output
 
 CONTEXT = 512
@@ -42,10 +45,12 @@ class CpuHarness:
         result = operation(ops, *rows)
         for buffer, array in zip(rows, inputs, strict=True):
             buffer[:count] = array
-        past, ops.pasts.head_rows[1] = ops.pasts.new(), count
-        ops.pasts.set_batch([past], [0], count, count)
+        state = SequenceState(HostMemory(), ops.states, whole_pages)
+        state.prepare(0, count)
+        ops.inputs.set([Segment(state, 0, [0] * count, count)])
+        ops.inputs.head_rows[1] = count
         Threads(load_kernels(isa), 2, scratch_floats(isa, CONTEXT)).link(ops.take_calls())()
-        return result[:count], [choices[:count] for choices in ops.routes]
+        return result[:count], [layer.chosen[:count, : layer.top_k] for layer in ops.routed.values()]
 
 
 class CudaHarness:
@@ -57,7 +62,7 @@ class CudaHarness:
         self.name, self._on_gpu = "gpu" if on_gpu else "interpreter", on_gpu
 
     def run(self, manifest, read, folder, operation, inputs, head=False):
-        space, programs, count = Workspace(manifest), {"prefill": []}, len(inputs[0])
+        space, programs, count = Workspace(manifest), {"prefill": [], "head": []}, len(inputs[0])
         for name in ["decode"] if head else ["prefill", "decode"]:
             tape = Tape(space, decoding=name == "decode")
             # Attention's three inputs share a stride.
@@ -71,15 +76,17 @@ class CudaHarness:
         backend = CudaBackend(
             manifest.spec, plan, packer(manifest, read), self.launcher(manifest, plan, folder), CONTEXT
         )
-        memory = backend.launcher.memory
+        memory, state = backend.memory, backend.new_state()
 
         def run(first, stop):
             for each, array in zip(rows, inputs, strict=True):
                 padded = np.pad(array[first:stop], [(0, 0), (0, each.stride - each.width)])
                 memory.upload(backend.buffers[each.place.buffer], padded)
-            backend.read([0] * (stop - first), first, stop - first)
+            [output] = backend.forward(
+                [Segment(state, first, [0] * (stop - first), stop - first)], routes=True
+            )
             values = memory.download(backend.buffers[result.place.buffer].shaped(stop - first, result.stride))
-            return [values[:, : result.width], *backend.routes()]
+            return [values[:, : result.width], *output.routes]
 
         decoded_from = 0 if head else max(0, count - 2)
         parts = [run(0, decoded_from)] if decoded_from else []

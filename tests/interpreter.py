@@ -51,17 +51,21 @@ class GuardedMemory(HostMemory):
 
     def __init__(self):
         super().__init__()
-        self._guards = []
+        self._guards = {}
 
     def allocate(self, shape, dtype):
         size = Tensor(0, shape, dtype).nbytes
         whole = super().allocate((size + self.GUARD,), np.dtype(np.uint8))
-        self._guards.append(host_view(whole)[size:])
-        self._guards[-1][:] = 0xFF
+        self._guards[whole.address] = host_view(whole)[size:]
+        self._guards[whole.address][:] = 0xFF
         return Tensor(whole.address, shape, dtype)
 
+    def free(self, tensor):
+        assert (self._guards.pop(tensor.address) == 0xFF).all(), "a kernel wrote past a buffer"
+        super().free(tensor)
+
     def download(self, tensor):
-        assert all((guard == 0xFF).all() for guard in self._guards), "a kernel wrote past a buffer"
+        assert all((guard == 0xFF).all() for guard in self._guards.values()), "a kernel wrote past a buffer"
         return super().download(tensor)
 
 

@@ -26,16 +26,13 @@ class Run(NamedTuple):
     routes: list  # For each routed layer, [tokens, top_k].
 
 
-def run(context, ids, decoded=0):
-    """Reads a prompt from an empty cache, and then decodes the last few tokens one by one."""
+def run(model, ids, decoded=0):
+    """Prefills a prompt from an empty cache, and then decodes the last few tokens one by one."""
     prompt = len(ids) - decoded
-    parts = [context.score(ids[:prompt])] if prompt else []
-    for end in range(prompt + 1, len(ids) + 1):
-        context.backend.read(ids[end - 1 : end], end - 1, 1)
-        parts.append((context.backend.logits(), [np.array(x) for x in context.backend.routes()]))
-    context.clear()
-    logits, routes = zip(*parts, strict=True)
-    return Run(ids, np.concatenate(logits), [np.concatenate(layer) for layer in zip(*routes, strict=True)])
+    parts = [model.score(ids[:prompt])] if prompt else []
+    parts += [model.score(ids[: last + 1], last) for last in range(prompt, len(ids))]
+    routes = [np.concatenate(layer) for layer in zip(*(part.routes for part in parts), strict=True)]
+    return Run(ids, np.concatenate([part.logits for part in parts]), routes)
 
 
 def follow(ops, routes, more_heads=()):
@@ -53,13 +50,13 @@ def follow(ops, routes, more_heads=()):
     return [(x @ ops.read(head).T).numpy() for head in (ops.spec.head, *more_heads)], keys
 
 
-def token_errors(logits, exact, draft):
+def token_errors(logits, exact, coarse):
     """Each token's error, over the spread of its logits.
 
-    Back ends rescore slightly different numbers of rows, so near that edge and past it either head counts.
+    Rounding moves the edge of the shortlist a little, so near that edge and past it either head counts.
     """
-    wrong, edge = np.abs(logits - exact), np.sort(draft)[:, -min(RESCORED_ROWS // 2, draft.shape[1])]
-    wrong = np.where(draft < edge[:, None], np.minimum(wrong, np.abs(logits - draft)), wrong)
+    wrong, edge = np.abs(logits - exact), np.sort(coarse)[:, -min(RESCORED_ROWS // 2, coarse.shape[1])]
+    wrong = np.where(coarse < edge[:, None], np.minimum(wrong, np.abs(logits - coarse)), wrong)
     return np.sqrt(np.square(wrong).mean(1)) / exact.std(1)
 
 
@@ -78,8 +75,8 @@ def assert_follows(quantised, ran, *, within=None, slack=1):
     """
     folder = quantised if isinstance(quantised, Folder) else Folder(quantised)
     spec, read = folder.manifest.spec, folder.weight_reader()
-    [exact, draft], keys = follow(Reference(spec, dequantising(read), [ran.ids]), ran.routes, [COARSE_HEAD])
-    errors = token_errors(ran.logits, exact, draft)
+    [exact, coarse], keys = follow(Reference(spec, dequantising(read), [ran.ids]), ran.routes, [COARSE_HEAD])
+    errors = token_errors(ran.logits, exact, coarse)
     if within:
         worst, key_errors = within, [within] * len(keys)
     else:

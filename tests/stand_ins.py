@@ -1,8 +1,12 @@
-"""Running every instruction set's kernels, whatever the processor."""
+"""Stand-ins for an instruction set that the processor lacks, and for a model that says given words."""
 
+import numpy as np
 import pytest
 
+from moeedge.backends import Backend, SegmentOutput
 from moeedge.backends.cpu.isa import Avx2, Avx512Vnni, AvxVnni, Isa, NeonDot, runs_here
+from moeedge.backends.state import SequenceState, whole_pages
+from moeedge.device.memory import HostMemory
 
 
 class EmulatedVnni(Isa):
@@ -29,3 +33,24 @@ def runnable(isa):
     if not runs_here(isa):
         pytest.skip(f"this processor lacks {isa}")
     return isa
+
+
+class Scripted(Backend):
+    """A back end that would like to say its script after each prompt."""
+
+    context, chunk, description = 4000, 4000, "scripted"
+
+    def __init__(self, spec, script):
+        self.spec, self._script, self.prompt = spec, script, []
+
+    def new_state(self):
+        return SequenceState(HostMemory(), {}, whole_pages)
+
+    def _forward_one(self, segment, routes, observer):
+        if len(segment.tokens) > 1 or not segment.position:
+            self.prompt = self.prompt[: segment.position] + list(segment.tokens)
+        said = segment.position + len(segment.tokens) - len(self.prompt)
+        logits = np.zeros((segment.wanted, self.spec.vocab), np.float32)
+        logits[:, self._script[min(said, len(self._script) - 1)]] = 1
+        layers = [np.zeros((segment.wanted, x.mlp.top_k), int) for x in self.spec.layers if x.mlp.router]
+        return SegmentOutput(logits, layers)

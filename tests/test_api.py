@@ -76,7 +76,7 @@ def test_closing_frees_the_model_and_ends_its_answers(made, sequences):
     threads = threading.active_count()
     with moeedge.load(made("bundle"), threads=3, sequences=sequences) as model:
         backend, answer = (
-            weakref.ref(model.context.backend),
+            weakref.ref(model.scheduler.backend),
             model.generate(tiny.tokens(5), 50, ignore_eos=True),
         )
         next(answer)

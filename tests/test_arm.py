@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from moeedge.backends import Segment
 from moeedge.backends.cpu import compiler
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import NeonDot, runs_here
 from moeedge.backends.experts.budget import MemoryLimits
-from moeedge.runtime.context import Context
 from moeedge.store.folder import Folder
 
 pytestmark = pytest.mark.skipif(not runs_here(NeonDot()), reason="needs Arm's dot product")
@@ -33,6 +33,8 @@ def test_a_bundle_built_on_x86_gives_its_logits(tmp_path):
         bundle.read_tensors("self-check.safetensors"),
         CpuBackend(bundle, MemoryLimits(64), threads=2),
     )
-    logits = Context(backend).score(check["tokens"].tolist())[0]
+    logits = backend.forward(
+        [Segment(backend.new_state(), 0, tokens := check["tokens"].tolist(), len(tokens))]
+    )[0].logits
     assert "neon-dot" in backend.description
     assert (logits - check["logits"]).std() < 0.05 * check["logits"].std()

@@ -21,12 +21,11 @@ from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.backends.packing import PAGE_BYTES
 from moeedge.device import limits
 from moeedge.model.spec import LayerNames
-from moeedge.runtime.context import Context
 from moeedge.store.folder import Folder
 
 
 def on_cpu(bundle, isa=None, threads=2):
-    return Context(CpuBackend(Folder(bundle), MemoryLimits(700), threads, isa and runnable(isa)))
+    return tiny.on_backend(CpuBackend(Folder(bundle), MemoryLimits(700), threads, isa and runnable(isa)))
 
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)
@@ -42,17 +41,17 @@ def test_logits_and_routes_follow_the_reference(made, isa, family, bits):
 @pytest.mark.parametrize("family", tiny.COVERING)
 def test_a_token_s_logits_depend_on_neither_batch_nor_threads(made, isa, family):
     ids, bundle = tiny.tokens(530), made("bundle", family)
-    together = on_cpu(bundle, isa, threads=1).score(ids)[0]
+    together = on_cpu(bundle, isa, threads=1).logits(ids)
     stepwise = on_cpu(bundle, isa, threads=3)
     for length in [1, 2, 4, 7, 11, 16, 22, 29, 40, 255, 256, 257, 258, 530, 33]:
-        np.testing.assert_array_equal(stepwise.next_logits(ids[:length]), together[length - 1])
+        np.testing.assert_array_equal(tiny.next_logits(stepwise, ids[:length]), together[length - 1])
 
 
 def test_wide_heads_and_many_experts(tmp_path):
     shape = {"head_dim": 128, "num_experts": 70, "num_experts_per_tok": 9, "num_attention_heads": 14}
     original = tiny.make_model("qwen3_moe", **shape, vocab_size=5000, hidden_size=200, norm_topk_prob=True)
     tiny.quantize(tiny.save(original, tmp_path / "original"), tmp_path / "quantised", "rtn")
-    ran = parity.run(moeedge.load(tmp_path / "quantised").context, tiny.tokens(70), decoded=4)
+    ran = parity.run(moeedge.load(tmp_path / "quantised"), tiny.tokens(70), decoded=4)
     parity.assert_follows(tmp_path / "quantised", ran)
 
 
@@ -60,9 +59,7 @@ def test_the_residual_may_pass_the_range_of_fp16(tmp_path):
     original = tiny.make_model("granitemoe", embedding_multiplier=3e6, residual_multiplier=4e5)
     tiny.quantize(tiny.save(original, tmp_path / "original"), tmp_path / "quantised", "rtn", bits=8)
     ids = tiny.tokens(30)
-    parity.assert_follows(
-        tmp_path / "quantised", parity.run(moeedge.load(tmp_path / "quantised").context, ids)
-    )
+    parity.assert_follows(tmp_path / "quantised", parity.run(moeedge.load(tmp_path / "quantised"), ids))
     assert parity.quantisation_error(tmp_path / "original", tmp_path / "quantised", ids).max() < 0.01
 
 

@@ -24,7 +24,6 @@ from moeedge.cli.main import main
 from moeedge.device import detect
 from moeedge.device.target import find_target
 from moeedge.measure.random_model import SHAPES, manifest_for
-from moeedge.runtime.context import Context
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output
 
@@ -88,7 +87,7 @@ def test_an_orin_s_bundle_holds_the_weights_once_and_the_device_makes_the_rest(
     assert small.backends == ("cuda",) and not any(name.startswith("onnx/") for name in small.files)
     assert whole.backends == ("cuda", "tensorrt", "onnxruntime") and set(whole.files) > set(small.files)
     for bundle in (for_orin, finished):
-        ran = parity.run(moeedge.load(bundle, "tensorrt").context, tiny.tokens(40), decoded=4)
+        ran = parity.run(moeedge.load(bundle, "tensorrt"), tiny.tokens(40), decoded=4)
         parity.assert_follows(made("quantised"), ran, within=0.03)
 
 
@@ -99,7 +98,9 @@ def test_unpacked_weights_give_the_same_logits(made, tmp_path, family):
     packed = output.so_far(source.manifest)
     read = dequantising(UnpackedBundle(packed.path, packed.manifest).weight_reader())
     backend = ReferenceBackend(source.manifest.spec, read, quantised=True, context=30, threads=None)
-    parity.assert_follows(source.path, parity.run(Context(backend), ids), within=0.005)  # Routers are FP16.
+    parity.assert_follows(
+        source.path, parity.run(tiny.on_backend(backend), ids), within=0.005
+    )  # Routers are FP16.
 
 
 def test_run_starts_on_cuda_and_a_failure_is_named_and_not_remembered(orin, finished, capsys):

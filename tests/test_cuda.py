@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import moeedge
 from moeedge import MoeEdgeError
-from moeedge.backends import Draw
+from moeedge.backends import Draw, Segment
 from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.build import record_plan
 from moeedge.backends.cuda.head import sampling_programs
@@ -38,11 +38,9 @@ def open_model(quantised, on_gpu):
 @pytest.mark.parametrize("family", tiny.COVERING)
 def test_two_prompts_in_a_row_follow_the_reference(made, family, on_gpu):
     model = open_model(made("quantised", family), on_gpu)
-    model.context.backend.chunk = 512 if on_gpu else 5  # Each prompt takes more than one.
+    model.scheduler.backend.chunk = 512 if on_gpu else 5  # Each prompt takes more than one.
     for ids in (tiny.tokens(600 if on_gpu else 8), tiny.tokens(6, seed=1)):
-        parity.assert_follows(
-            made("quantised", family), parity.run(model.context, ids, decoded=2), within=0.03
-        )
+        parity.assert_follows(made("quantised", family), parity.run(model, ids, decoded=2), within=0.03)
 
 
 @where
@@ -75,14 +73,14 @@ class Sampling:
         plan = Plan(CHUNK, 0, space.buffers, space.kernels, programs, [])
         launcher = CudaHarness(on_gpu).launcher(manifest, plan, folder)
         self._backend = CudaBackend(manifest.spec, plan, lambda *_: None, launcher, CONTEXT)
-        self._memory = launcher.memory
+        self._memory, self._state = launcher.memory, self._backend.new_state()
         self._bounds = self._backend.buffers[programs["top-k"][0].arguments["bounds"].buffer]
         self._start = np.array([0, -(1 << 31), -(1 << 31), logits.max().view(np.int32), 0])
         self._memory.upload(self._backend.buffers["logits"], logits)
 
     def draw(self, draw):
         self._memory.upload(self._bounds, self._start)
-        return self._backend.read_and_draw([0], 0, draw)
+        return self._backend.forward([Segment(self._state, 0, [0], 1, draw)])[0].token
 
     def bound(self):
         rank = self._memory.download(self._bounds)[[Bound.TOP_K, Bound.TOP_P]].max()
@@ -100,7 +98,7 @@ def test_filters_keep_the_tokens_that_transformers_keeps(tmp_path, on_gpu, shift
     sampling = Sampling(logits, on_gpu, tmp_path)
     for top_k, top_p in [(1, 1), (40, 1), (0, 0.0), (0, 0.9), (300, 0.7), (2499, 0.99)]:
         settings = Settings(temperature=1.4, top_k=top_k, top_p=top_p, seed=0)
-        token = sampling.draw(Sampler(settings, [0], len(logits)).next_draw())
+        token = sampling.draw(Sampler(settings, [0], len(logits)).as_draw(0))
         kept = np.flatnonzero(tiny.chances(logits, settings))
         np.testing.assert_array_equal(np.flatnonzero(logits >= sampling.bound()), kept)
         assert token in kept
@@ -127,7 +125,7 @@ def test_a_layer_takes_at_most_seven_launches(shape):
 def test_replay_equals_eager_and_repeats(made):
     def logits(**options):
         model, ids = moeedge.load(made("quantised"), "cuda", **options), tiny.tokens(300)
-        return [model.context.next_logits(ids[:end]) for end in range(200, 300)]
+        return [tiny.next_logits(model, ids[:end]) for end in range(200, 300)]
 
     np.testing.assert_array_equal(logits(), logits(eager=True))
     np.testing.assert_array_equal(logits(), logits())
@@ -162,12 +160,11 @@ def test_real_shapes_are_right_deep_in_the_context_and_their_joins_never_race(tm
     """
     spec = replace(SHAPES[shape], layers=SHAPES[shape].layers[:2], vocab=20_000)
     source, ids = RandomModel(spec), np.random.default_rng(0).integers(spec.vocab, size=2200).tolist()
-    context = moeedge.load(build(source, tmp_path / "bundle", detect.detect_target(), ["cuda"]).path).context
-    parity.assert_follows(source, parity.run(context, ids, decoded=4), within=0.03)
+    model = moeedge.load(build(source, tmp_path / "bundle", detect.detect_target(), ["cuda"]).path)
+    parity.assert_follows(source, parity.run(model, ids, decoded=4), within=0.03)
 
     def step(token):
-        context.backend.read([token], len(ids), 1)
-        return context.backend.logits()
+        return tiny.next_logits(model, [*ids, token])
 
     first = [step(token) for token in (0, 1)]
     assert all(np.array_equal(step(turn % 2), first[turn % 2]) for turn in range(10_000))

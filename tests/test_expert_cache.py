@@ -40,7 +40,7 @@ def squeeze(monkeypatch):
     def to(share):
         def fit_budget(needs, request, free):
             least = smallest_pool(needs.experts)
-            return budget.Allocation(request.context, least + int(share * (needs.all_experts - least)), 1)
+            return budget.Allocation(request.context, least + int(share * (needs.all_experts - least)))
 
         for module in (cpu, driver, engines):
             monkeypatch.setattr(module, "fit_budget", fit_budget)
@@ -49,7 +49,7 @@ def squeeze(monkeypatch):
 
 
 def all_logits(model, ids, steps):
-    decoded = [model.context.next_logits(ids[:end]) for end in range(len(ids) - steps, len(ids))]
+    decoded = [tiny.next_logits(model, ids[:end]) for end in range(len(ids) - steps, len(ids))]
     return np.vstack([*decoded, model.logits(ids[::-1])])
 
 
@@ -92,7 +92,7 @@ def test_the_cpu_s_logits_are_the_resident_run_s(made, squeeze, monkeypatch, fam
     squeeze(share)
     paged = moeedge.load(made("bundle", family))
     np.testing.assert_array_equal(all_logits(paged, ids, 30), all_logits(resident, ids, 30))
-    assert resident.context.backend.pool is None and paged.context.backend.pool.traffic.misses > 0
+    assert resident.scheduler.backend.pool is None and paged.scheduler.backend.pool.traffic.misses > 0
 
 
 def test_threads_read_where_there_is_no_queue(made, squeeze, monkeypatch, capsys):
@@ -107,7 +107,7 @@ def test_threads_read_where_there_is_no_queue(made, squeeze, monkeypatch, capsys
 
 def test_a_prompt_reads_an_expert_at_most_once_for_each_chunk(made, squeeze, monkeypatch):
     squeeze(0.3)
-    pool = (model := moeedge.load(made("bundle", "qwen3_next"))).context.backend.pool
+    pool = (model := moeedge.load(made("bundle", "qwen3_next"))).scheduler.backend.pool
     reads, fill = [], pool._fill
     monkeypatch.setattr(pool, "_fill", lambda *where: reads.append(where[:2]) or fill(*where))
     model.logits(tiny.tokens(500))
@@ -122,7 +122,7 @@ def test_engines_are_unloaded_and_give_the_same_logits(made, squeeze, plug_in, b
     squeeze(0)
     paged = moeedge.load(made("quantised"), backend)
     np.testing.assert_array_equal(all_logits(paged, ids, 10), all_logits(resident, ids, 10))
-    runner = paged.context.backend._runner
+    runner = paged.scheduler.backend._runner
     assert sum("expert" in name for name in getattr(runner, "_sessions", None) or runner._engines) < 12
 
 
@@ -137,7 +137,7 @@ def test_the_gpu_s_slots_in_the_interpreter(made, squeeze, tmp_path, monkeypatch
     )
     models = Model(backend, source.read_tokenizer(), source.manifest.text), interpreted(source.path)
     ids = tiny.tokens(6)
-    np.testing.assert_array_equal(*([m.context.next_logits(ids[:end]) for end in (4, 5, 6)] for m in models))
+    np.testing.assert_array_equal(*([tiny.next_logits(m, ids[:end]) for end in (4, 5, 6)] for m in models))
     assert backend.pool.traffic.misses > 0
 
 
@@ -229,7 +229,7 @@ def test_the_least_budget_is_named_works_and_is_kept(large):
 
 def test_a_model_that_does_not_fit_gets_a_budget_and_says_so(large, monkeypatch, capsys):
     monkeypatch.setattr(cpu, "host_memory_use", lambda: MemoryUse(0, 100 << 20))
-    assert moeedge.load(large).context.backend.pool
+    assert moeedge.load(large).scheduler.backend.pool
     assert re.search(r"does not fit.*--memory 85MiB.\n.*% of the experts", capsys.readouterr().err)
 
 

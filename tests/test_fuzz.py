@@ -95,7 +95,7 @@ def test_manifests(made, copied, tmp_path, family):
         statuses.add(main(["report", str(bundle), "-o", str(tmp_path / "report.html")]))
         with contextlib.suppress(MoeEdgeError):  # Whatever opens must still be the same model.
             model = moeedge.load(bundle, threads=1)
-            ran = parity.run(model.context, tiny.tokens(min(60, model.context_length)), decoded=1)
+            ran = parity.run(model, tiny.tokens(min(60, model.context_length)), decoded=1)
             parity.assert_follows(made("quantised", family), ran, slack=3)  # The self-check's own margin.
     assert statuses == {0, 1}
 

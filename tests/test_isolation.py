@@ -162,7 +162,7 @@ def test_every_message_reaches_the_prompt_or_is_refused(serve):
         {"role": "tool", "tool_call_id": "1", "content": "Seven metres."},
     ]
     client.ask(messages, tools=[TOOL], max_tokens=1)
-    prompt = model.tokenizer.decode(model.context.backend.prompt)
+    prompt = model.tokenizer.decode(model.scheduler.backend.prompt)
     assert all(each["content"] in prompt for each in messages)
     assert "tool_response\nSeven" in prompt and '{"name": "measure", "arguments": {}}' in prompt
     with pytest.raises(openai.BadRequestError, match=r"drop message 1.*narrator"):

@@ -16,11 +16,11 @@ import pytest
 import tiny
 import torch
 from conftest import LAPTOP
+from moeedge.backends.engines.cache import Cache
 
 import moeedge
 from moeedge import MoeEdgeError
 from moeedge.backends.engines import graph
-from moeedge.backends.engines.cache import Cache
 from moeedge.backends.engines.index import expert_name, read_index, trunk_name
 from moeedge.backends.engines.ort_runner import OrtRunner
 from moeedge.backends.reference.backend import dequantising
@@ -93,13 +93,13 @@ def test_the_dispatcher_follows_the_reference(made, family, precision):
     ids, model = tiny.tokens(600), moeedge.load(made(precision, family))
     # The second passes a point where the cache grows.
     for length, decoded in [(600, 0), (270, 20)]:
-        parity.assert_follows(made("quantised", family), parity.run(model.context, ids[:length], decoded))
+        parity.assert_follows(made("quantised", family), parity.run(model, ids[:length], decoded))
 
 
 @pytest.mark.parametrize("family", tiny.COVERING)
 def test_without_int8_inputs_the_graphs_are_exact(made, family, float_inputs):
     """So all the error that the test above allows is rounding, even DeltaNet's, which is the largest."""
-    ran = parity.run(moeedge.load(made("fp32", family)).context, tiny.tokens(300), decoded=8)
+    ran = parity.run(moeedge.load(made("fp32", family)), tiny.tokens(300), decoded=8)
     parity.assert_follows(made("quantised", family), ran, within=3e-4)
 
 
@@ -228,4 +228,4 @@ def test_onnx_runtime_on_the_gpu(made):
         pytest.skip("onnxruntime-gpu is not installed")
     ids, model = tiny.tokens(300), moeedge.load(made("fp16"))
     assert "CPU" not in model.backend
-    parity.assert_follows(made("quantised"), parity.run(model.context, ids, decoded=20), within=0.03)
+    parity.assert_follows(made("quantised"), parity.run(model, ids, decoded=20), within=0.03)

@@ -8,7 +8,6 @@ import sys
 import pytest
 import tiny
 
-from moeedge.measure.random_model import SHAPES
 from moeedge.store.folder import Folder
 
 
@@ -57,7 +56,9 @@ def test_a_model_that_does_not_fit_is_told_what_would(command, large):
     planned = json.loads(command("plan", large, "--json").out)
     fits = {fit["target"]: fit for fit in planned["targets"]}
     assert planned["parameters"] == pytest.approx(30.5e9, rel=0.01)  # As its makers give it.
-    assert planned["cache_bytes"] == 16384 * 2 * SHAPES["qwen3-30b-a3b"].cached_per_position
+    assert (
+        planned["cache_bytes"] == 16384 * 48 * 2 * 4 * 128 * 2
+    )  # Layers, keys and values, heads, channels, bytes.
     assert (
         not fits["orin-nano"]["fits"]
         and fits[re.search(r"such as (.*)\.", fits["orin-nano"]["remedy"])[1]]["fits"]

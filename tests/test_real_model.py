@@ -26,7 +26,6 @@ from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference
 from moeedge.device import detect
 from moeedge.device.target import find_target
-from moeedge.runtime.context import Context
 from moeedge.runtime.model import Model
 from moeedge.runtime.self_check import check_bundle
 from moeedge.store.folder import Folder
@@ -48,7 +47,7 @@ def test_template_and_logits_match_transformers(name):
     del original
     ours = moeedge.load(name, backend="reference")
     np.testing.assert_allclose(ours.logits(ids["input_ids"]), expected, atol=1e-3)
-    ours.context.clear()
+    ours.scheduler.clear_cache()
     answer = ours.chat(messages, max_tokens=1)
     assert next(answer).id == expected[-1].argmax()
     assert answer.timing.prefill_tokens == len(expected)
@@ -72,7 +71,7 @@ def on_cpu(granite, tmp_path_factory):
 def healthy(on_cpu):
     """A run on other text than the trace's."""
     ids = on_cpu.read_tokenizer().encode((Path(__file__).parents[1] / "LICENSE").read_text()).ids[:600]
-    return parity.run(Context(CpuBackend(on_cpu, MemoryLimits(600), None)), ids, decoded=32)
+    return parity.run(tiny.on_backend(CpuBackend(on_cpu, MemoryLimits(600), None)), ids, decoded=32)
 
 
 def test_every_expert_graph_of_granite(granite, tmp_path):
@@ -91,7 +90,7 @@ def test_the_self_check_passes_every_instruction_set(on_cpu, isa):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_self_check_passes_onnx_runtime(granite, tmp_path, precision):
     export = stages.build(granite, tmp_path / "export", find_target("cpu"), ["onnxruntime"], precision)
-    closest = check_bundle(export, moeedge.load(export.path).context.backend).closest
+    closest = check_bundle(export, moeedge.load(export.path).scheduler.backend).closest
     print(f"{precision}: {closest:.0%} of the limit")
     assert closest < 0.7
 
@@ -101,7 +100,7 @@ def test_the_self_check_refuses_a_planted_fault(on_cpu, healthy, monkeypatch, fa
     plant, blamed = FAULTS[fault]
     plant(monkeypatch, on_cpu.manifest.spec)
     backend = CpuBackend(on_cpu, MemoryLimits(600), None)
-    kl = tiny.divergence(healthy.logits, parity.run(Context(backend), healthy.ids, decoded=32).logits)
+    kl = tiny.divergence(healthy.logits, parity.run(tiny.on_backend(backend), healthy.ids, decoded=32).logits)
     print(f"{fault}: KL {kl[:-32].mean():.4f} on a prompt, and {kl[-32:].mean():.4f} while decoding")
     with pytest.raises(MoeEdgeError, match="from the " + blamed.format(middle=middle(on_cpu.manifest.spec))):
         check_bundle(on_cpu, backend)
@@ -122,17 +121,18 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
         model = Model(backend, bundle.read_tokenizer(), bundle.manifest.text)
 
     # Each token's logits are read where the step that drew it left them, which spares a second pass.
-    backend, rows, routes = model.context.backend, [], []
-    draw = backend.read_and_draw
+    backend, rows, routes = model.scheduler.backend, [], []
+    forward = backend.forward
 
-    def draw_and_note(tokens, *rest):
-        token = draw(tokens, *rest)
-        backend._wanted = range(len(tokens))
-        routes.append(backend.routes())
-        rows.append(backend.launcher.memory.download(backend.buffers["logits"])[: model.spec.vocab])
-        return token
+    def forward_and_note(segments, **_):
+        [segment] = segments
+        outputs = forward([segment._replace(wanted=len(segment.tokens))], routes=True)
+        routes.append(outputs[0].routes)
+        rows.append(backend.memory.download(backend.buffers["logits"])[: model.spec.vocab])
+        return outputs
 
-    backend.read_and_draw = draw_and_note
+    backend.forward = forward_and_note
+    model.scheduler.clear_cache()
     messages = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Why is the sky blue?"},

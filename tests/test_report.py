@@ -64,7 +64,7 @@ def test_the_page_and_the_data_describe_the_model(command, made, tmp_path):
         read(f"layers.0.experts.{e}.down").bits for e in range(5)
     ]
     model = moeedge.load(quantised.path, "reference")
-    routes = model.context.score(model.tokenizer.encode((tiny.TEXT * 2).strip()).ids)[1][0]
+    routes = model.score(model.tokenizer.encode((tiny.TEXT * 2).strip()).ids).routes[0]
     assert first["router_test"]["tokens"] == [(routes == expert).sum() for expert in range(5)]
     assert dense["router_test"] is None and data["text_tokens"] == len(routes)
 

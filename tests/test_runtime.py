@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import transformers
+from stand_ins import Scripted
 
 import moeedge
 from moeedge import MoeEdgeError
@@ -21,21 +22,6 @@ from moeedge.runtime.settings import Settings
 
 def ids_of(generation):
     return [token.id for token in generation]
-
-
-class Scripted:
-    """A back end that says what it is told to, whatever the prompt."""
-
-    context, chunk, description, pool = 400, 400, "scripted", None
-
-    def __init__(self, spec, script):
-        self.spec, self._script = spec, iter(script)
-
-    def read(self, tokens, position, wanted):
-        pass
-
-    def logits(self):
-        return np.eye(tiny.VOCAB, dtype=np.float32)[[next(self._script)]]
 
 
 @pytest.fixture
@@ -159,7 +145,7 @@ def test_a_chat_reuses_its_cache_and_gets_the_same_answer(model):
     second = model.chat(history, 10)
     answer = ids_of(second)
     assert second.timing.cached_tokens >= first.timing.prefill_tokens
-    model.context.clear()
+    model.scheduler.clear_cache()
     assert ids_of(model.chat(history, 10)) == answer
 
 

@@ -17,7 +17,6 @@ from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import runs_here
 from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.runtime import passes
-from moeedge.runtime.context import Context
 from moeedge.runtime.self_check import check_bundle
 from moeedge.store.folder import Folder
 from moeedge.store.trace import TRACE, TRACE_TOKENS, trace_size
@@ -42,13 +41,13 @@ def test_healthy_back_ends_pass(made, family):
         assert check_bundle(bundle, CpuBackend(bundle, MemoryLimits(700), 2, isa)).tokens == TRACE_TOKENS
     for precision in ("fp32", "fp16"):
         export = made(precision, family)
-        assert check_bundle(Folder(export), moeedge.load(export).context.backend).tokens == TRACE_TOKENS
+        assert check_bundle(Folder(export), moeedge.load(export).scheduler.backend).tokens == TRACE_TOKENS
     assert bundle.entry(TRACE).size <= trace_size(bundle.manifest.spec)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
 def test_the_cuda_kernels_pass_in_the_interpreter(made, family):
-    backend = interpreted(made("quantised", family), context=4).context.backend
+    backend = interpreted(made("quantised", family), context=4).scheduler.backend
     assert check_bundle(Folder(made("quantised", family)), backend).closest < 0.2
 
 
@@ -58,7 +57,7 @@ def test_a_planted_fault_is_refused_by_name_and_fails_the_parity_tests(made, che
     plant(monkeypatch, bundle.manifest.spec)
     with pytest.raises(MoeEdgeError, match="from the " + blamed.format(middle=middle(bundle.manifest.spec))):
         moeedge.load(bundle.path)
-    ran = parity.run(Context(CpuBackend(bundle, MemoryLimits(700), 2)), tiny.tokens(600), decoded=8)
+    ran = parity.run(tiny.on_backend(CpuBackend(bundle, MemoryLimits(700), 2)), tiny.tokens(600), decoded=8)
     with pytest.raises(AssertionError):
         parity.assert_follows(made("quantised"), ran)
 
@@ -66,7 +65,7 @@ def test_a_planted_fault_is_refused_by_name_and_fails_the_parity_tests(made, che
 @pytest.mark.parametrize("family", tiny.COVERING)
 @pytest.mark.parametrize("token", [100, -1])
 def test_one_wrong_token_fails_the_parity_tests(made, family, token):
-    ran = parity.run(moeedge.load(made("bundle", family)).context, tiny.tokens(300), decoded=2)
+    ran = parity.run(moeedge.load(made("bundle", family)), tiny.tokens(300), decoded=2)
     ran.logits[token] = ran.logits[token - 1]
     with pytest.raises(AssertionError):
         parity.assert_follows(made("quantised", family), ran)

@@ -19,6 +19,7 @@ import pytest
 import tiny
 import torch
 from prometheus_client.parser import text_string_to_metric_families
+from stand_ins import Scripted
 
 import moeedge
 from moeedge.model.text import TextSettings
@@ -148,30 +149,11 @@ def test_even_random_weights_follow_a_schema(client, seed):
     assert answer.choices[0].message.parsed.places
 
 
-class Parrot:
-    """A back end that would like to say its script after each prompt."""
-
-    context, chunk, description, pool = 4000, 4000, "parrot", None
-
-    def __init__(self, spec, script):
-        self.spec, self._script, self.prompt, self._said = spec, script, [], []
-
-    def read(self, tokens, position, wanted):
-        if not wanted:
-            self.prompt, self._said = self.prompt[:position] + list(tokens), []
-        self._said += [position] * wanted
-
-    def logits(self):
-        return np.eye(self.spec.vocab, dtype=np.float32)[
-            [self._script[min(len(self._said), len(self._script)) - 1]]
-        ]
-
-
 def parrot(template, script, *, special=(), plain=()):
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_special_tokens(list(special))
     tokenizer.add_tokens(list(plain))
-    backend = Parrot(
+    backend = Scripted(
         tiny.spec_with_vocab(tokenizer.get_vocab_size()), tokenizer.encode(script + "<|done|>").ids
     )
     return Model(backend, tokenizer, TextSettings(template, {}, (tokenizer.token_to_id("<|done|>"),)), 1)
@@ -212,13 +194,13 @@ def test_tool_calls_come_out_and_go_back_in(serve, name):
     assert choice.finish_reason == "tool_calls" and not choice.message.content
     assert getattr(choice.message, "reasoning_content", None) == (None if name == "granite" else "Hm.")
 
-    model.context.clear()
+    model.scheduler.clear_cache()
     deltas = [chunk.choices[0].delta for chunk in client.ask(tools=[TOOL], max_tokens=400, stream=True)]
     assert [call.index for delta in deltas for call in delta.tool_calls or []] == [0, 1]
     result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "Deep <|done|>"}
-    model.context.clear()
+    model.scheduler.clear_cache()
     client.ask([*HELLO, choice.message, result], tools=[TOOL], max_tokens=1)
-    prompt = model.context.backend.prompt
+    prompt = model.scheduler.backend.prompt
     assert model.tokenizer.decode(prompt).count(CALL) == 2 and prompt.count(model.text.stop_tokens[0]) == 3
 
 
@@ -311,8 +293,8 @@ def test_pages_and_strangers_are_kept_out(serve, client, made, command):
 
 def test_a_full_queue_refuses_and_a_dropped_client_frees_its_slot(serve, made, monkeypatch):
     model, may_step = moeedge.load(made("bundle"), threads=1, sequences=1), threading.Semaphore(2)
-    step = model.batcher.step
-    monkeypatch.setattr(model.batcher, "step", lambda: (may_step.acquire(timeout=20), step()))
+    step = model.scheduler.step
+    monkeypatch.setattr(model.batcher, "step", lambda routes: (may_step.acquire(timeout=20), step(routes))[1])
     client = serve(model, queue=1)
     first = client.ask(stream=True, **ENDLESS)
     with ThreadPoolExecutor(1) as pool:

@@ -110,9 +110,9 @@ def test_what_a_release_stored_still_opens(release, tmp_path):
     ids, quantised = check["tokens"].tolist(), tmp_path / "quantised"
     np.testing.assert_allclose(moeedge.load(quantised, "reference").logits(ids), check["logits"], atol=1e-4)
     for name in ("quantised", "cpu", "onnx"):
-        parity.assert_follows(quantised, parity.run(moeedge.load(tmp_path / name).context, ids, decoded=2))
+        parity.assert_follows(quantised, parity.run(moeedge.load(tmp_path / name), ids, decoded=2))
         assert main(["report", str(tmp_path / name), "-o", str(tmp_path / "report.html")]) == 0
     assert TRACE in stages.as_bundle(str(quantised)).manifest.files
     if (tmp_path / "orin").exists():  # Its kernels need a GPU, but its weights can be read anywhere.
         model = moeedge.load(tmp_path / "orin", "onnxruntime")
-        parity.assert_follows(quantised, parity.run(model.context, ids, decoded=2))
+        parity.assert_follows(quantised, parity.run(model, ids, decoded=2))

@@ -41,7 +41,7 @@ def opened(made, plug_in):
 @pytest.mark.parametrize("family", tiny.SPARSE)
 def test_prompts_and_steps_match_transformers_past_the_window(made, opened, float_inputs, family, backend):
     ids, quantised = tiny.tokens(8 if backend == "cuda" else 300), made("quantised", family, 8)
-    ran = parity.run(opened(backend, family).context, ids, decoded=2)
+    ran = parity.run(opened(backend, family), ids, decoded=2)
     parity.assert_follows(quantised, ran, within=None if backend == "cpu" else 0.03)
 
     # transformers cannot be given routes, so the float reference stands for it, and is first held to it.
@@ -86,7 +86,7 @@ def test_a_second_turn_reads_only_its_new_tokens(opened, family, backend):
     second = model.chat(history, 6)
     answer = list(second)
     assert second.timing.cached_tokens >= first.timing.prefill_tokens - 8
-    model.context.clear()
+    model.scheduler.clear_cache()
     assert list(model.chat(history, 6)) == answer
 
 
@@ -96,7 +96,7 @@ def test_any_order_of_texts_gives_the_logits_of_a_fresh_start(opened, family):
     fresh = opened("cpu", family)
     for seed in range(60):
         text = text[: random.integers(len(text) + 1)] + tiny.tokens(int(random.choice([1, 1, 5, 30])), seed)
-        np.testing.assert_array_equal(model.context.next_logits(text), fresh.logits(text)[-1])
+        np.testing.assert_array_equal(tiny.next_logits(model, text), fresh.logits(text)[-1])
 
 
 def test_the_gpu_s_recurrent_state_goes_back(opened):

@@ -30,7 +30,7 @@ def on_gpu(request, made):
 
 
 def stepwise(model, ids, start):
-    return np.stack([model.context.next_logits(ids[:end]) for end in range(start + 1, len(ids) + 1)])
+    return np.stack([tiny.next_logits(model, ids[:end]) for end in range(start + 1, len(ids) + 1)])
 
 
 @pytest.mark.parametrize(("family", "bits"), [*((family, 4) for family in tiny.COVERING), ("granitemoe", 8)])
@@ -38,7 +38,7 @@ def test_prompts_and_decoding_follow_the_reference(on_gpu, made, family, bits):
     ids, model = tiny.tokens(300), on_gpu(family, bits)
     # The second passes a point where the cache grows, and the third goes back to a new prompt.
     for length, decoded in [(300, 0), (265, 20), (12, 12)]:
-        ran = parity.run(model.context, ids[:length], decoded)
+        ran = parity.run(model, ids[:length], decoded)
         parity.assert_follows(made("quantised", family, bits), ran, within=0.03)
 
 
@@ -59,8 +59,12 @@ def test_a_token_costs_one_replay_for_each_engine_and_one_read_for_each_layer(pl
     model = moeedge.load(made("quantised"), "tensorrt")
     stepwise(model, ids[:59], 10)
     calls.clear()
-    model.context.next_logits(ids)
-    layers, active, new_cache_bytes = 2, 3, 2 * model.spec.cached_per_position
+    tiny.next_logits(model, ids)
+    layers, active, new_cache_bytes = (
+        2,
+        3,
+        sum(4 * each.kv_heads * each.head_dim for each in model.spec.attentions),
+    )
     assert calls["replay"] == layers * (1 + active) + 1 and calls["enqueue"] == calls["capture"] == 0
     assert calls["download"] == layers + 2 and calls["copied bytes"] == new_cache_bytes
 

@@ -14,7 +14,9 @@ from moeedge.device.target import find_target
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.spec import Attention, Layer, Mlp, Spec
+from moeedge.model.text import TextSettings
 from moeedge.quant.settings import QuantSettings
+from moeedge.runtime.model import Model
 from moeedge.store.folder import Folder
 from moeedge.store.sizes import model_size
 
@@ -222,3 +224,13 @@ def divergence(truth, guess):
     """Each token's KL."""
     truth, guess = (torch.as_tensor(logits).double().log_softmax(1) for logits in (truth, guess))
     return (truth.exp() * (truth - guess)).sum(1)
+
+
+def on_backend(backend):
+    """A model that has had no self-check."""
+    return Model(backend, make_tokenizer(), TextSettings(TEMPLATE, {}, ()))
+
+
+def next_logits(model, ids):
+    """Those after the last token. The earlier tokens come from the cache, as far as it has them."""
+    return model.score(ids, len(ids) - 1).logits[0]

@@ -1,18 +1,18 @@
-"""The ways to run a model, and what the runtime needs from each."""
+"""What the runtime asks of a back end. A back end holds the weights, and each sequence has its own state."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends.experts.pool import ExpertPool
+from moeedge.backends.state import SequenceState
 from moeedge.model.spec import Spec
-
-# Copies of a recurrent state that the runtime keeps, to go back to.
-SAVED_STATES = 3
+from moeedge.model.state import bytes_read, model_states
 
 
 class Routing(NamedTuple):
@@ -21,48 +21,17 @@ class Routing(NamedTuple):
 
 
 class Observer(Protocol):
-    """Is shown each operation of a forward pass. In the last layer, only the wanted rows are computed."""
+    """Sees each operation of a forward pass. In the last layer, only the wanted rows are computed."""
 
     def residual(self, rows: NDArray[np.float32]) -> None:
-        """[tokens, hidden], after the embedding, and then after each mixer and each bank of experts."""
+        """Receives [tokens, hidden] after the embedding, and then after each mixer and each MLP."""
 
     def route(self, own: Routing) -> Routing:
-        """Is given what a router chose, and says what to go on with."""
-
-
-class Backend(Protocol):
-    spec: Spec
-    context: int
-    chunk: int  # The most tokens that one `read` takes.
-    description: str
-    platform: str  # The device and its software, in enough detail that a change could change the results.
-    observer: Observer | None  # It makes `read` slow.
-    pool: ExpertPool | None  # None if every expert is in memory.
-
-    def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
-        """Runs the layers on tokens that follow the first `position` in the cache, dropping any later.
-
-        Only the last `wanted` of them can then be asked about. A recurrent state cannot go back, so
-        if there is one, `position` is 0 or where the state stands.
-        """
-
-    def logits(self) -> NDArray[np.float32]:
-        """[wanted, vocab]"""
-
-    def routes(self) -> Sequence[NDArray[np.integer]]:
-        """For each routed layer, the experts chosen: [wanted, top_k]. The next `read` may overwrite them."""
-
-    def save_state(self) -> Any:
-        """A copy of the recurrent state."""
-
-    def restore_state(self, state: Any) -> None: ...
-
-    def bytes_per_token(self, position: int) -> int:
-        """The weights and cache that decoding a token at this position reads."""
+        """Receives what a router chose, and returns the routing to go on with."""
 
 
 class Draw(NamedTuple):
-    """How to choose one token. The defaults take the likeliest."""
+    """How to sample one token. The defaults take the likeliest."""
 
     seed: int = 0
     top_k: int = 0
@@ -70,34 +39,74 @@ class Draw(NamedTuple):
     min_p: float = 0.0
     temperature: float = 0.0
     penalty: float = 1.0
-    seen: NDArray[np.bool_] = np.zeros(0, bool)  # The same array for a whole answer.
+    seen: NDArray[np.bool_] = np.zeros(0, bool)  # The tokens to penalise. An answer always passes one array.
 
 
-@runtime_checkable
-class Drawing(Protocol):
-    """A back end that samples for itself, so that logits need not reach the host."""
+class Segment(NamedTuple):
+    """Consecutive tokens of one sequence: a chunk of a prompt, one decoded token, or a token and its draft.
 
-    def read_and_draw(self, tokens: Sequence[int], position: int, draw: Draw) -> int | None:
-        """Reads the tokens, and gives the next one, or None if a logit is not finite."""
+    The tokens replace whatever the KV cache holds from `position` on. A recurrent state cannot go back, so
+    with one, `position` is 0 or the place where that state stands.
+    """
+
+    state: SequenceState
+    position: int
+    tokens: Sequence[int]
+    wanted: int = 0  # How many of the last tokens need logits.
+    draw: Draw | None = None  # With this, a back end may sample the next token in place of giving logits.
 
 
-@runtime_checkable
-class Batching(Protocol):
-    """A back end that decodes several sequences in one step. Each is a fork, and they take turns."""
+class SegmentOutput(NamedTuple):
+    logits: NDArray[np.float32]  # [wanted, vocab], or no rows if the back end has sampled.
+    routes: Sequence[NDArray[np.integer]] = ()  # For each routed layer, [wanted, top_k].
+    token: int | None = None  # What the back end sampled. It is negative if a logit was not finite.
 
-    has_budget: bool  # If so, all the forks together may hold no more than one full context.
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self.logits).all()) if self.token is None else self.token >= 0
 
-    def fork(self) -> Backend:
-        """The same weights, with an empty cache of its own."""
 
-    def forget(self) -> None:
-        """Gives its cache's memory back."""
+class Backend(ABC):
+    spec: Spec
+    context: int
+    chunk: int  # The most tokens in one segment, or in all of them together if the back end batches.
+    batches = False  # Whether segments share one pass over the weights. Otherwise they run in turn.
+    description: str
+    platform: str  # The device and its software, in enough detail that a change could change the results.
+    weight_bytes: int  # What one decoded token reads.
+    kv_dtype = "float16"
+    spare_bytes = 0  # What all sequences' states may take together, if that is more than one full context.
+    pool: ExpertPool | None = None  # None if every expert is in memory.
 
-    def copy_cache(self, source: Any, length: int) -> None:
-        """The first positions of another fork's."""
+    @abstractmethod
+    def new_state(self) -> SequenceState: ...
 
-    def read_together(self, forks: Sequence[Any], tokens: Sequence[int], positions: Sequence[int]) -> None:
-        """One token for each. `logits` and `routes` then have a row for each."""
+    def forward(
+        self, segments: Sequence[Segment], *, routes: bool = False, observer: Observer | None = None
+    ) -> list[SegmentOutput]:
+        """Runs the model on segments of different sequences. An observer takes one segment, and is slow.
+
+        Routes are given only if they are asked for, and the next call may overwrite them.
+        """
+        for state, position, tokens, wanted, _ in segments:
+            # The kernels trust these values, so a caller's mistake must stop here.
+            assert 0 <= wanted <= len(tokens) <= self.chunk and 0 <= position <= self.context - len(tokens)
+            assert min(tokens) >= 0 and max(tokens) < self.spec.vocab
+            state.prepare(position, position + len(tokens))
+        return self._forward(segments, routes, observer)
+
+    def _forward(
+        self, segments: Sequence[Segment], routes: bool, observer: Observer | None
+    ) -> list[SegmentOutput]:
+        """A back end that batches overrides this. The others supply `_forward_one`."""
+        return [self._forward_one(segment, routes, observer) for segment in segments]
+
+    def _forward_one(self, segment: Segment, routes: bool, observer: Observer | None) -> SegmentOutput:
+        raise NotImplementedError
+
+    def bytes_per_token(self, position: int) -> int:
+        """Returns how much of the weights and the state a decoded token at this position reads."""
+        return self.weight_bytes + bytes_read(model_states(self.spec, self.kv_dtype), position)
 
 
 def describe_threads(count: int) -> str:

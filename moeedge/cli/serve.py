@@ -73,11 +73,12 @@ def serve(
     # Loading can take minutes, so a port that is in use must be found first.
     with listen(host, port, key) as listener:
         loaded = load_reserving(serving_bytes, model, backend, threads, context, eager, memory, sequences)
-        together = loaded.batcher.sequences if loaded.batcher else 1
-        if together < sequences:
-            click.echo("This back end cannot batch, so requests take turns.", err=True)
+        if sequences > 1 and not loaded.scheduler.backend.batches:
+            click.echo("This back end cannot batch, so requests take turns at each token.", err=True)
         url = f"{address_of(listener)}/v1"
-        result = {"url": url, "model": name, "backend": loaded.backend, "sequences": together}
-        print_result(result, f"Serving '{name}' at {url} on {loaded.backend}, {together} at a time.", as_json)
+        result = {"url": url, "model": name, "backend": loaded.backend, "sequences": sequences}
+        print_result(
+            result, f"Serving '{name}' at {url} on {loaded.backend}, {sequences} at a time.", as_json
+        )
         Server(Service(loaded, name, queue, key)).serve_on(listener)
     click.echo("Stopped.", err=True)

@@ -13,7 +13,6 @@ from moeedge.backends.cpu.layout import LAYOUT as CPU_LAYOUT
 from moeedge.backends.cpu.needs import cpu_needs
 from moeedge.backends.cuda.layout import LAYOUT as CUDA_LAYOUT
 from moeedge.backends.experts.budget import (
-    CACHE_STEP,
     MemoryLimits,
     MemoryNeeds,
     divide_memory,
@@ -27,17 +26,18 @@ from moeedge.device.limits import default_threads
 from moeedge.device.target import Target, known_targets
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.spec import EMBEDDING, Spec
+from moeedge.model.state import PAGE, bytes_per_position, bytes_read, model_states
 from moeedge.store.manifest import Manifest
 from moeedge.store.sizes import DEFAULT_SPARE, check_size, model_size
 
 _TOKENIZER_BYTES_PER_TOKEN = 45
-_PYTHON_BYTES = 170_000_000  # With its libraries and a tokenizer.
+_PYTHON_BYTES = 170_000_000  # This includes its libraries and a tokenizer.
 _GPU_WORKING_BYTES = 500_000_000  # Buffers, and the driver's context.
 _DISK_GB_PER_S, _PCIE_GB_PER_S = 2.0, 10.0  # Assumed: a modest NVMe drive, and eight lanes of PCIe 4.
 
 
 class Paged(Struct):
-    """Under a budget that does not hold every expert."""
+    """How the model would run under a budget that does not hold every expert."""
 
     memory_bytes: int
     context: int
@@ -71,7 +71,7 @@ class Fit(Struct):
 
 
 def count_parameters(spec: Spec) -> tuple[int, int]:
-    """In all, and those that a token is multiplied by."""
+    """Returns the total, and the number that are active for one token."""
     weights = spec.weights()
     total = sum(math.prod(weight.shape) for weight in weights.values())
     if not spec.tied_head:
@@ -80,14 +80,16 @@ def count_parameters(spec: Spec) -> tuple[int, int]:
 
 
 class Planner:
-    def __init__(self, model: Spec | Manifest, request: MemoryLimits) -> None:
+    def __init__(self, model: Spec | Manifest, limits: MemoryLimits) -> None:
         """A spec stands for what the default settings would make of it."""
         self._manifest = manifest_for(model, []) if isinstance(model, Spec) else model
-        self.spec, self._request = self._manifest.spec, request
-        # The budget for reads is nearly always spent, and that for size only in part.
+        self.spec = self._manifest.spec
+        self._states = model_states(self.spec)
+        self._limits = limits
+        # The quantiser nearly always spends its budget for reads, and only part of that for size.
         spare = DEFAULT_SPARE if isinstance(model, Spec) else 0.0
         self._size_growth, self._read_growth = 1 + 0.7 * spare, 1 + spare
-        self.cache_bytes = request.context * 2 * self.spec.cached_per_position
+        self.cache_bytes = limits.context * bytes_per_position(self._states)
         self._on = cache(self._on_layout)
 
     def quantised_bytes(self) -> int:
@@ -96,14 +98,16 @@ class Planner:
         )
 
     def fit(self, target: Target, refill_gb_per_s: float | None = None) -> Fit:
-        layout, context = CUDA_LAYOUT if target.sm else CPU_LAYOUT, self._request.context
+        layout = CUDA_LAYOUT if target.sm else CPU_LAYOUT
+        context = self._limits.context
         weights, read, needs = self._on(layout)
         needed = needs.fixed + needs.all_experts + needs.cache(context)
-        least = least_memory(needs, self._request)
-        limits = (_available(target), self._request.memory)
-        available = min((limit for limit in limits if limit is not None), default=None)
-        fits, bandwidth = None if available is None else needed <= available, target.bandwidth_gb_per_s
-        ceiling = bandwidth and bandwidth * 1e9 / (read + self.spec.past_bytes(0))
+        least = least_memory(needs, self._limits)
+        caps = (_available(target), self._limits.memory)
+        available = min((cap for cap in caps if cap is not None), default=None)
+        fits = None if available is None else needed <= available
+        bandwidth = target.bandwidth_gb_per_s
+        ceiling = bandwidth and bandwidth * 1e9 / (read + bytes_read(self._states, 0))
         refill = refill_gb_per_s or (_PCIE_GB_PER_S if target.engines == "tensorrt-rtx" else _DISK_GB_PER_S)
         paged = (
             self._paged(needs, available, refill, ceiling)
@@ -122,37 +126,39 @@ class Planner:
             bytes_per_token=read,
             projected_tokens_per_second=ceiling,
             projected_tokens_per_second_at_full_context=bandwidth
-            and bandwidth * 1e9 / (read + self.spec.past_bytes(context)),
+            and bandwidth * 1e9 / (read + bytes_read(self._states, context)),
             paged=paged,
         )
 
     def _on_layout(self, layout: Layout) -> tuple[int, int, MemoryNeeds]:
-        """The weights' size, what a token reads of them, and the memory needed."""
-        split = LayerFiles(layout, self._manifest)
-        weights = sum(cuts[-1] for cuts in split.cuts.values())
+        """Returns the weights' size, what a token reads of them, and the memory needed."""
+        files = LayerFiles(layout, self._manifest)
+        weights = sum(cuts[-1] for cuts in files.cuts.values())
         growth = int(weights * (self._size_growth - 1))
         if layout is CPU_LAYOUT:
-            needs = cpu_needs(split, _PYTHON_BYTES + growth, default_threads())
+            needs = cpu_needs(files, _PYTHON_BYTES + growth, default_threads())
         else:
-            needs = split.needs(_GPU_WORKING_BYTES + 4 * self.spec.state_values + growth)
+            needs = files.needs(_GPU_WORKING_BYTES + growth, self._states)
         return weights + growth, int(layout.bytes_per_token(self._manifest) * self._read_growth), needs
 
     def _paged(self, needs: MemoryNeeds, memory: int, refill: float, ceiling: float | None) -> Paged | None:
-        """As if the pool kept calibration's hottest experts. Following the text usually does better."""
-        shares = divide_memory(needs, self._request, memory)
-        if shares.pool is None:
+        """Assumes a pool of calibration's most used experts. The real policy usually does better."""
+        allocation = divide_memory(needs, self._limits, memory)
+        if allocation.pool is None:
             return None
-        heat = starting_policy(self._manifest, needs.experts, shares.pool)
+        policy = starting_policy(self._manifest, needs.experts, allocation.pool)
         uses = np.concatenate(self._manifest.expert_shares())
-        missed = uses * (heat.places == ABSENT)
-        fetched = int(missed @ heat.sizes)
+        missed = uses * (policy.places == ABSENT)
+        fetched = int(missed @ policy.sizes)
         speed = min(refill * 1e9 / (fetched or 1), ceiling or math.inf)
         hit_rate = float(1 - missed.sum() / uses.sum())
-        return Paged(memory, shares.context, heat.pool / needs.all_experts, hit_rate, fetched, refill, speed)
+        return Paged(
+            memory, allocation.context, policy.pool / needs.all_experts, hit_rate, fetched, refill, speed
+        )
 
     def _remedy(self, needs: MemoryNeeds, available: int, paged: Paged | None) -> str:
         resident = needs.fixed + needs.all_experts
-        if (longest := (available - resident) // (needs.cache(1) or 1) * CACHE_STEP) > 0:
+        if (longest := (available - resident) // (needs.cache(1) or 1) * PAGE) > 0:
             return f"Run it with --context {longest}."
         gpus = [(_available(target) or 0, name) for name, target in known_targets().items() if target.sm]
         roomy = [name for room, name in sorted(gpus) if room >= resident + self.cache_bytes]

@@ -70,15 +70,17 @@ def evaluate(model: Model, original: Original, windows: list[list[int]]) -> Qual
 
 
 def compare(model: Model, windows: list[list[int]], truths: Iterable[Truth]) -> Quality:
-    first, scores, kept = _first_scored(windows), [], []
+    first = _first_scored(windows)
+    scores, kept = [], []
     for window, (true_logits, true_routes) in zip(windows, truths, strict=True):
-        logits, routes = model.context.score(window[:-1], first)
-        truth, guess = true_logits.log_softmax(1), torch.from_numpy(logits).log_softmax(1)
+        scored = model.score(window[:-1], first)
+        truth, guess = true_logits.log_softmax(1), torch.from_numpy(scored.logits).log_softmax(1)
         following = torch.tensor(window[first + 1 :])[:, None]
-        divergence, agrees = (truth.exp() * (truth - guess)).sum(1), truth.argmax(1) == guess.argmax(1)
+        divergence = (truth.exp() * (truth - guess)).sum(1)
+        agrees = truth.argmax(1) == guess.argmax(1)
         losses = (-each.gather(1, following)[:, 0] for each in (guess, truth))
         scores.append(torch.stack([divergence, agrees, *losses], dim=1).double())
-        for ours, theirs in zip(routes, true_routes, strict=True):
+        for ours, theirs in zip(scored.routes, true_routes, strict=True):
             kept.append((ours[:, :, None] == theirs.numpy()[:, None, :]).any(2).mean())
     means = torch.cat(scores).mean(0)
     return Quality(
@@ -99,8 +101,9 @@ def _first_scored(windows: list[list[int]]) -> int:
 
 
 def run_original(original: Original, windows: list[list[int]]) -> Iterator[Truth]:
-    """With one layer in memory at a time."""
-    spec, first = original.spec, _first_scored(windows)
+    """Runs the original model, with one layer in memory at a time."""
+    spec = original.spec
+    first = _first_scored(windows)
     batches = [
         windows[start : start + _WINDOWS_AT_ONCE] for start in range(0, len(windows), _WINDOWS_AT_ONCE)
     ]

@@ -30,7 +30,7 @@ class Workload(NamedTuple):
     depths: tuple[int, ...]  # In rising order.
 
     def speeds(self) -> dict[str, str]:
-        """The key and the title of each."""
+        """Returns the title of each speed, by its key."""
         decodes = {f"decode_at_{depth}": f"Decode at depth {depth:,}" for depth in self.depths}
         return decodes | {"prefill": f"Prefill {self.prompt:,}"}
 
@@ -46,29 +46,23 @@ class Setup(NamedTuple):
     memory: int | None = None
 
     def load(self, bundle: Path, context: int | None) -> Model:
-        return load_reserving(
-            lambda vocab: 0,
-            bundle,
-            self.backend,
-            self.threads,
-            context,
-            self.eager,
-            self.memory,
-            sequences=None,
-        )
+        options = self.backend, self.threads, context, self.eager, self.memory
+        return load_reserving(lambda vocab: 0, bundle, *options, sequences=None)
 
 
 class Trial(NamedTuple):
     backend: str
     power_mode: str | None
     figures: Figures
-    latencies: list[float]  # Of each token decoded at the least depth, in seconds.
+    latencies: list[float]  # The seconds for each token that was decoded at the least depth.
 
 
 def run_trial(bundle: Path, setup: Setup, workload: Workload, text: str, on_gpu: bool, seed: int) -> Trial:
     sensors = find_sensors(on_gpu)
-    idle, model = sensors.gpu_bytes(), setup.load(bundle, workload.context)
-    backend, (figures, latencies) = model.backend, time_model(model, workload, text, sensors, seed)
+    idle = sensors.gpu_bytes()
+    model = setup.load(bundle, workload.context)
+    backend = model.backend
+    figures, latencies = time_model(model, workload, text, sensors, seed)
     figures["peak_bytes"] = peak_resident_bytes()
     if idle is not None and (busy := sensors.gpu_bytes()):
         figures["gpu_bytes"] = busy - idle
@@ -90,11 +84,11 @@ def measure_bandwidth(setup: Setup, on_gpu: bool) -> float:
 def time_model(
     model: Model, workload: Workload, text: str, sensors: Sensors, seed: int
 ) -> tuple[Figures, list[float]]:
-    """By the clock around `generate`, so sampling and decoding to text count."""
+    """Times whole calls of `generate`, so sampling and turning tokens into text count."""
     tokens = np.resize(encode_start(model.tokenizer, text, workload.context), workload.context).tolist()
 
     def start(length: int, answer: int) -> tuple[Generation, float]:
-        model.context.clear()
+        model.scheduler.clear_cache()
         started = perf_counter()
         # Greedy text can fall into a loop, whose experts would then stay in the processor's cache.
         generation = model.generate(tokens[:length], 1 + answer, temperature=1, seed=seed, ignore_eos=True)
@@ -130,7 +124,8 @@ def _decode(generation: Generation, sensors: Sensors) -> tuple[list[float], floa
 
 def bits_per_byte(bundle: Path, setup: Setup, text: str) -> float:
     """Passages are cut by characters, so that every tokenizer is scored on nearly the same bytes."""
-    model, bits, size = setup.load(bundle, None), 0.0, 0
+    model = setup.load(bundle, None)
+    bits, size = 0.0, 0
     for start in range(0, min(len(text), _PASSAGES * _PASSAGE_CHARACTERS), _PASSAGE_CHARACTERS):
         passage = text[start : start + _PASSAGE_CHARACTERS]
         encoding = model.tokenizer.encode(passage)
@@ -139,7 +134,7 @@ def bits_per_byte(bundle: Path, setup: Setup, text: str) -> float:
         ends = np.maximum.accumulate([end for _, end in spans] or [0])
         first = 1 + int(ends.searchsorted(ends[-1] // 2))
         if first < len(ids):
-            logits = model.context.score(ids[:-1], first - 1)[0]
+            logits = model.score(ids[:-1], first - 1).logits
             logits -= logits.max(1, keepdims=True)
             chosen = logits[np.arange(len(logits)), ids[first:]]
             bits += float((np.log(np.exp(logits, out=logits).sum(1)) - chosen).sum() / np.log(2))

@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from moeedge.backends import Backend
 from moeedge.backends.tracing import Floats
 from moeedge.errors import MoeEdgeError
 from moeedge.loading import open_backend
@@ -53,9 +52,11 @@ class Verification(Struct):
 
 
 def verify(bundle: Folder, setups: list[Setup], context: int | None) -> Verification:
-    machine, findings = diagnose([setup.backend for setup in setups]), []
+    machine = diagnose([setup.backend for setup in setups])
+    findings = []
     for setup in setups:
-        ability, finding = machine.backends[setup.backend], Finding(setup.backend)
+        ability = machine.backends[setup.backend]
+        finding = Finding(setup.backend)
         findings.append(finding)
         if not ability.usable:
             finding.status, finding.problem = "unavailable", ability.detail
@@ -83,33 +84,33 @@ def _examine(bundle: Folder, setup: Setup, context: int | None, finding: Finding
 
     answer = min(_ANSWER, context // 2 - 1)
     workload = Workload(min(_PROMPT, context - 1), answer, depths=(0,))
-    model = Model(backend, bundle.read_tokenizer(), bundle.manifest.text)
+    tokenizer = bundle.read_tokenizer()
+    model = Model(backend, tokenizer, bundle.manifest.text)
     figures, _ = time_model(model, workload, default_prose(), Sensors(), seed=0)
     finding.prompt_tokens, finding.prefill_tokens_per_second = workload.prompt, figures["prefill"]
     finding.decode_tokens_per_second = figures["decode_at_0"]
     finding.bytes_per_second = figures["decode_at_0"] * figures["bytes_per_token"]
 
-    replayed = _decode(backend) if setup.backend in _WITH_CUDA_GRAPHS and not setup.eager else None
+    replayed = _decode(model) if setup.backend in _WITH_CUDA_GRAPHS and not setup.eager else None
     del backend, model
     gc.collect()
     finding.bandwidth = measure_bandwidth(setup, runs_on_gpu(bundle, setup.backend))
     if replayed is not None:
         eager = open_backend(bundle, setup.backend, setup.threads, context, setup.memory, eager=True)
-        finding.replay_equals_eager = same_logits(replayed, _decode(eager))
+        finding.replay_equals_eager = same_logits(
+            replayed, _decode(Model(eager, tokenizer, bundle.manifest.text))
+        )
         if not finding.replay_equals_eager:
             raise MoeEdgeError(
                 "Its CUDA graphs give other logits than its kernels do one by one. Use --eager."
             )
 
 
-def _decode(backend: Backend) -> Floats:
-    """The logits of a run of single tokens, after a prompt that fills the rest of the context."""
-    steps = min(_REPLAYED_STEPS, backend.context // 2)
-    prompt = min(backend.chunk, backend.context - steps)
-    tokens = np.random.default_rng(0).integers(backend.spec.vocab, size=prompt + steps).tolist()
-    backend.read(tokens[:prompt], 0, 0)
-    logits = []
-    for position in range(prompt, len(tokens)):
-        backend.read([tokens[position]], position, 1)
-        logits.append(backend.logits())
-    return np.concatenate(logits)
+def _decode(model: Model) -> Floats:
+    """Returns the logits of a run of decoded tokens, after a prompt that fills the rest of the context."""
+    tokens = np.random.default_rng(0).integers(model.spec.vocab, size=model.context_length).tolist()
+    prompt = len(tokens) - min(_REPLAYED_STEPS, len(tokens) // 2)
+    model.scheduler.clear_cache()
+    return np.concatenate(
+        [model.score(tokens[: last + 1], last).logits for last in range(prompt, len(tokens))]
+    )

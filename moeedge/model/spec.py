@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Annotated, Literal, NamedTuple
 
+import numpy as np
 from msgspec import Meta, Struct, field
 
 Width = Annotated[int, Meta(ge=1, le=1 << 17)]
@@ -15,7 +17,7 @@ Positive = Annotated[float, Meta(gt=0, le=1e30)]
 
 MAX_LAYERS, MAX_EXPERTS = 512, 1 << 16
 MAX_HEAD_DIM = 512
-UNIT_EPS = 1e-6  # Under the root that brings DeltaNet's queries and keys to unit length.
+UNIT_EPS = 1e-6  # The epsilon of the L2 norm on DeltaNet's queries and keys.
 
 EMBEDDING, FINAL_NORM, HEAD = "embedding", "final_norm", "head"
 
@@ -26,8 +28,21 @@ Role = Literal["table", "float", "query", "key", "value", "input", "rates", "out
 class Weight(NamedTuple):
     role: Role
     shape: tuple[int, ...]
-    share: float = 1.0  # Of tokens that read it, if routing is even.
+    share: float = 1.0  # The share of tokens that read it, if routing is even.
     biased: bool = False  # A matrix with a bias, whose name is given by `bias_of`.
+
+
+class StateSpec(NamedTuple):
+    """A tensor that a mixer keeps for each sequence."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    per_position: bool = False  # It is a KV cache, which has this [heads, channels] for every position.
+    window: int | None = None  # The most positions that a token reads.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 def vector(length: int) -> Weight:
@@ -43,20 +58,29 @@ def layer_of(name: str) -> int | None:
 
 
 class LayerNames:
-    """The names of one layer's weights. Its mixer and its bank say which of them it has."""
+    """The names of one layer's weights and states. Its mixer and its MLP say which of them it has.
+
+    The strings are part of the stored formats, so some differ from the attributes' names.
+    """
 
     def __init__(self, index: int) -> None:
-        self.index, self.prefix = index, (prefix := f"layers.{index}")
+        self.index = index
+        self.prefix = prefix = f"layers.{index}"
         self.mixer_norm, self.mlp_norm = f"{prefix}.mixer_norm", f"{prefix}.bank_norm"
         self.query, self.key, self.value = f"{prefix}.query", f"{prefix}.key", f"{prefix}.value"
         self.query_norm, self.key_norm = f"{prefix}.query_norm", f"{prefix}.key_norm"
-        self.gate, self.sinks, self.taps = f"{prefix}.gate", f"{prefix}.sinks", f"{prefix}.taps"
-        self.qkv, self.beta_decay, self.decay = f"{prefix}.joint", f"{prefix}.rates", f"{prefix}.decay"
+        self.gate = f"{prefix}.gate"
+        self.sinks = f"{prefix}.sinks"
+        self.taps = f"{prefix}.taps"
+        self.qkv = f"{prefix}.joint"
+        self.beta_decay, self.decay = f"{prefix}.rates", f"{prefix}.decay"
         self.output, self.output_norm = f"{prefix}.output", f"{prefix}.output_norm"
         self.router = f"{prefix}.router"
+        self.key_cache, self.value_cache = f"{prefix}.key cache", f"{prefix}.value cache"
+        self.conv_state, self.recurrent_state = f"{prefix}.conv state", f"{prefix}.recurrent state"
 
     def gate_up(self, expert: int) -> str:
-        """The gate's rows, then the up projection's."""
+        """This matrix has the gate's rows, and then the up projection's."""
         return f"{self.prefix}.experts.{expert}.gate_up"
 
     def down(self, expert: int) -> str:
@@ -68,8 +92,11 @@ class Frozen(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class RopeScaling(Frozen, frozen=True):
-    """Channels that turn under `slow` times in the original context are slowed by the factor. Those
-    that turn over `fast` times are left alone, and the kind says how to blend the ones between."""
+    """RoPE's frequencies for a longer context than the model was first trained on.
+
+    A channel that makes under `slow` rotations in the original context is slowed by the factor, and one that
+    makes over `fast` is left alone. The kind says how to blend the channels between.
+    """
 
     kind: Literal["linear", "llama3", "yarn"]
     factor: Positive
@@ -90,14 +117,14 @@ class Attention(Frozen, frozen=True, tag="attention", omit_defaults=True):
     head_dim: Count
     scale: Positive
     rope_theta: Positive
-    qk_norm: bool = False  # Of each head,
-    row_norm: bool = False  # or of all together.
+    qk_norm: bool = False  # An RMS norm on each head of the queries and keys.
+    row_norm: bool = False  # The same norm on all heads together.
     bias: bool = False  # On queries, keys and values.
     output_bias: bool = False
     rope_scaling: RopeScaling | None = None
     # Each head's last channels, which RoPE leaves alone.
     pass_through_dim: Annotated[int, Meta(ge=0)] = field(default=0, name="unturned")
-    window: Positions | None = None  # A token sees this many, itself among them.
+    window: Positions | None = None  # The sliding window: a token attends to this many, itself included.
     sinks: bool = False  # A score for each head that takes part in the softmax, and has no value.
     gated: bool = False
 
@@ -111,12 +138,16 @@ class Attention(Frozen, frozen=True, tag="attention", omit_defaults=True):
 
     @property
     def gqa_group(self) -> int:
-        """Query heads for each key/value head."""
+        """The number of query heads that share each key/value head."""
         return self.heads // self.kv_heads
 
     @property
     def rotary_dim(self) -> int:
         return self.head_dim - self.pass_through_dim
+
+    def states(self, names: LayerNames) -> dict[str, StateSpec]:
+        cache = StateSpec((self.kv_heads, self.head_dim), "float16", per_position=True, window=self.window)
+        return {names.key_cache: cache, names.value_cache: cache}
 
     def inputs(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -142,9 +173,8 @@ class Convolution(Frozen, frozen=True, tag="convolution"):
     channels: Width
     taps: Taps
 
-    @property
-    def state_values(self) -> int:
-        return (self.taps - 1) * self.channels
+    def states(self, names: LayerNames) -> dict[str, StateSpec]:
+        return {names.conv_state: StateSpec((self.taps - 1, self.channels))}
 
     def inputs(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
         return dict.fromkeys((names.key, names.gate, names.value), Weight("input", (self.channels, hidden)))
@@ -155,7 +185,7 @@ class Convolution(Frozen, frozen=True, tag="convolution"):
 
 
 class DeltaNet(Frozen, frozen=True, tag="deltanet"):
-    """Each head remembers a matrix from keys to values, which fades, and which each token corrects."""
+    """Gated DeltaNet. Each head keeps a matrix from keys to values, which decays and which tokens correct."""
 
     key_heads: Count
     heads: Count
@@ -169,27 +199,27 @@ class DeltaNet(Frozen, frozen=True, tag="deltanet"):
 
     @property
     def channels(self) -> int:
-        """Queries, keys and values, side by side."""
+        """The width of the queries, keys and values together."""
         return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
 
-    @property
-    def state_values(self) -> int:
-        return (self.taps - 1) * self.channels + self.heads * self.key_dim * self.value_dim
+    def states(self, names: LayerNames) -> dict[str, StateSpec]:
+        return {
+            names.conv_state: StateSpec((self.taps - 1, self.channels)),
+            names.recurrent_state: StateSpec((self.heads, self.key_dim, self.value_dim)),
+        }
 
     def inputs(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
         return {
             names.qkv: Weight("input", (self.channels, hidden)),
             names.gate: Weight("input", (self.heads * self.value_dim, hidden)),
-            names.beta_decay: Weight("rates", (2 * self.heads, hidden)),  # Of beta, then of decay_rate.
+            names.beta_decay: Weight("rates", (2 * self.heads, hidden)),  # The rows for beta, then for decay.
         }
 
     def others(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
         return {
             names.output: Weight("output", (hidden, self.heads * self.value_dim)),
             names.taps: vector(self.taps * self.channels),
-            names.decay: vector(
-                2 * self.heads
-            ),  # Each head's factor on its decay_rate, then each one's bias.
+            names.decay: vector(2 * self.heads),  # Each head's exp(A_log), then each one's dt_bias.
             names.output_norm: vector(self.value_dim),
         }
 
@@ -201,15 +231,15 @@ class Router(Frozen, frozen=True, omit_defaults=True):
     top_k: Count
     renormalise: bool
     score: Literal["softmax", "sigmoid"] = "softmax"
-    bias: Literal["logit", "selection"] | None = None  # The second sways the choice, and not the gates.
+    bias: Literal["logit", "selection"] | None = None  # "selection" affects the choice but not the gates.
     scale: Positive = 1.0
     eps: Annotated[float, Meta(ge=0, le=1)] = 0.0  # Added to the sum that renormalises.
-    shared: Annotated[int, Meta(ge=0)] = 0  # The bank's last experts, which take every token.
+    shared: Annotated[int, Meta(ge=0)] = 0  # This many experts come last, and take every token.
     shared_gate: bool = False  # The router has one more row, whose sigmoid gates them.
 
 
 class SwiGlu(Frozen, frozen=True):
-    """gate * sigmoid(alpha * gate) * (up + shift), with gate under the limit and up within it."""
+    """gate * sigmoid(alpha * gate) * (up + shift), with gate and up first clamped to the limit."""
 
     alpha: Positive = field(default=1.0, name="sharpness")
     limit: Positive | None = None
@@ -217,7 +247,7 @@ class SwiGlu(Frozen, frozen=True):
 
 
 class Mlp(Frozen, frozen=True, omit_defaults=True):
-    """Gated experts. A dense MLP is a bank of one, with no router."""
+    """A layer's gated experts. A dense MLP has one expert and no router."""
 
     experts: Count
     width: Width
@@ -234,11 +264,16 @@ class Mlp(Frozen, frozen=True, omit_defaults=True):
         return self.router.top_k + self.router.shared if self.router else 1
 
     @property
+    def top_k(self) -> int:
+        return self.router.top_k if self.router else 0
+
+    @property
     def routed(self) -> int:
         return self.experts - self.router.shared if self.router else 0
 
     def weights(self, names: LayerNames, hidden: int) -> dict[str, Weight]:
-        weights, router = {}, self.router
+        weights = {}
+        router = self.router
         if router:
             weights[names.router] = Weight("float", (self.routed + router.shared_gate, hidden))
             if router.bias:
@@ -277,20 +312,6 @@ class Spec(Frozen, frozen=True):
     def attentions(self) -> list[Attention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 
-    @property
-    def cached_per_position(self) -> int:
-        return sum(2 * mixer.kv_heads * mixer.head_dim for mixer in self.attentions)
-
-    @property
-    def state_values(self) -> int:
-        """What recurrent layers carry from token to token, in float32."""
-        return sum(x.mixer.state_values for x in self.layers if not isinstance(x.mixer, Attention))
-
-    def past_bytes(self, position: int, bytes_per_value: int = 2) -> int:
-        """What a token at this position reads of the cache and the recurrent state."""
-        seen = (min(position, m.window or position) * 2 * m.kv_heads * m.head_dim for m in self.attentions)
-        return bytes_per_value * sum(seen) + 4 * self.state_values
-
     def outer_weights(self) -> dict[str, Weight]:
         table = Weight("table", (self.vocab, self.hidden))
         return {EMBEDDING: table, self.head: table, FINAL_NORM: Weight("float", (self.hidden,))}
@@ -307,7 +328,9 @@ class Spec(Frozen, frozen=True):
 
     def layer_weights(self, index: int) -> dict[str, Weight]:
         """Matrices are [outputs, inputs]. Bundles keep this order."""
-        names, layer, hidden = LayerNames(index), self.layers[index], self.hidden
+        names = LayerNames(index)
+        layer = self.layers[index]
+        hidden = self.hidden
         others = layer.mixer.others(names, hidden)
         weights = (
             {names.mixer_norm: vector(hidden)}

@@ -16,16 +16,18 @@ from moeedge.backends import Backend
 from moeedge.errors import MoeEdgeError, TooLong
 from moeedge.model.template import ChatTemplate, Message, check_unicode
 from moeedge.model.text import TextSettings, encode_start
-from moeedge.runtime.batching import Batcher
-from moeedge.runtime.context import Context
 from moeedge.runtime.generation import Generation
 from moeedge.runtime.grammar import Constraint, MemoryCap, Rule, Vocabulary, json_rule
+from moeedge.runtime.request import Scoring
 from moeedge.runtime.sampling import Sampler
+from moeedge.runtime.scheduler import Scheduler
 from moeedge.runtime.settings import Settings
 from moeedge.runtime.streaming import TextStream
 
 
 class Model:
+    """A model on a back end. Its methods may be called from several threads at once."""
+
     def __init__(
         self,
         backend: Backend,
@@ -34,12 +36,15 @@ class Model:
         sequences: int | None = None,
         memory_cap: MemoryCap | None = None,
     ) -> None:
-        self.backend, self._memory_cap = backend.description, memory_cap
-        self.spec, self.context_length, self.tokenizer = backend.spec, backend.context, tokenizer
-        self.context, self.text = Context(backend), text
+        self.backend = backend.description
+        self.spec = backend.spec
+        self.context_length = backend.context
+        self.tokenizer = tokenizer
+        self.text = text
+        self.scheduler = Scheduler(backend, sequences)
+        self._memory_cap = memory_cap
         self._vocabulary: Vocabulary | None = None
         self._making_vocabulary = threading.Lock()
-        self.batcher = Batcher(self.context, sequences) if sequences else None
 
     def __enter__(self) -> Model:
         return self
@@ -48,14 +53,22 @@ class Model:
         self.close()
 
     def close(self) -> None:
-        """Gives its memory and threads back now. Using it, or an answer that is still open, then raises."""
-        for context in self.batcher.contexts if self.batcher else [self.context]:
-            context.close()
+        """Frees the model's memory and threads now. Any later use raises, also of an answer that is open."""
+        self.scheduler.close()
         gc.collect()
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
-        """[tokens, vocab], from an empty cache."""
-        return self.context.score(self._checked(token_ids, room=0))[0]
+        """Returns [tokens, vocab], computed from an empty KV cache."""
+        return self.score(token_ids).logits
+
+    def score(self, token_ids: Sequence[int], first: int = 0) -> Scoring:
+        """Computes the logits and routes of the tokens from `first` on. Earlier ones may be cached."""
+        scoring = Scoring(self._checked(token_ids, new_tokens=0), first, self.spec.vocab)
+        self.scheduler.add(scoring)
+        self.scheduler.run_until(scoring, lambda: scoring.done)
+        if scoring.error:
+            raise scoring.error
+        return scoring
 
     def generate(
         self, prompt: str | Sequence[int], max_tokens: int = Settings.max_tokens, **settings: Any
@@ -81,15 +94,13 @@ class Model:
         self, prompt: Sequence[int], settings: Settings, rule: Rule | None = None, *, continuing: bool = False
     ) -> Generation:
         """`continuing` says that the answer's text follows on from the prompt's."""
-        tokens = self._checked(prompt, room=1)
+        tokens = self._checked(prompt, new_tokens=1)
         if settings.json_schema is not None:
             rule = Rule(json_rule("body", settings.json_schema))
         sampler = Sampler(settings, tokens, self.spec.vocab, rule and Constraint(self.vocabulary, rule))
         stream = TextStream(self.tokenizer, settings.stops, reversed(tokens) if continuing else [])
-        advance = self.batcher.advance if self.batcher else None
-        generation = Generation(self.context, tokens, sampler, stream, self.text.stop_tokens, advance)
-        if self.batcher:
-            self.batcher.add(generation)
+        generation = Generation(self.scheduler, tokens, sampler, stream, self.text.stop_tokens)
+        self.scheduler.add(generation)
         return generation
 
     @cached_property
@@ -104,7 +115,7 @@ class Model:
             )
             return self._vocabulary
 
-    def _checked(self, token_ids: Sequence[int], room: int) -> list[int]:
+    def _checked(self, token_ids: Sequence[int], new_tokens: int) -> list[int]:
         try:
             ids = np.asarray(token_ids)
         except ValueError:  # Lists of unequal lengths, which the check below then refuses.
@@ -115,7 +126,7 @@ class Model:
             raise MoeEdgeError(
                 f"Token ids must be a flat list of whole numbers from 0 to {self.spec.vocab - 1}."
             )
-        if len(ids) + room > self.context_length:
+        if len(ids) + new_tokens > self.context_length:
             raise TooLong(
                 f"The prompt does not fit in the context of {self.context_length:,} tokens. Shorten it, "
                 f"or set a larger context: the model's own limit is {self.spec.max_positions:,}."

@@ -23,9 +23,6 @@ def check_unless_passed(bundle: Folder, backend: Backend) -> None:
     covered = int(read_cached(_record(bundle, backend)) or 0)
     if covered < min(backend.context, TRACE_TOKENS):
         check_and_remember(bundle, backend)
-    else:  # Graphs and engines load on first use, and one that is damaged should stop the start.
-        backend.read([0], 0, 1)
-        backend.logits()
 
 
 def check_and_remember(bundle: Folder, backend: Backend) -> Check:

@@ -17,7 +17,7 @@ _BLOCK = 256
 
 
 class Logprobs(NamedTuple):
-    """The model's own, before any setting sways them."""
+    """The model's own log-probabilities, before any penalty, bias or temperature."""
 
     chosen: float
     likeliest: dict[int, float]
@@ -27,29 +27,28 @@ class Sampler:
     def __init__(
         self, settings: Settings, prompt: Sequence[int], vocab: int, constraint: Constraint | None = None
     ) -> None:
-        self.settings, self.logprobs, self._constraint = settings, list[Logprobs](), constraint
+        self.settings = settings
+        self.logprobs: list[Logprobs] = []
+        self._constraint = constraint
         self._random = np.random.default_rng(settings.seed) if settings.temperature else None
-        self._seen, self._said = np.zeros(vocab, bool), set[int]()
+        self._answered = set[int]()
+        self._seen = np.zeros(vocab, bool)
         self._seen[prompt] = True
         self._offsets = dict(settings.logit_bias or {})
         for token in self._offsets:
             check_range("A token in logit_bias", token, Integral, 0, vocab - 1)
         self._penalises = bool(settings.presence_penalty or settings.frequency_penalty)
-        self.needs_logits = (
-            bool(constraint or self._offsets or self._penalises) or settings.logprobs is not None
-        )
+        on_host = constraint or self._offsets or self._penalises or settings.logprobs is not None
+        self._first_draw = None if on_host else self._describe_draw()
 
     def choose(self, logits: NDArray[np.float32]) -> int:
-        """Overwrites the logits."""
+        """Returns the next token. It overwrites the logits."""
         if (count := self.settings.logprobs) is None:
             return self._choose(logits)
         logs = logits - logits.max()
         logs -= np.log(np.exp(logs.clip(-80)).sum())
-        best = (
-            sorted(np.argpartition(-logs, count)[:count].tolist(), key=lambda each: -logs[each])
-            if count
-            else []
-        )
+        best = np.argpartition(-logs, count)[:count].tolist() if count else []
+        best.sort(key=lambda each: -logs[each])
         token = self._choose(logits)
         self.logprobs.append(Logprobs(float(logs[token]), {each: float(logs[each]) for each in best}))
         return token
@@ -67,30 +66,27 @@ class Sampler:
     def _draw(self, logits: NDArray[np.float32]) -> int:
         return int(logits.argmax()) if self._random is None else _sample(logits, self.settings, self._random)
 
-    def next_draw(self) -> Draw:
-        """The same choice, for a back end to make."""
+    def as_draw(self, position: int) -> Draw | None:
+        """Describes the same choice for a back end that samples, unless the settings need the host."""
+        draw = self._first_draw
+        return draw and draw._replace(seed=(draw.seed + position) % (1 << 31))
+
+    def _describe_draw(self) -> Draw:
         settings = self.settings
-        greedy = Draw(penalty=settings.repetition_penalty, seen=self._seen)
-        if self._random is None:
-            return greedy
+        if not settings.temperature:
+            return Draw(penalty=settings.repetition_penalty, seen=self._seen)
+        seed = int(np.random.default_rng(settings.seed).integers(1 << 31))
         top_k = settings.top_k if settings.top_k < len(self._seen) else 0
-        seed = int(self._random.integers(1 << 31))
-        return greedy._replace(
-            seed=seed,
-            top_k=top_k,
-            top_p=settings.top_p,
-            min_p=settings.min_p,
-            temperature=settings.temperature,
-        )
+        filters = top_k, settings.top_p, settings.min_p
+        return Draw(seed, *filters, settings.temperature, settings.repetition_penalty, self._seen)
 
     def note(self, token: int) -> None:
         self._seen[token] = True
         if self._penalises:
-            cost = self.settings.frequency_penalty + self.settings.presence_penalty * (
-                token not in self._said
-            )
+            presence = 0 if token in self._answered else self.settings.presence_penalty
+            cost = self.settings.frequency_penalty + presence
             self._offsets[token] = self._offsets.get(token, 0) - cost
-            self._said.add(token)
+            self._answered.add(token)
         if self._constraint:
             self._constraint.note(token)
 
@@ -106,8 +102,8 @@ def _sample(logits: NDArray[np.float32], settings: Settings, random: np.random.G
     nucleus = settings.top_p * weights.sum() if settings.top_p < 1 else None
     if settings.min_p:
         weights *= weights >= settings.min_p
-    # Top-p needs no sort. A draw stands if likelier tokens do not fill the nucleus, or else is made again
-    # among those, which leaves each token inside it with its fair chance.
+    # Top-p needs no sort. A draw is kept if the likelier tokens do not fill the nucleus. Otherwise it is
+    # made again among those tokens, which gives each token in the nucleus its fair chance.
     index = _pick(weights, random)
     while nucleus is not None and weights[index] < 1:
         weights *= weights > weights[index]
@@ -118,7 +114,7 @@ def _sample(logits: NDArray[np.float32], settings: Settings, random: np.random.G
 
 
 def _pick(weights: NDArray[np.float32], random: np.random.Generator) -> int:
-    """A block and then a place in it, as a running sum over the whole vocabulary is slow."""
+    """Picks a block and then a token in it, as a running sum over the whole vocabulary is slow."""
 
     def pick(odds: NDArray[np.float32]) -> int:
         running = odds.cumsum(dtype=float)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import Backend, Draw, Drawing, Routing
+from moeedge.backends import Backend, Draw, Observer, Routing, Segment, SegmentOutput
+from moeedge.backends.state import SequenceState
 from moeedge.backends.tracing import Comparison, Floats, Operation, operations
 from moeedge.errors import MoeEdgeError
 from moeedge.store.folder import SELF_CHECK, Folder
@@ -19,8 +20,8 @@ from moeedge.store.trace import TRACE, Trace, trace_shapes
 _MEAN_MARGIN, _WORST_MARGIN = 3.0, 6.0
 _FLOOR = 1e-3  # The trace itself is stored in FP16.
 _OPENING, _EARLY_STEPS, _LATE_STEPS = 12, 4, 12
-_SCORED_ROWS = 4  # At the end of each chunk. More would take memory that no budget allows for.
-_SAME = 1e-3  # Of the logits' spread, for two ways to launch the same kernels.
+_SCORED_ROWS = 4  # Only a chunk's last rows are scored, as no budget allows for the logits of all.
+_SAME = 1e-3  # Two ways to launch the same kernels may differ by this share of the logits' spread.
 _TOLERANCE_WITHOUT_TRACE = 0.35
 
 
@@ -44,24 +45,23 @@ class Check(NamedTuple):
 
 
 def check_bundle(bundle: Folder, backend: Backend) -> Check:
-    """Raises CheckFailed, naming the first operation that went wrong. It overwrites the back end's cache."""
+    """Raises CheckFailed, naming the first operation that went wrong."""
+    state = backend.new_state()
     try:
-        with np.errstate(
-            all="ignore"
-        ):  # A wrong kernel may give anything, and so may rows that are not wanted.
+        # A wrong kernel may give any values, and so may the rows that are not wanted.
+        with np.errstate(all="ignore"):
             if TRACE not in bundle.manifest.files:
-                return _check_logits_alone(bundle, backend)
+                return _check_logits_alone(bundle, backend, state)
             trace = _read_trace(bundle)
             tokens = trace.tokens[: backend.context].tolist()
-            closest = _check_operations(backend, trace, tokens)
-            _check_whole_steps(backend, tokens[: _OPENING + _EARLY_STEPS])
+            closest = _check_operations(backend, state, trace, tokens)
+            _check_whole_steps(backend, state, tokens[: _OPENING + _EARLY_STEPS])
             return Check(len(tokens), closest)
     except CheckFailed as error:
-        raise CheckFailed(
-            error.fault, f"{bundle.path} failed its self-check on {backend.description}"
-        ) from None
+        subject = f"{bundle.path} failed its self-check on {backend.description}"
+        raise CheckFailed(error.fault, subject) from None
     finally:
-        backend.observer = None
+        state.release()
 
 
 def same_logits(first: Floats, second: Floats) -> bool:
@@ -81,29 +81,29 @@ def _read_trace(bundle: Folder) -> Trace:
     return trace
 
 
-def _segments(count: int, chunk: int) -> Iterator[tuple[int, int]]:
-    """A short prompt, a few single tokens, a long prompt in chunks, and more single tokens."""
+def _segments(state: SequenceState, tokens: list[int], chunk: int, wanted: int) -> Iterator[Segment]:
+    """Yields a short prompt, a few single tokens, a long prompt in chunks, and more single tokens."""
+    count = len(tokens)
     opening = min(_OPENING, count // 2)
     long_prompt = min(opening + _EARLY_STEPS, count)
     late = max(count - _LATE_STEPS, long_prompt)
-    starts = {0, *range(opening, long_prompt), *range(long_prompt, late, chunk), *range(late, count)}
-    return pairwise([*sorted(starts), count])
+    starts = {0, *range(opening, long_prompt), *range(long_prompt, late, chunk), *range(late, count), count}
+    for start, stop in pairwise(sorted(starts)):
+        yield Segment(state, start, tokens[start:stop], min(wanted, stop - start))
 
 
-def _check_operations(backend: Backend, trace: Trace, tokens: list[int]) -> float:
-    listed, last_layer = list(operations(backend.spec)), len(backend.spec.layers) - 1
+def _check_operations(backend: Backend, state: SequenceState, trace: Trace, tokens: list[int]) -> float:
+    listed = list(operations(backend.spec))
+    last_layer = len(backend.spec.layers) - 1
     errors: dict[str, list[list[NDArray[Any]]]] = {}
-    for start, stop in _segments(len(tokens), backend.chunk):
-        wanted = min(_SCORED_ROWS, stop - start)
-        backend.observer = comparison = Comparison(backend.spec, trace, start, stop)
-        backend.read(tokens[start:stop], start, wanted)
-        comparison.logits(backend.logits())
+    for segment in _segments(state, tokens, backend.chunk, _SCORED_ROWS):
+        comparison = Comparison(backend.spec, trace, segment.position, segment.position + len(segment.tokens))
+        comparison.logits(backend.forward([segment], observer=comparison)[0].logits)
         # Prompts and single tokens take different kernels, so the errors of one must not dilute the other's.
-        phase = errors.setdefault(
-            "decoding" if stop - start == 1 else "reading a prompt", [[] for _ in listed]
-        )
+        name = "decoding" if len(segment.tokens) == 1 else "reading a prompt"
+        phase = errors.setdefault(name, [[] for _ in listed])
         for operation, found, own in zip(listed, comparison.errors, phase, strict=False):
-            own.append(found[-wanted:] if operation.layer == last_layer else found)
+            own.append(found[-segment.wanted :] if operation.layer == last_layer else found)
         if len(comparison.errors) != len(listed):
             raise CheckFailed(f"it ran {len(comparison.errors)} operations, and the model has {len(listed)}")
     return max(
@@ -114,7 +114,7 @@ def _check_operations(backend: Backend, trace: Trace, tokens: list[int]) -> floa
 
 
 def _judge(operation: Operation, phase: str, errors: NDArray[Any], mean: float, worst: float) -> float:
-    """The error as a share of its limit, given the mean and the worst that rounding causes."""
+    """Returns the error as a share of its limit, given the mean and the worst that rounding causes."""
     if not np.isfinite(errors).all():
         raise CheckFailed(
             f"values are not finite after {operation}, while {phase}. If the checkpoint's values are too "
@@ -143,36 +143,34 @@ class _Passive:
         return own
 
 
-def _check_whole_steps(backend: Backend, tokens: list[int]) -> None:
+def _check_whole_steps(backend: Backend, state: SequenceState, tokens: list[int]) -> None:
     """An observer makes a back end stop between operations. Real steps do not, and must give the same."""
-    segments, expected = list(_segments(len(tokens), backend.chunk)), []
-    backend.observer = _Passive()
-    for start, stop in segments:
-        backend.read(tokens[start:stop], start, 1)
-        expected.append(backend.logits()[0])
-    backend.observer = None
-    for (start, stop), logits in zip(segments, expected, strict=True):
-        drawn: int | None = int(logits.argmax())
-        if isinstance(backend, Drawing):
-            drawn = backend.read_and_draw(tokens[start:stop], start, Draw())
-        else:
-            backend.read(tokens[start:stop], start, 1)
-        if not same_logits(backend.logits()[0], logits):
-            raise CheckFailed(f"each operation is right alone, but a whole step at position {start} is wrong")
-        if drawn is None or logits[drawn] < logits.max() - _SAME * logits.std():
+    segments = list(_segments(state, tokens, backend.chunk, wanted=1))
+
+    def run(observer: Observer | None = None, draw: Draw | None = None) -> list[SegmentOutput]:
+        return [backend.forward([each._replace(draw=draw)], observer=observer)[0] for each in segments]
+
+    passes = run(observer=_Passive()), run(), run(draw=Draw())
+    for segment, observed, whole, drawn in zip(segments, *passes, strict=True):
+        logits, token = observed.logits[0], drawn.token
+        if not same_logits(whole.logits[0], logits):
+            raise CheckFailed(
+                f"each operation is right alone, but a whole step at position {segment.position} is wrong"
+            )
+        if token is not None and (token < 0 or logits[token] < logits.max() - _SAME * logits.std()):
             raise CheckFailed("the logits are right, but sampling does not choose the likeliest token")
 
 
-def _check_logits_alone(bundle: Folder, backend: Backend) -> Check:
-    """All that a bundle with no trace allows. Without its routes, a near tie may move a token a long way."""
+def _check_logits_alone(bundle: Folder, backend: Backend, state: SequenceState) -> Check:
+    """A bundle with no trace has no routes to force, so a near tie may move a token's logits a long way."""
     stored = bundle.read_tensors(SELF_CHECK)
     tokens = stored["tokens"][: backend.context].tolist()
     agrees: dict[bool, list[bool]] = {}
-    for start, stop in _segments(len(tokens), backend.chunk) if tokens else ():
-        backend.read(tokens[start:stop], start, stop - start)
-        logits, expected = backend.logits(), stored["logits"][start:stop]
+    for segment in _segments(state, tokens, backend.chunk, len(tokens)):
+        logits = backend.forward([segment])[0].logits
+        expected = stored["logits"][segment.position : segment.position + len(logits)]
         close = (logits - expected).std(axis=1) <= _TOLERANCE_WITHOUT_TRACE * expected.std(axis=1)
-        agrees.setdefault(start == 0, []).extend(close)
+        agrees.setdefault(segment.position == 0, []).extend(close)
     if any(np.mean(each) < 0.5 for each in agrees.values()):
         raise CheckFailed("its logits are wrong or not finite")
     return Check(len(tokens))

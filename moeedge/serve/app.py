@@ -1,4 +1,4 @@
-"""The routes, and one request's way from its body to its last token."""
+"""The HTTP routes, and how a request is taken from its body to its last token."""
 
 from __future__ import annotations
 
@@ -41,16 +41,19 @@ Replier = Callable[[Model, str, Any], Reply]
 
 
 def serving_bytes(vocab: int) -> int:
-    """What a memory budget sets aside for the server."""
+    """Returns what a memory budget sets aside for the server."""
     return _REQUESTS_BYTES + grammar_bytes(vocab)
 
 
 class Service:
     def __init__(self, model: Model, name: str, queue: int, api_key: str | None) -> None:
-        assert model.batcher
-        self._model, self._name, self._started = model, name, int(time.time())
-        self._requests, self._most_requests = 0, model.batcher.sequences + queue
-        self._batcher, self.worker = model.batcher, Worker(model.batcher)
+        assert model.scheduler.sequences
+        self.worker = Worker(model.scheduler)
+        self._model = model
+        self._name = name
+        self._started = int(time.time())
+        self._requests = 0
+        self._most_requests = model.scheduler.sequences + queue
         # Large bodies are parsed one at a time, to bound the memory. Small ones do not wait behind them.
         self._small_bodies = ThreadPoolExecutor(4, "moeedge-parser")
         self._large_bodies = ThreadPoolExecutor(1, "moeedge-parser")
@@ -70,7 +73,7 @@ class Service:
         )
 
     async def _health(self, http: Http) -> Response:
-        if self._batcher.failure is None:
+        if self._model.scheduler.failure is None:
             return JSONResponse({"status": "ok"})
         # This route needs no key, so the reason is only in the log.
         return JSONResponse({"status": "error", "message": "The model's last step failed. See the log."}, 503)
@@ -95,7 +98,8 @@ class Service:
             if self._requests >= self._most_requests:
                 message = f"The queue is full, with {self._requests} requests. Try again, or raise --queue."
                 raise ApiError(message, 429, code="queue_full")
-            place, arrived = ExitStack(), time.monotonic()
+            arrived = time.monotonic()
+            place = ExitStack()
             self._requests += 1
             place.callback(self._leave_queue)
             with place:
@@ -111,7 +115,7 @@ class Service:
     def _start(
         self, body: IO[bytes], kind: type[ApiRequest], replier: Replier
     ) -> tuple[Reply, bool] | Response:
-        """The reply, and whether its stream ends with the usage.
+        """Returns the reply, and whether its stream ends with the usage.
 
         A refusal is returned and not raised, as its traceback would keep the parsed body alive.
         """
@@ -143,7 +147,7 @@ class Service:
         receive: Receive,
         send: Send,
     ) -> None:
-        """Its place in the queue is free once the model has finished, however slowly the client reads."""
+        """The place in the queue is free once the model has finished, however slowly the client reads."""
         ticket = Ticket(reply.generation, stream=reply.stream, on_end=place.close)
         watcher = asyncio.create_task(_close_on_disconnect(receive, ticket))
         try:
@@ -180,7 +184,8 @@ async def _whole(reply: Reply, ticket: Ticket) -> Response:
 
 async def _stream(reply: Reply, ticket: Ticket, with_usage: bool, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-    generation, last = ticket.generation, False
+    generation = ticket.generation
+    last = False
     while not last:
         await ticket.news.wait()
         ticket.news.clear()

@@ -1,4 +1,4 @@
-"""/metrics"""
+"""The server's Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 class Metrics(Collector):
     def __init__(self, model: Model, worker: Worker, requests: Callable[[], int]) -> None:
-        self._model, self._worker, self._requests = model, worker, requests
+        self._scheduler = model.scheduler
+        self._worker = worker
+        self._requests = requests
         self.registry = registry = CollectorRegistry()
         self.first_token = Histogram(
             "moeedge_time_to_first_token_seconds",
@@ -28,15 +30,15 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        batcher, pool = self._model.batcher, self._model.context.backend.pool
-        assert batcher
+        running = self._scheduler.running
+        pool = self._scheduler.backend.pool
         gauges = {
             "tokens_per_second": ("Over the last second", self._worker.tokens_per_second),
-            "running_requests": ("Requests with a slot", batcher.running),
-            "queue_depth": ("Requests waiting for a slot", max(0, self._requests() - batcher.running)),
+            "running_requests": ("Requests with a slot", running),
+            "queue_depth": ("Requests waiting for a slot", max(0, self._requests() - running)),
             "expert_cache_hit_rate": ("Since the start", pool.traffic.hit_rate if pool else 1),
         }
-        counters = {"generated_tokens": ("For all requests", batcher.generated)}
+        counters = {"generated_tokens": ("For all requests", self._worker.generated)}
         if pool:
             counters |= {f"expert_cache_{k}": ("Of experts", v) for k, v in pool.traffic._asdict().items()}
         yield from (GaugeMetricFamily(f"moeedge_{name}", *rest) for name, rest in gauges.items())
@@ -44,6 +46,7 @@ class Metrics(Collector):
         experts = CounterMetricFamily(
             "moeedge_expert_tokens", "Routed there while decoding", labels=["layer", "expert"]
         )
-        for place, tokens in zip(batcher.experts, batcher.expert_tokens.tolist(), strict=True):
+        counts = self._worker.expert_counts
+        for place, tokens in zip(counts.experts, counts.tokens.tolist(), strict=True):
             experts.add_metric(list(map(str, place)), tokens)
         yield experts

@@ -8,24 +8,37 @@ from collections.abc import Callable
 from time import monotonic
 
 from moeedge.errors import MoeEdgeError
-from moeedge.runtime.batching import Batcher
 from moeedge.runtime.generation import Generation
+from moeedge.runtime.scheduler import Scheduler
+from moeedge.serve.expert_counts import ExpertCounts
 
 # Sending takes cores from the kernels, here and in the client. So tokens this close go out together.
 _GATHER_SECONDS = 0.04
 
 
 class Ticket:
+    """Joins a generation, which the worker runs, to the request on the event loop that waits for it."""
+
     def __init__(self, generation: Generation, *, stream: bool, on_end: Callable[[], None]) -> None:
-        self.generation, self.news, self.loop = generation, asyncio.Event(), asyncio.get_running_loop()
-        self.stream, self.begun, self.on_end = stream, False, on_end
+        self.generation = generation
+        self.stream = stream
+        self.on_end = on_end
+        self.begun = False
+        self.news = asyncio.Event()
+        self.loop = asyncio.get_running_loop()
 
 
 class Worker(threading.Thread):
-    def __init__(self, batcher: Batcher) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         super().__init__(name="moeedge-worker", daemon=True)
-        self._batcher, self._tickets, self._work = batcher, set[Ticket](), threading.Event()
-        self.closing, self.tokens_per_second = False, 0.0
+        self.closing = False
+        self.generated = 0
+        self.tokens_per_second = 0.0
+        self.expert_counts = ExpertCounts(scheduler.backend)
+        self._scheduler = scheduler
+        self._steps = 0
+        self._tickets = set[Ticket]()
+        self._work = threading.Event()
 
     def add(self, ticket: Ticket) -> None:
         self._tickets.add(ticket)
@@ -46,26 +59,32 @@ class Worker(threading.Thread):
 
     def _serve(self) -> None:
         sent = since = monotonic()
-        counted = self._batcher.generated
-        while (self._tickets or self._batcher.running) and not self.closing:
-            try:
-                self._batcher.step()
-            except Exception as error:  # The batch's own bookkeeping failed, and not any one request.
-                self._batcher.failure = error
-                self._end(list(self._tickets), error)
+        counted = self.generated
+        while (self._tickets or self._scheduler.running) and not self.closing:
+            self._step()
             now = monotonic()
             if due := now - sent >= _GATHER_SECONDS:
                 sent = now
             for ticket in list(self._tickets):
-                generation = ticket.generation
-                if generation.stop_reason or (
-                    generation.has_news and (not ticket.begun or (due and ticket.stream))
-                ):
+                wants_news = not ticket.begun or (due and ticket.stream)
+                if ticket.generation.done or (wants_news and ticket.generation.has_news):
                     self._wake(ticket)
             if now - since >= 1:
-                self.tokens_per_second = (self._batcher.generated - counted) / (now - since)
-                since, counted = now, self._batcher.generated
+                self.tokens_per_second = (self.generated - counted) / (now - since)
+                since, counted = now, self.generated
         self.tokens_per_second = 0.0
+
+    def _step(self) -> None:
+        self._steps += 1
+        counting = self._steps % self.expert_counts.interval == 0
+        try:
+            outputs = self._scheduler.step(routes=counting)
+        except Exception as error:  # The scheduler itself failed, and not any one request.
+            self._scheduler.failure = error
+            return self._end(list(self._tickets), error)
+        self.generated += len(outputs)
+        if counting:
+            self.expert_counts.add(outputs)
 
     def _end(self, tickets: list[Ticket], error: Exception) -> None:
         for ticket in tickets:

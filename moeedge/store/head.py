@@ -27,6 +27,6 @@ def shortlist(coarse_logits: NDArray[np.float32]) -> NDArray[np.bool_]:
     """
     rows, vocab = coarse_logits.shape
     padded = pad_to(coarse_logits, rows, round_up(vocab, CLASSES), value=-np.inf)
-    maxima = padded.reshape(rows, -1, CLASSES).max(axis=1)
+    maxima = padded.reshape(rows, padded.shape[1] // CLASSES, CLASSES).max(axis=1)
     threshold = np.partition(maxima, -RESCORED_ROWS)[:, -RESCORED_ROWS, None]
     return np.asarray(coarse_logits >= threshold)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from moeedge.backends import SAVED_STATES
+from moeedge.backends.cpu.batch import CHUNK, HEAD_CHUNK, pack_states
 from moeedge.backends.cpu.kernels.inputs import InputGroup
-from moeedge.backends.cpu.layout import HALF_PANEL
-from moeedge.backends.cpu.pasts import CHUNK, HEAD_CHUNK
 from moeedge.backends.experts.budget import MemoryNeeds
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.model.spec import LayerNames, Spec
@@ -13,25 +11,22 @@ from moeedge.store.weights import GROUP, round_up
 
 _WIDEST_TILE = 12
 _PADDING = 4 * GROUP
-_BYTES_PER_MATRIX = 1024  # Of the Python objects that describe it.
+_BYTES_PER_MATRIX = 1024  # The Python objects that describe a matrix take about this much.
 
 
-def cpu_needs(split: LayerFiles, taken: int, threads: int) -> MemoryNeeds:
-    spec = split.manifest.spec
-    described = _BYTES_PER_MATRIX * sum(map(len, split.regions.values()))
-    states = 4 * spec.state_values * (1 + SAVED_STATES)
-    needs = split.needs(taken + buffer_bytes(spec) + described + states, lazy_cache=True)
-    padding = sum(2 * each.kv_heads * (-each.head_dim % HALF_PANEL) for each in spec.attentions)
-    angles, scores = (
-        sum(4 * each.rotary_dim for each in set(spec.attentions)),
-        4 * (_WIDEST_TILE + 1) * threads,
-    )
-    return needs._replace(per_position=needs.per_position + padding + angles + scores)
+def cpu_needs(files: LayerFiles, taken: int, threads: int) -> MemoryNeeds:
+    spec = files.manifest.spec
+    working = buffer_bytes(spec) + _BYTES_PER_MATRIX * sum(map(len, files.regions.values()))
+    cos_sin = sum(4 * mixer.rotary_dim for mixer in set(spec.attentions))
+    scores = 4 * (_WIDEST_TILE + 1) * threads
+    return files.needs(taken + working, pack_states(spec)[0], cos_sin + scores)._replace(lazy_cache=True)
 
 
 def buffer_bytes(spec: Spec) -> int:
-    """No less than the recorder's buffers take. Layers that are alike share theirs."""
-    rows, hidden, names = CHUNK + _WIDEST_TILE, round_up(spec.hidden, GROUP), LayerNames(0)
+    """Returns an upper bound on the recorder's buffers. Layers that are alike share theirs."""
+    rows = CHUNK + _WIDEST_TILE
+    hidden = round_up(spec.hidden, GROUP)
+    names = LayerNames(0)
     floats, inputs = 2 * (hidden + _PADDING), hidden
     for mixer in {layer.mixer for layer in spec.layers}:
         projected = mixer.inputs(names, hidden).values()

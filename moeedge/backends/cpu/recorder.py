@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import asdict
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
+from moeedge.backends.cpu.batch import CHUNK, HEAD_CHUNK, BatchInputs, pack_states
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.attention import Attend, Heads, RopeAndCache
 from moeedge.backends.cpu.kernels.base import Dispatch, Kernel, Matrix, Rows
@@ -18,14 +19,14 @@ from moeedge.backends.cpu.kernels.channels import ACTIVATIONS, Convolve, Gate, N
 from moeedge.backends.cpu.kernels.inputs import InputGroup, Prepare
 from moeedge.backends.cpu.kernels.multiply import MAX_ROWS
 from moeedge.backends.cpu.kernels.project import Accumulate, GateUp, Product, Project
-from moeedge.backends.cpu.kernels.recurrence import DeltaRule, strip_width
+from moeedge.backends.cpu.kernels.recurrence import DeltaRule
 from moeedge.backends.cpu.kernels.route import Choices, Gather, Route
 from moeedge.backends.cpu.kernels.tables import Embed, Rescore, Shortlist, Table
 from moeedge.backends.cpu.layout import HALF_PANEL
-from moeedge.backends.cpu.pasts import CHUNK, HEAD_CHUNK, Pasts
 from moeedge.backends.cpu.records import Arena, Content, Packed, aligned_zeros
 from moeedge.backends.cpu.threads import Call
 from moeedge.backends.cpu.weights import Weights
+from moeedge.backends.recorded import Cut
 from moeedge.model.decoder import Activation
 from moeedge.model.spec import (
     EMBEDDING,
@@ -39,6 +40,7 @@ from moeedge.model.spec import (
     bias_of,
     layer_of,
 )
+from moeedge.model.state import PAGE
 from moeedge.store.head import CLASSES, COARSE_HEAD
 from moeedge.store.weights import GROUP, round_up
 
@@ -54,11 +56,10 @@ class Dispatched(NamedTuple):
 
 
 class RoutedLayer(NamedTuple):
-    """What it takes to stop the program at a layer's router, and point it to the experts."""
+    """Where a layer's router leaves its results, and where its kernels look for the experts."""
 
-    number: int
-    route: int  # Its place among the calls.
     batch: Packed
+    top_k: int
     chosen: NDArray[np.int64]
     gates: Floats
     matrices: list[Packed]  # The records of the gate and up matrices, and of the down ones.
@@ -68,16 +69,19 @@ class Recorder:
     """Rows are views of buffers that every layer reuses. Norms' gains are already in the weights."""
 
     def __init__(self, spec: Spec, weights: Weights, isa: Isa, context: int, threads: int) -> None:
-        self._spec, self._weights, self._isa, self._threads = spec, weights, isa, threads
-        self._arena, self._calls = Arena(), list[Call]()
-        self._buffer = cache(self._new_buffer)
+        self._spec = spec
+        self._weights = weights
+        self._isa = isa
+        self._threads = threads
+        self._arena = Arena()
+        self._calls: list[Call] = []
+        self._buffer = cache(lambda purpose, shape, dtype: aligned_zeros(shape, dtype))
         self._unrouted: dict[tuple[int, int], Dispatched] = {}
-
-        # What the caller fills in before a run, and reads after it.
-        self.tokens, self.pasts = np.zeros(CHUNK, np.int64), Pasts(spec, context)
-        self.routes: list[NDArray[np.int64]] = []
-        self.routed: list[RoutedLayer] = []
-        self._batch = self.pasts.all_rows
+        self.states, self._state_offsets = pack_states(spec)
+        self.inputs = BatchInputs(context)
+        self.cuts: list[Cut] = []
+        self.routed: dict[int, RoutedLayer] = {}
+        self._batch = self.inputs.all_rows
 
     def take_calls(self) -> list[Call]:
         calls, self._calls = self._calls, []
@@ -87,8 +91,14 @@ class Recorder:
         x, scale = self.rows("residual", self._spec.hidden), float(self._spec.embedding_scale)
         table = self._table(EMBEDDING)
         self._call(
-            Embed, batch=self._batch, tokens=self.tokens, table=table, scale=scale, target=self._pack(x)
+            Embed,
+            batch=self._batch,
+            tokens=self.inputs.tokens,
+            table=table,
+            scale=scale,
+            target=self._pack(x),
         )
+        self.cuts.append(Cut(len(self._calls)))
         return x
 
     def linear(self, x: Floats, norm: str, matrices: Sequence[str]) -> Sequence[Floats]:
@@ -104,8 +114,8 @@ class Recorder:
     ) -> Floats:
         heads = self._arena.pack(
             Heads,
-            offset=self.pasts.reserve_cache(mixer),
-            page_stride=self.pasts.page_stride,
+            offset=PAGE * self._state_offsets[names.key_cache],
+            page_stride=PAGE * self.states["kv_cache"].shape[1],
             kv_heads=mixer.kv_heads,
             gqa_group=mixer.gqa_group,
             head_dim=mixer.head_dim,
@@ -118,7 +128,7 @@ class Recorder:
             queries=self._pack(query),
             keys=self._pack(key),
             values=self._pack(value),
-            angles=self.pasts.angles(mixer),
+            angles=self.inputs.cos_sin(mixer),
             rotary_dim=mixer.rotary_dim,
             query_gains=self._weights[names.query_norm] if mixer.qk_norm else 0,
             key_gains=self._weights[names.key_norm] if mixer.qk_norm else 0,
@@ -133,7 +143,7 @@ class Recorder:
             queries=self._pack(query),
             target=self._pack(mixed),
             scale=float(mixer.scale),
-            window=mixer.window or self.pasts.context,
+            window=mixer.window or self.inputs.context,
             sinks=self._weights[names.sinks] if mixer.sinks else np.full(mixer.heads, -np.inf, np.float32),
         )
         return mixed
@@ -147,14 +157,13 @@ class Recorder:
             rows=self._pack(x),
             taps=self._weights[names.taps],
             length=mixer.taps - 1,
-            history=self.pasts.reserve_state((mixer.taps - 1) * mixer.channels),
+            history=self._state_offsets[names.conv_state],
             activation=ACTIVATIONS.index(activation),
         )
         return x
 
     def delta_rule(self, qkv: Floats, beta_decay: Floats, mixer: DeltaNet, names: LayerNames) -> Floats:
         mixed = self.rows("mixed", mixer.heads * mixer.value_dim)
-        padded = round_up(mixer.value_dim, strip_width(self._isa))
         self._call(
             DeltaRule,
             batch=self._batch,
@@ -162,7 +171,7 @@ class Recorder:
             beta_decay=self._pack(beta_decay),
             target=self._pack(mixed),
             decay=self._weights[names.decay],
-            memory=self.pasts.reserve_state(mixer.heads * mixer.key_dim * padded),
+            memory=self._state_offsets[names.recurrent_state],
             **asdict(mixer),
         )
         return mixed
@@ -197,9 +206,8 @@ class Recorder:
     def route(self, x: Floats, mlp: Mlp, names: LayerNames) -> Dispatched:
         router, chosen = mlp.router, np.zeros((CHUNK, mlp.active), np.int64)
         assert router
-        self.routes.append(chosen[:, : router.top_k])
         gates = self._buffer("gates", chosen.shape, np.float32)
-        self.routed.append(RoutedLayer(names.index, len(self._calls), self._batch, chosen, gates, []))
+        self.routed[names.index] = RoutedLayer(self._batch, router.top_k, chosen, gates, [])
         choices = self._choices(chosen, gates, mlp.experts)
         biases = {
             f"{kind}_biases": self._weights[bias_of(names.router)]
@@ -224,13 +232,14 @@ class Recorder:
             choices=choices,
             **biases,
         )
+        self.cuts.append(Cut(len(self._calls), router=names.index))
         return self._gather("experts", choices, mlp.active, mlp.experts)
 
     def add_experts(self, x: Floats, routing: Dispatched | None, mlp: Mlp, names: LayerNames) -> Floats:
         routing, experts = routing or self._to_all(1), range(mlp.experts)
         gate_ups, downs = (self._matrices(list(map(name, experts))) for name in (names.gate_up, names.down))
         if mlp.router:
-            self.routed[-1].matrices.extend([gate_ups, downs])
+            self.routed[names.index].matrices.extend([gate_ups, downs])
         product = self._prepare(x, gate_ups, routing, normalise=True)
         hidden = self._inputs("hidden", routing, mlp.width)
         activation = {name: float(math.inf if x is None else x) for name, x in asdict(mlp.activation).items()}
@@ -240,7 +249,7 @@ class Recorder:
         )
 
     def logits(self, x: Floats) -> Floats:
-        self._batch, vocab = self.pasts.head_rows, self._spec.vocab
+        self._batch, vocab = self.inputs.head_rows, self._spec.vocab
         logits = aligned_zeros((HEAD_CHUNK, round_up(vocab, CLASSES) + 16), np.float32)[:, :vocab]
         product = self._prepare(x, self._matrices([COARSE_HEAD]), self._to_all(1), normalise=True)
         self._call(Project, product=product, target=self._pack(logits))
@@ -261,7 +270,7 @@ class Recorder:
 
     def _narrow_if_last(self, layer: int | None) -> None:
         if layer == len(self._spec.layers) - 1:
-            self._batch = self.pasts.wanted_rows  # Nothing reads the other tokens again.
+            self._batch = self.inputs.wanted_rows  # Nothing reads the other tokens again.
 
     def _prepare(self, x: Floats, matrices: Packed, routing: Dispatched, *, normalise: bool) -> Packed:
         inputs = self._inputs("inputs", routing, x.shape[1])
@@ -272,6 +281,7 @@ class Recorder:
     def _accumulate(self, residual: Floats, product: Packed) -> Floats:
         columns = min(MAX_ROWS, round_up(-(-residual.shape[1] // (_TASKS * self._threads)), GROUP))
         self._call(Accumulate, product=product, target=self._pack(residual), columns=columns)
+        self.cuts.append(Cut(len(self._calls)))
         return residual
 
     def _to_all(self, matrices: int) -> Dispatched:
@@ -321,7 +331,3 @@ class Recorder:
 
     def _call(self, kernel: type[Kernel], **arguments: Content) -> None:
         self._calls.append((kernel, self._arena.pack(kernel, **arguments)))
-
-    @staticmethod
-    def _new_buffer(purpose: str, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        return aligned_zeros(shape, dtype)

@@ -9,16 +9,18 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import Draw, Observer, Routing
-from moeedge.backends.cuda.paging import POOL, Pager
-from moeedge.backends.cuda.plan import RECURRENT, Buffer, Launch, Place, Plan
+from moeedge.backends import Draw, Observer, Segment, SegmentOutput
+from moeedge.backends.cuda.paging import Pager
+from moeedge.backends.cuda.plan import Buffer, Launch, Place, Plan
 from moeedge.backends.cuda.state import STATE
+from moeedge.backends.recorded import Cut, RecordedBackend
+from moeedge.backends.state import SequenceState
 from moeedge.device.memory import Memory, Tensor
 from moeedge.model.rope import rope_table
 from moeedge.model.spec import Spec
 
 ReadFile = Callable[[str, NDArray[np.uint8]], None]
-_PLAIN = Draw()
+_GREEDY = Draw()
 
 
 class Launcher(Protocol):
@@ -31,16 +33,14 @@ class Launcher(Protocol):
     def another_stream(self) -> Memory: ...
 
     def bind(self, kernel: str, arguments: Mapping[str, int]) -> Callable[[tuple[int, ...]], None]:
-        """A function that queues the kernel on a grid, with these addresses and numbers."""
+        """Returns a function that queues the kernel on a grid, with these addresses and numbers."""
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """A function that queues the same work as one graph."""
+        """Returns a function that queues the same work as one graph."""
 
 
-class CudaBackend:
-    """A token costs one small upload, one graph launch, and a download of the token that was drawn."""
-
-    observer: Observer | None = None
+class CudaBackend(RecordedBackend):
+    """A token costs one small upload, one graph launch, and a download of the token that was sampled."""
 
     def __init__(
         self,
@@ -51,149 +51,133 @@ class CudaBackend:
         context: int,
         pager: Pager | None = None,
     ) -> None:
-        self.spec, self.context, self.chunk = spec, context, plan.chunk
-        self.plan, self.launcher, self._memory = plan, launcher, launcher.memory
-        self.description, self._pager, self.pool = launcher.description, pager, pager.pool if pager else None
+        self.spec = spec
+        self.plan = plan
+        self.context = context
+        self.chunk = plan.chunk
+        self.weight_bytes = plan.weight_bytes
+        self.launcher = launcher
+        self.memory = launcher.memory
+        self.description = launcher.description
         self.platform = launcher.platform
-        self.buffers = {name: self._allocate(buffer, read_file) for name, buffer in plan.buffers.items()}
-        self.buffers |= {POOL: pager.slots} if pager else {}
-        self._prefill = list(map(self.link, self._cut("prefill")))
-        self._graphs: dict[tuple[str, ...], list[Callable[[], None]]] = {}
-        self._wanted = range(0)
-        self._seen: NDArray[np.bool_] | None = None
+        self._pager = pager
+        self.pool = pager.pool if pager else None
+        self._states = plan.states(spec)
+        shared = (name for name in plan.buffers if name not in self._states)
+        self.buffers = {name: self._allocate(plan.buffers[name], read_file) for name in shared}
+        decode = plan.programs["decode"]
+        self._routers = {x.router: decode[x.end - 1] for x in plan.cuts(spec, decode) if x.router is not None}
+        self._count = 0  # The tokens in the segment that is running.
+        self._seen: NDArray[np.bool_] | None = None  # The array that the "seen" buffer is a copy of.
+        self._seen_length = 0  # The length of the sequence that it covers.
 
-    def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
-        self._set_state(tokens, position)
-        self._wanted = range(len(tokens) - wanted, len(tokens))
-        count = len(tokens)
-        if self.observer:
-            parts = self._cut("decode" if count == 1 else "prefill")
-            self._run([partial(self._observe, self.observer, part, count) for part in parts], count)
-        elif count == 1:
-            self._replay("decode")
-        else:
-            self._run([partial(part, count) for part in self._prefill], count)
+    def new_state(self) -> SequenceState:
+        """Graphs hold the KV cache's addresses, so it is allocated once, for the whole context."""
+        return SequenceState(self.memory, self._states, lambda length: self.context)
 
-    def logits(self) -> NDArray[np.float32]:
-        logits = np.empty((len(self._wanted), self.spec.vocab), np.float32)
-        for out, row in zip(logits, self._wanted, strict=True):
-            self._set_state([], 0, row)
-            self._replay("head")
-            out[:] = self._memory.download(self.buffers["logits"].shaped(self.spec.vocab))
-        return logits
-
-    def read_and_draw(self, tokens: Sequence[int], position: int, draw: Draw) -> int | None:
-        if len(tokens) > 1:
-            self.read(tokens, position, 1)
-        self._set_state(tokens, position, len(tokens) - 1, draw)
-        self._wanted = range(len(tokens) - 1, len(tokens))
-        # The kernels mark what they draw, so this is sent only when another answer takes over.
-        if draw.penalty != 1 and self._seen is not draw.seen:
-            self._memory.upload(self.buffers["seen"], draw.seen)
-        self._seen = draw.seen
-        steps = {"decode": len(tokens) == 1, "head": True, "top-k": draw.top_k > 0, "top-p": draw.top_p < 1}
-        self._replay(*(name for name, needed in steps.items() if needed), "draw")
-        token = int(self._memory.download(self.buffers["chosen"])[0])
-        return token if token >= 0 else None
-
-    def routes(self) -> list[NDArray[np.int32]]:
-        choices = (self.buffers[name].shaped(self.chunk, each) for name, each in self.plan.routes)
-        routers = [layer.mlp.router for layer in self.spec.layers if layer.mlp.router]
-        return [
-            self._memory.download(tensor)[self._wanted, : router.top_k]
-            for tensor, router in zip(choices, routers, strict=False)
-        ]
-
-    def save_state(self) -> NDArray[np.float32]:
-        self._memory.enter()
-        return self._memory.download(self.buffers[RECURRENT])
-
-    def restore_state(self, state: NDArray[np.float32]) -> None:
-        self._memory.enter()
-        self._memory.upload(self.buffers[RECURRENT], state)
-
-    def bytes_per_token(self, position: int) -> int:
-        return self.plan.weight_bytes + self.spec.past_bytes(position)
-
-    def link(self, launches: Sequence[Launch]) -> Callable[[int], None]:
-        """A function that queues these launches for a number of tokens."""
-
-        def bind(launch: Launch) -> Callable[[tuple[int, ...]], None]:
-            given = launch.arguments.items()
+    def link(self, launches: Sequence[Launch], state: SequenceState, *, capture: bool) -> Callable[[], None]:
+        """Returns a function that queues the launches. A captured one is for the current number of tokens."""
+        tensors = self.buffers | state.tensors
+        bound = []
+        for launch in launches:
             values = {
-                name: x if isinstance(x, int) else self.buffers[x.buffer].address + x.offset
-                for name, x in given
+                name: given if isinstance(given, int) else tensors[given.buffer].address + given.offset
+                for name, given in launch.arguments.items()
             }
-            return self.launcher.bind(launch.kernel, values)
+            table = launch.arguments.get("bank")
+            if self._pager and isinstance(table, Place) and table.buffer in self._pager.tables:
+                values["weights"] = self._pager.base_address
+            bound.append((self.launcher.bind(launch.kernel, values), launch))
 
-        bound = [(bind(launch), launch) for launch in launches]
-
-        def enqueue(tokens: int) -> None:
+        def enqueue() -> None:
             for start, launch in bound:
-                start(launch.grid(tokens))
+                start(launch.grid(self._count))
 
-        return enqueue
+        return self.launcher.capture(enqueue) if capture else enqueue
 
-    def _observe(self, observer: Observer, launches: Sequence[Launch], count: int) -> None:
-        residual = self.plan.programs["decode"][0].arguments["target"]  # Where the embedding goes.
-        functions = [self.plan.kernels[launch.kernel].function for launch in launches]
+    def _forward_one(self, segment: Segment, routes: bool, observer: Observer | None) -> SegmentOutput:
+        state, position, tokens, wanted, draw = segment
+        self._count = count = len(tokens)
+        head = ["head"] if wanted else []
+        if draw:
+            self._upload_seen(draw, position + count)
+            head += ["top-k"] * (draw.top_k > 0) + ["top-p"] * (draw.top_p < 1) + ["draw"]
+        self._upload_inputs(segment, row=count - 1)
+        if count == 1 and not observer:
+            self._launch(state, "decode", *head)
+        else:
+            self._launch(state, "decode" if count == 1 else "prefill", observer=observer)
+            if head:
+                self._launch(state, *head)
 
-        def rows(place: Place | int) -> Tensor:
-            assert isinstance(place, Place)
-            buffer = self.buffers[place.buffer]
-            return buffer.shaped(count, buffer.shape[0] // self.chunk)
+        chosen = []
+        for layer in self._routers if routes else ():
+            chosen.append(self._choices(layer)[count - wanted :, : self.spec.layers[layer].mlp.top_k])
+        logits = np.empty((0 if draw else wanted, self.spec.vocab), np.float32)
+        if draw:
+            return SegmentOutput(logits, chosen, int(self.memory.download(self.buffers["chosen"])[0]))
+        for back in range(wanted):  # The head scores one row at a time, and has just scored the last.
+            if back:
+                self._upload_inputs(segment, row=count - 1 - back)
+                self._launch(state, "head")
+            logits[-1 - back] = self.memory.download(self.buffers["logits"].shaped(self.spec.vocab))
+        return SegmentOutput(logits, chosen)
 
-        for launch, function, following in zip(launches, functions, [*functions[1:], None], strict=True):
-            self.link([launch])(count)
-            if launch.arguments.get("target") == residual:
-                observer.residual(self._memory.download(rows(residual))[:, : self.spec.hidden])
-            elif function == "route" and following != "route":  # The first of two is the pager's guess.
-                tensors = [rows(launch.arguments[name]) for name in ("choices", "gates")]
-                given = observer.route(Routing(*map(self._memory.download, tensors)))
-                for tensor, array in zip(tensors, given, strict=True):
-                    self._memory.upload(tensor, array)
+    def _launch(self, state: SequenceState, *programs: str, observer: Observer | None = None) -> None:
+        observed = observer is not None
+        if (programs, observed) not in state.bound:
+            launches = [launch for name in programs for launch in self.plan.programs[name]]
+            capture = not observed and "prefill" not in programs  # Prefill's grids depend on the length.
+            link = partial(self.link, state=state, capture=capture)
+            cuts = self.plan.cuts(self.spec, launches)
+            state.bound[programs, observed] = self._stages(launches, cuts, link, observed)
+        self._run(state.bound[programs, observed], observer)
+
+    def _upload_inputs(self, segment: Segment, row: int) -> None:
+        draw = segment.draw or _GREEDY
+        sampling = draw.seed, draw.top_k, draw.top_p, draw.min_p, draw.temperature, draw.penalty
+        fields = np.array([(len(segment.tokens), segment.position, self.context, row, *sampling)], STATE)
+        words = np.concatenate([fields.view(np.int32), np.array(segment.tokens, np.int32)])
+        self.memory.upload(self.buffers["state"], words)
+
+    def _upload_seen(self, draw: Draw, length: int) -> None:
+        """The kernels mark each token that they sample, so an answer that simply goes on needs no upload."""
+        up_to_date = self._seen is draw.seen and self._seen_length == length
+        self._seen = None
+        if draw.penalty != 1 and not up_to_date:
+            self.memory.upload(self.buffers["seen"], draw.seen)
+        self._seen_length = length + 1
+        self._seen = draw.seen
 
     def _allocate(self, buffer: Buffer, read_file: ReadFile) -> Tensor:
         if self._pager and buffer.file:
             trunk = self._pager.read_trunk(buffer.file)
-            return self._memory.upload(self._memory.allocate(trunk.shape, trunk.dtype), trunk)
+            return self.memory.upload(self.memory.allocate(trunk.shape, trunk.dtype), trunk)
         count = buffer.count * (self.context if buffer.per_position else 1)
-        tensor = self._memory.allocate((count,), np.dtype(buffer.dtype))
-        if buffer.file:  # The host holds one at a time, which matters where it shares the GPU's memory.
+        tensor = self.memory.allocate((count,), np.dtype(buffer.dtype))
+        if buffer.file:  # The host holds one file at a time, which matters where it shares the GPU's memory.
             contents = np.empty(count, np.uint8)
             read_file(buffer.file, contents)
-            self._memory.upload(tensor, contents)
+            self.memory.upload(tensor, contents)
         elif buffer.data:
-            self._memory.upload(tensor, np.frombuffer(buffer.data, buffer.dtype))
+            self.memory.upload(tensor, np.frombuffer(buffer.data, buffer.dtype))
         elif buffer.angles:
-            self._memory.upload(tensor, rope_table(buffer.angles, 0, self.context))
+            self.memory.upload(tensor, rope_table(buffer.angles, 0, self.context))
         return tensor
 
-    def _set_state(self, tokens: Sequence[int], position: int, row: int = 0, draw: Draw = _PLAIN) -> None:
-        # The kernels trust these, so a caller's slip must stop here.
-        assert 0 <= position <= self.context - len(tokens) and all(
-            0 <= each < self.spec.vocab for each in tokens
-        )
-        # A later row means that these tokens have been read, and only the head is left.
-        if tokens and not position and not row and RECURRENT in self.buffers:
-            self.restore_state(np.zeros(self.buffers[RECURRENT].shape, np.float32))
-        sampling = draw.seed, draw.top_k, draw.top_p, draw.min_p, draw.temperature, draw.penalty
-        state = np.array([(len(tokens), position, self.context, row, *sampling)], STATE).view(np.int32)
-        self._memory.enter()
-        self._memory.upload(self.buffers["state"], np.concatenate([state, np.array(tokens, np.int32)]))
+    def _rows(self, launch: Launch, argument: str) -> Tensor:
+        place = launch.arguments[argument]
+        assert isinstance(place, Place)
+        buffer = self.buffers[place.buffer]
+        return buffer.shaped(self._count, buffer.shape[0] // self.plan.chunk)
 
-    def _replay(self, *programs: str) -> None:
-        if programs not in self._graphs:
-            parts = map(self.link, self._cut(*programs))
-            self._graphs[programs] = [self.launcher.capture(partial(part, 1)) for part in parts]
-        self._run(self._graphs[programs], 1)
+    def _residual(self, cut: Cut) -> NDArray[np.float32]:
+        return self.memory.download(self._rows(self.plan.programs["decode"][0], "target"))
 
-    def _cut(self, *programs: str) -> list[list[Launch]]:
-        launches = [launch for name in programs for launch in self.plan.programs[name]]
-        return self._pager.cut(launches) if self._pager else [launches]
+    def _routing(self, layer: int) -> tuple[Tensor, Tensor]:
+        return self._rows(self._routers[layer], "choices"), self._rows(self._routers[layer], "gates")
 
-    def _run(self, parts: Sequence[Callable[[], None]], count: int) -> None:
-        if self._pager:
-            self._pager.run(parts, count, self._memory, self.buffers)
-        else:
-            parts[0]()
+    def _point_to_experts(self, layer: int, offsets: NDArray[np.int64]) -> None:
+        assert self._pager
+        for name, table in self._pager.tables_for(layer, offsets).items():
+            self.memory.upload(self.buffers[name], table)

@@ -28,34 +28,31 @@ logger = logging.getLogger(__name__)
 _HOST_SHARE = 0.8  # Of free memory, the most that copies of the experts may take.
 
 
-def on_cuda(bundle: Folder, request: MemoryLimits, *, eager: bool) -> CudaBackend:
+def on_cuda(bundle: Folder, limits: MemoryLimits, *, eager: bool) -> CudaBackend:
     plan = msgspec.json.decode(bundle.read(PLAN), type=Plan)
-    return open_plan(bundle, plan, DriverLauncher(bundle, eager=eager), request)
+    return open_plan(bundle, plan, DriverLauncher(bundle, eager=eager), limits)
 
 
-def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, request: MemoryLimits) -> CudaBackend:
-    split, room = LayerFiles(LAYOUT, bundle.manifest), memory_use(launcher.memory)
-    fixed, per_position = (
-        sum(
-            each.count * np.dtype(each.dtype).itemsize
-            for each in plan.buffers.values()
-            if each.per_position == grows and not each.file
-        )
-        for grows in (False, True)
-    )
-    # On a Jetson, what passes through the host counts too.
-    staging = 0 if room.discrete else READERS * max(size for cuts in split.sizes for size in [0, *cuts])
-    needs = split.needs(room.taken_with(request.reserved) + fixed + staging)._replace(
-        per_position=per_position
-    )
-    shares, pager = fit_budget(needs, request, room.free), None
-    if shares.pool is not None:
-        in_host_memory = room.discrete and needs.all_experts < _HOST_SHARE * free_memory()
-        logger.info(f"The other experts will come from {'host memory' if in_host_memory else 'the disk'}.")
-        pager = Pager(
-            bundle, plan, split, shares.pool, launcher.another_stream(), in_host_memory=in_host_memory
-        )
-    return CudaBackend(bundle.manifest.spec, plan, bundle.read_into, launcher, shares.context, pager)
+def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, limits: MemoryLimits) -> CudaBackend:
+    spec = bundle.manifest.spec
+    files = LayerFiles(LAYOUT, bundle.manifest)
+    use = memory_use(launcher.memory)
+    states = plan.states(spec)
+    buffers = [each for name, each in plan.buffers.items() if name not in states and not each.file]
+    working = sum(each.nbytes for each in buffers if not each.per_position)
+    if not use.discrete:  # On a Jetson, the experts that pass through the host count too.
+        working += READERS * max(size for layer in files.sizes for size in [0, *layer])
+    cos_sin = sum(each.nbytes for each in buffers if each.per_position)
+    needs = files.needs(use.taken_with(limits.reserved) + working, states, cos_sin)
+    context, pool_bytes, spare_bytes = fit_budget(needs, limits, use.free)
+    pager = None
+    if pool_bytes is not None:
+        on_host = use.discrete and needs.all_experts < _HOST_SHARE * free_memory()
+        logger.info(f"The other experts will come from {'host memory' if on_host else 'the disk'}.")
+        pager = Pager(bundle, plan, files, pool_bytes, launcher.another_stream(), on_host=on_host)
+    backend = CudaBackend(spec, plan, bundle.read_into, launcher, context, pager)
+    backend.spare_bytes = spare_bytes
+    return backend
 
 
 class DriverLauncher:

@@ -1,36 +1,24 @@
-"""A plan cut at each router, with its experts in a pool of slots on the GPU."""
+"""A pool of experts on the GPU, which is filled from the disk or from host memory."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from moeedge.backends.cuda.plan import Launch, Place, Plan
+from moeedge.backends.cuda.plan import Plan
 from moeedge.backends.experts.budget import starting_policy
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.pool import ExpertPool, on_threads
-from moeedge.device.memory import Memory, Tensor
+from moeedge.device.memory import Memory
 from moeedge.model.spec import LayerNames
 from moeedge.store.folder import Folder
 from moeedge.store.pieces import page_aligned
 
-POOL = "expert pool"
 # Kernels find a matrix by a signed 32-bit count of words, which is taken from the pool's middle.
 _LARGEST_POOL = 16 << 30
-
-
-class Stop(NamedTuple):
-    layer: int
-    choices: str  # The names of buffers.
-    each: int
-    banks: tuple[str, str]
-    down_offsets: NDArray[np.int64]
 
 
 class Pager:
@@ -38,25 +26,30 @@ class Pager:
         self,
         bundle: Folder,
         plan: Plan,
-        split: LayerFiles,
-        pool_bytes: int,
+        files: LayerFiles,
+        size: int,
         copier: Memory,
         *,
-        in_host_memory: bool,
+        on_host: bool,
     ) -> None:
         """`copier` has a stream of its own, so that filling a slot overlaps with the kernels."""
-        self._plan, self._pieces = plan, split.open(bundle)
-        self.trunks = {split.layout.file_name(layer): (layer, cuts[1]) for layer, cuts in split.cuts.items()}
-        heat = starting_policy(bundle.manifest, split.sizes, min(pool_bytes, _LARGEST_POOL))
-        self.slots, self._middle = copier.allocate((heat.pool,), np.dtype(np.uint8)), heat.pool // 8192 * 4096
-        pieces, slots, staging = self._pieces, self.slots, threading.local()
+        self._plan = plan
+        self._pieces = pieces = files.open(bundle)
+        self._trunks = {files.layout.file_name(layer): (layer, cuts[1]) for layer, cuts in files.cuts.items()}
+        self._down_offsets = {n: files.down_offsets(n) for n, sizes in enumerate(files.sizes) if sizes}
+        self.tables = {name for layer in self._down_offsets for name in _table_names(layer)}
+        policy = starting_policy(bundle.manifest, files.sizes, min(size, _LARGEST_POOL))
+        slots = copier.allocate((policy.pool,), np.dtype(np.uint8))
+        self._middle = policy.pool // 8192 * 4096
+        self.base_address = slots.address + self._middle
+        staging = threading.local()
 
         def from_disk(layer: int, expert: int) -> NDArray[np.uint8]:
             if not hasattr(staging, "buffer"):
-                staging.buffer = page_aligned(max(heat.sizes))
+                staging.buffer = page_aligned(max(policy.sizes))
             return pieces[layer].read(1 + expert, staging.buffer)
 
-        read = cache(lambda layer, expert: from_disk(layer, expert).copy()) if in_host_memory else from_disk
+        read = cache(lambda layer, expert: from_disk(layer, expert).copy()) if on_host else from_disk
 
         def fill(layer: int, expert: int, place: int) -> None:
             data = read(layer, expert)
@@ -64,54 +57,24 @@ class Pager:
             copier.upload(slots.rows(len(data), place), data)
             copier.wait()
 
-        self.pool = ExpertPool(heat, on_threads(fill))
+        self.pool = ExpertPool(policy, on_threads(fill))
         self.pool.preload()
-        routed = [LayerNames(layer) for layer, sizes in enumerate(split.sizes) if sizes]
-        self._stops = [
-            Stop(
-                n.index,
-                choices,
-                each,
-                (f"{n.gate_up(0)} bank", f"{n.down(0)} bank"),
-                split.down_offsets(n.index),
-            )
-            for n, (choices, each) in zip(routed, plan.routes, strict=True)
-        ]
 
     def read_trunk(self, file: str) -> NDArray[np.uint8]:
-        layer, size = self.trunks[file]
+        layer, size = self._trunks[file]
         return self._pieces[layer].read(0, page_aligned(size))
 
-    def cut(self, launches: Sequence[Launch]) -> list[list[Launch]]:
-        """Every part but the last ends with a router, just after the next router's guess."""
-        banks = {bank for stop in self._stops for bank in stop.banks}
-        routers = [each for each in launches if self._plan.kernels[each.kernel].function == "route"]
-        parts: list[list[Launch]] = [[]]
-        for launch in launches:
-            if isinstance(bank := launch.arguments.get("bank"), Place) and bank.buffer in banks:
-                launch = replace(
-                    launch, arguments=launch.arguments | {"weights": Place(POOL, "int32", self._middle)}
-                )
-            if routers and launch is routers[0]:
-                parts[-1] += [*routers[1:2], routers.pop(0)]
-                parts.append([])
-            else:
-                parts[-1].append(launch)
-        return parts
+    def tables_for(self, layer: int, offsets: NDArray[np.int64]) -> dict[str, NDArray[np.int32]]:
+        """Returns the layer's two tables of matrices by name, for experts at these offsets in the pool."""
+        tables, gate_ups = {}, offsets - self._middle
+        for name, starts in zip(
+            _table_names(layer), (gate_ups, gate_ups + self._down_offsets[layer]), strict=True
+        ):
+            tables[name] = np.frombuffer(self._plan.buffers[name].data or b"", np.int32).copy()
+            tables[name][::3] = starts // 4
+        return tables
 
-    def run(
-        self, parts: Sequence[Callable[[], None]], count: int, memory: Memory, buffers: Mapping[str, Tensor]
-    ) -> None:
-        def choices(stop: Stop) -> NDArray[np.int32]:
-            return memory.download(buffers[stop.choices].shaped(count, stop.each))
 
-        for part, stop, later in zip(parts[:-1], self._stops, [*self._stops[1:], None], strict=False):
-            part()
-            # The download has waited for every kernel that could read a slot which now changes hands.
-            self.pool.fetch(stop.layer, choices(stop), later and (later.layer, choices(later)))
-            starts = self.pool.places(stop.layer) - self._middle
-            for bank, offsets in zip(stop.banks, (starts, starts + stop.down_offsets), strict=True):
-                entries = np.frombuffer(self._plan.buffers[bank].data or b"", np.int32).copy()
-                entries[::3] = offsets // 4
-                memory.upload(buffers[bank], entries)
-        parts[-1]()
+def _table_names(layer: int) -> tuple[str, str]:
+    names = LayerNames(layer)
+    return f"{names.gate_up(0)} bank", f"{names.down(0)} bank"

@@ -5,10 +5,15 @@ It is stored, and not recorded again on the device, so a bundle outlives any cha
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import msgspec
+import numpy as np
 import xxhash
 
-from moeedge.model.spec import Attention, Frozen
+from moeedge.backends.recorded import Cut
+from moeedge.model.spec import Attention, Frozen, Spec, StateSpec
+from moeedge.model.state import States, model_states
 
 PLAN, CUBINS = "cuda/plan.json", "cuda/cubins.json"
 RECURRENT = "recurrent"  # The buffer with every layer's recurrent state, if any has one.
@@ -24,7 +29,11 @@ class Buffer(Frozen, frozen=True, omit_defaults=True):
     per_position: bool = False  # It has `count` values for each position of the context.
     file: str | None = None
     data: bytes | None = None
-    angles: Attention | None = None
+    angles: Attention | None = None  # It holds this layer's cosines and sines for RoPE.
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * np.dtype(self.dtype).itemsize
 
 
 class Place(Frozen, frozen=True, array_like=True):
@@ -70,6 +79,26 @@ class Plan(Frozen, frozen=True):
     # "prefill" and "decode" run the layers; then "head"; then "top-k" and "top-p" if wanted, and "draw".
     programs: dict[str, list[Launch]]
     routes: list[tuple[str, int]]  # For each routed layer: its buffer of choices, and how many a token has.
+
+    def states(self, spec: Spec) -> States:
+        """Returns the buffers that each sequence has its own copy of."""
+        states = {name: state for name, state in model_states(spec).items() if name in self.buffers}
+        if RECURRENT in self.buffers:
+            states[RECURRENT] = StateSpec((self.buffers[RECURRENT].count,))
+        return states
+
+    def cuts(self, spec: Spec, launches: Sequence[Launch]) -> list[Cut]:
+        """A router is the first launch to name its buffer of choices. The embedding names the residual."""
+        routed = [number for number, layer in enumerate(spec.layers) if layer.mlp.router]
+        routers = {Place(name, "int32"): layer for (name, _), layer in zip(self.routes, routed, strict=False)}
+        residual = [launch.arguments.get("target") for launch in self.programs["decode"][:1]]
+        cuts = []
+        for end, launch in enumerate(launches, 1):
+            if isinstance(choices := launch.arguments.get("choices"), Place) and choices in routers:
+                cuts.append(Cut(end, routers.pop(choices)))
+            elif launch.arguments.get("target") in residual:
+                cuts.append(Cut(end))
+        return cuts
 
 
 class Cubin(Frozen, frozen=True, omit_defaults=True):

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import Observer, Routing
-from moeedge.backends.engines.cache import Cache
+from moeedge.backends import Observer, Segment, SegmentOutput
 from moeedge.backends.engines.index import GROUPER, HEAD_CHUNK, TOKENS, Index, expert_name, trunk_name
-from moeedge.backends.engines.paging import expert_pool
+from moeedge.backends.engines.positions import StatePorts, capacity_for
 from moeedge.backends.engines.tables import Tables
-from moeedge.backends.experts.budget import Allocation
+from moeedge.backends.recorded import Cut, RecordedBackend
+from moeedge.backends.state import SequenceState
 from moeedge.device.memory import Memory, Tensor
+from moeedge.model.state import bytes_per_position, model_states, recurrent_bytes
 from moeedge.store.folder import Folder
 from moeedge.store.head import RESCORED_ROWS
 from moeedge.store.weights import GROUP, round_up
@@ -36,88 +37,59 @@ class Runner(Protocol):
         """Binds every input and output. Unless it is `reused`, the result is called once, at once."""
 
     def load(self, graph: str) -> None:
-        """Otherwise that happens on its first use."""
+        """Loads the graph now. Otherwise that happens on its first use."""
 
     def unload(self, graph: str) -> None: ...
 
 
-class Dispatcher:
+class Dispatcher(RecordedBackend):
     """Activations stay in the runner's memory. The host reads only each layer's choices.
 
     While decoding, every expert writes its own row of `results`, and the next trunk gathers by the
     choices. So no address depends on the routing, and each launch is prepared once and replayed.
     """
 
-    observer: Observer | None = None
+    guesses_routes = False  # A router is part of its trunk's graph, and cannot run early.
 
-    def __init__(self, bundle: Folder, index: Index, runner: Runner, shares: Allocation) -> None:
-        self.spec, self.context, self.description = bundle.manifest.spec, shares.context, runner.description
-        self._index, self._runner, self._memory, self._tables = index, runner, runner.memory, Tables(bundle)
-        spec, most = self.spec, {axis: sizes[-1] for axis, sizes in index.axes.items()}
-        self.chunk, self.platform = most[TOKENS], runner.platform
+    def __init__(self, bundle: Folder, index: Index, runner: Runner, context: int) -> None:
+        self.spec = spec = bundle.manifest.spec
+        self.context = context
+        self.chunk = index.axes[TOKENS][-1]
+        self.description = runner.description
+        self.platform = runner.platform
+        self.memory = runner.memory
+        self.expert_launches: dict[tuple[int, int], Launch] = {}
+        self._runner = runner
+        self._index = index
+        self._tables = Tables(bundle)
+        self._states = model_states(spec, index.kv_dtype)
+        self._state_ports = StatePorts(self.memory, spec, index)
+
+        allocate = self.memory.allocate
         hidden = round_up(spec.hidden, GROUP)
         choices = (self.chunk, max(layer.mlp.active for layer in spec.layers))
-        allocate = self._memory.allocate
-        # A trunk may not write what it reads, so these alternate from layer to layer.
+        # A trunk may not write what it reads, so these three alternate from layer to layer.
         self._residuals = [allocate((self.chunk, hidden), _FLOAT) for _ in range(2)]
         self._gates = [allocate(choices, _FLOAT) for _ in range(2)]
-        self._choices = [allocate(choices, _INT) for _ in range(2)]
-        self._normalised, self._order = allocate((self.chunk, hidden), _FLOAT), allocate(choices, _INT)
-        self._grouped, self._results = (allocate((most["results"], hidden), _FLOAT) for _ in range(2))
-        self._rows, self._head_inputs = allocate((HEAD_CHUNK,), _INT), allocate((HEAD_CHUNK, hidden), _FLOAT)
+        self._chosen = [allocate(choices, _INT) for _ in range(2)]
+        self._normalised = allocate((self.chunk, hidden), _FLOAT)
+        self._order = allocate(choices, _INT)
+        self._grouped = allocate((index.axes["results"][-1], hidden), _FLOAT)
+        self._results = allocate(self._grouped.shape, _FLOAT)
+        self._head_rows = allocate((HEAD_CHUNK,), _INT)
+        self._head_inputs = allocate((HEAD_CHUNK, hidden), _FLOAT)
         self._logits = allocate((HEAD_CHUNK, spec.vocab), _FLOAT)
-        self._cache = Cache(self._memory, spec, index)
-        self._trunk_launches: dict[int, Launch] = {}
-        self._expert_launches: dict[tuple[int, int], Launch] = {}
-        self.pool = (
-            None
-            if shares.pool is None
-            else expert_pool(bundle, index, runner, self._expert_launches, shares.pool)
-        )
-        self._routes: list[NDArray[np.int32]] = []
-        self._count, self._wanted, self._overflowed = 0, 0, False
 
-    def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
-        memory, count = self._memory, len(tokens)
-        memory.enter()
-        self._count, self._wanted, self._routes = count, wanted, []
-        capacity = Cache.capacity_for(position + count)
-        if capacity != self._cache.capacity or self._overflowed:  # A mask does not hide a NaN.
-            self._cache.resize(capacity, kept=position)
-            self._trunk_launches.clear()  # Only now, as resizing has waited for them to finish.
-            self._overflowed = False
-        memory.upload(self._residuals[0], self._tables.embed(tokens))
-        self._cache.place(position, count)
-        if self.observer:
-            self._show_residual(self.observer, {"residual": self._residuals[0].rows(count)})
-        for number, layer in enumerate(self.spec.layers):
-            self._run_trunk(number, partial(self._layer_tensors, number))
-            self._cache.update(number)
-            if self.observer:
-                self._show_trunk(self.observer, number)
-            choices = None
-            if layer.mlp.router:
-                choices = memory.download(self._choices[number % 2].shaped(count, layer.mlp.active))
-                self._routes.append(choices[:, : layer.mlp.router.top_k])
-            if wanted or number + 1 < len(self.spec.layers):
-                self._run_experts(number, choices)
-            if self.observer:
-                self._show_residual(self.observer, self._carried(number + 1))
+        self._calls: list[Launch] = [self._embed]
+        self._cuts = [Cut(1)]
+        for number, layer in enumerate(spec.layers):
+            self._calls += [partial(self._run_layer_trunk, number), partial(self._run_experts, number)]
+            end = len(self._calls)
+            router = [Cut(end - 1, number)] if layer.mlp.router else []
+            self._cuts += [Cut(end - 1), *router, Cut(end)]
 
-    def logits(self) -> NDArray[np.float32]:
-        memory, last, parts = self._memory, len(self.spec.layers), []
-        memory.enter()
-        for start in range(self._count - self._wanted, self._count, HEAD_CHUNK):
-            rows = memory.upload(self._rows, np.arange(start, min(start + HEAD_CHUNK, self._count)))
-            logits, inputs = self._logits.rows(*rows.shape), self._head_inputs.rows(*rows.shape)
-            self._run_trunk(last, {"rows": rows, "logits": logits, "head_inputs": inputs}.copy)
-            parts.append(memory.download(logits))
-            self._tables.rescore(parts[-1], memory.download(inputs))
-            self._overflowed |= not np.isfinite(parts[-1]).all()
-        return np.concatenate(parts)
-
-    def routes(self) -> list[NDArray[np.int32]]:
-        return [choices[self._count - self._wanted :] for choices in self._routes]
+    def new_state(self) -> SequenceState:
+        return SequenceState(self.memory, self._states, capacity_for)
 
     def bytes_per_token(self, position: int) -> int:
         spec, graphs = self.spec, self._index.graphs
@@ -125,92 +97,105 @@ class Dispatcher:
         for number, layer in enumerate(spec.layers):
             experts = sum(graphs[expert_name(number, each)].weight_bytes for each in range(layer.mlp.experts))
             total += experts * layer.mlp.active // layer.mlp.experts
-        past = spec.past_bytes(0) + Cache.capacity_for(position + 1) * spec.cached_per_position * (
-            2 if self._index.precision == "fp16" else 4
-        )
-        return total + past + RESCORED_ROWS * spec.hidden
+        state = capacity_for(position + 1) * bytes_per_position(self._states) + recurrent_bytes(self._states)
+        return total + state + RESCORED_ROWS * spec.hidden
 
-    def save_state(self) -> list[NDArray[Any]]:
-        self._memory.enter()
-        return self._cache.save_state()
+    def _forward_one(self, segment: Segment, routes: bool, observer: Observer | None) -> SegmentOutput:
+        self._segment = segment
+        self._count = len(segment.tokens)
+        self._routes: list[NDArray[np.integer]] = []
+        self._run(self._stages(self._calls, self._cuts, _in_turn, observer is not None), observer)
+        return SegmentOutput(self._run_head(), self._routes)
 
-    def restore_state(self, state: list[NDArray[Any]]) -> None:
-        self._memory.enter()
-        self._cache.restore_state(state)
+    def _embed(self) -> None:
+        self.memory.upload(self._residuals[0], self._tables.embed(self._segment.tokens))
+        self._state_ports.place(self._segment)
 
-    def _show_trunk(self, observer: Observer, number: int) -> None:
-        outputs = self._layer_tensors(number)
-        self._show_residual(observer, {"residual": outputs["next_residual"]})
-        if "choices" in outputs:
-            tensors = outputs["choices"], outputs["next_gates"]
-            given = observer.route(Routing(*map(self._memory.download, tensors)))
-            for tensor, array in zip(tensors, given, strict=True):
-                self._memory.upload(tensor, array)
+    def _run_layer_trunk(self, number: int) -> None:
+        self._run_trunk(number, partial(self._layer_tensors, number))
+        self._state_ports.update(number, self._segment)
 
-    def _show_residual(self, observer: Observer, carried: Mapping[str, Tensor]) -> None:
-        """The next trunk adds the experts' results and does not give their sum, so it is repeated here."""
-        arrays = {name: self._memory.download(tensor) for name, tensor in carried.items()}
-        added = arrays.get("results", 0)
-        if "slots" in arrays:
-            added = np.einsum("tk,tkh->th", arrays["gates"], arrays["results"][arrays["slots"]])
-        observer.residual((arrays["residual"] + added)[:, : self.spec.hidden])
+    def _run_head(self) -> NDArray[np.float32]:
+        parts = [np.empty((0, self.spec.vocab), np.float32)]
+        for start in range(self._count - self._segment.wanted, self._count, HEAD_CHUNK):
+            rows = self.memory.upload(self._head_rows, np.arange(start, min(start + HEAD_CHUNK, self._count)))
+            logits, inputs = self._logits.rows(*rows.shape), self._head_inputs.rows(*rows.shape)
+            tensors = {"rows": rows, "logits": logits, "head_inputs": inputs}
+            self._run_trunk(len(self.spec.layers), tensors.copy)
+            parts.append(self.memory.download(logits))
+            self._tables.rescore(parts[-1], self.memory.download(inputs))
+        return np.concatenate(parts)
 
     def _run_trunk(self, number: int, own_tensors: Callable[[], dict[str, Tensor]]) -> None:
         decoding = self._count == 1
-        launch = self._trunk_launches.get(number) if decoding else None
-        if launch is None:
-            launch = self._runner.prepare(
-                trunk_name(number), self._carried(number) | own_tensors(), reused=decoding
-            )
-            if decoding:
-                self._trunk_launches[number] = launch
-        launch()
+        launches = self._segment.state.bound if decoding else {}
+        if number not in launches:
+            tensors = self._carried(number) | own_tensors()
+            launches[number] = self._runner.prepare(trunk_name(number), tensors, reused=decoding)
+        launches[number]()
+
+    def _residual(self, cut: Cut) -> NDArray[np.float32]:
+        number, after_trunk = divmod(cut.end - 1, 2)  # After the embedding, each layer has two calls.
+        if after_trunk:
+            return self.memory.download(self._residuals[(number + 1) % 2].rows(self._count))
+        # The next trunk adds the experts' results and does not give their sum, so that is repeated here.
+        arrays = {name: self.memory.download(tensor) for name, tensor in self._carried(number).items()}
+        added = arrays.get("results", 0)
+        if "slots" in arrays:
+            added = np.einsum("tk,tkh->th", arrays["gates"], arrays["results"][arrays["slots"]])
+        return np.asarray(arrays["residual"] + added)
+
+    def _routing(self, layer: int) -> tuple[Tensor, Tensor]:
+        shape = self._count, self.spec.layers[layer].mlp.active
+        return self._chosen[layer % 2].shaped(*shape), self._gates[layer % 2].shaped(*shape)
+
+    def _point_to_experts(self, layer: int, offsets: NDArray[np.int64]) -> None:
+        """There is nothing to do, as an expert is a graph, which is found by its name."""
 
     def _carried(self, number: int) -> dict[str, Tensor]:
-        """What a trunk reads of the layer before it."""
-        count, tensors = self._count, {"residual": self._residuals[number % 2].rows(self._count)}
+        """Returns what a trunk reads of the layer before it."""
+        count = self._count
+        tensors = {"residual": self._residuals[number % 2].rows(count)}
         if not number:
             return tensors
-        mlp, before = self.spec.layers[number - 1].mlp, (number - 1) % 2
+        mlp = self.spec.layers[number - 1].mlp
         if not mlp.router:
             return tensors | {"results": self._results.rows(count)}
-        return tensors | {
-            "results": self._results.rows(mlp.experts if count == 1 else count * mlp.active),
-            "slots": self._choices[before].shaped(count, mlp.active),
-            "gates": self._gates[before].shaped(count, mlp.active),
-        }
+        tensors["slots"], tensors["gates"] = self._routing(number - 1)
+        return tensors | {"results": self._results.rows(mlp.experts if count == 1 else count * mlp.active)}
 
     def _layer_tensors(self, number: int) -> dict[str, Tensor]:
-        count = self._count
-        mlp = self.spec.layers[number].mlp
         graph = self._index.graphs[trunk_name(number)]
-        offered = self._cache.tensors(number)
+        offered = self._state_ports.tensors(number, self._segment)
         tensors = {name: offered[name] for name in offered if name in graph.inputs or name in graph.outputs}
-        tensors["next_residual"] = self._residuals[(number + 1) % 2].rows(count)
-        tensors["normalised"] = self._normalised.rows(count)
-        if mlp.router:
-            tensors["choices"] = self._choices[number % 2].shaped(count, mlp.active)
-            tensors["next_gates"] = self._gates[number % 2].shaped(count, mlp.active)
+        tensors["next_residual"] = self._residuals[(number + 1) % 2].rows(self._count)
+        tensors["normalised"] = self._normalised.rows(self._count)
+        if self.spec.layers[number].mlp.router:
+            tensors["choices"], tensors["next_gates"] = self._routing(number)
         return tensors
 
-    def _run_experts(self, layer: int, choices: NDArray[np.int32] | None) -> None:
+    def _run_experts(self, layer: int) -> None:
+        mlp = self.spec.layers[layer].mlp
         rows = self._normalised.rows(self._count)
-        if self.pool and choices is not None:
-            self.pool.fetch(layer, choices)
+        choices = self._choices(layer) if mlp.router else None
+        if choices is not None:
+            self._routes.append(choices[self._count - self._segment.wanted :, : mlp.top_k])
+        if not self._segment.wanted and layer + 1 == len(self.spec.layers):
+            return  # Only the head would read the results.
         if self._count == 1:
             for expert in [0] if choices is None else choices[0].tolist():
-                if (layer, expert) not in self._expert_launches:
-                    self._expert_launches[layer, expert] = self._prepare_expert(layer, expert, rows, expert)
-                self._expert_launches[layer, expert]()
+                if (layer, expert) not in self.expert_launches:
+                    self.expert_launches[layer, expert] = self._prepare_expert(layer, expert, rows, expert)
+                self.expert_launches[layer, expert]()
         elif choices is None:
             self._prepare_expert(layer, 0, rows, 0)()
         else:
             order = choices.argsort(axis=None, kind="stable")
-            tokens = self._memory.upload(self._order, order // choices.shape[1])
+            tokens = self.memory.upload(self._order, order // choices.shape[1])
             grouped = self._grouped.rows(len(order))
             self._runner.prepare(GROUPER, {"x": rows, "order": tokens, "y": grouped}, reused=False)()
             # From here on, a choice is known by its row in `results`.
-            self._memory.upload(self._choices[layer % 2], order.argsort())
+            self.memory.upload(self._chosen[layer % 2], order.argsort())
             found = np.unique(choices.ravel()[order], return_index=True, return_counts=True)
             for expert, start, count in zip(*(each.tolist() for each in found), strict=True):
                 self._prepare_expert(layer, expert, grouped.rows(count, start), start)()
@@ -218,3 +203,11 @@ class Dispatcher:
     def _prepare_expert(self, layer: int, expert: int, x: Tensor, first_result: int) -> Launch:
         tensors = {"x": x, "y": self._results.rows(x.shape[0], first_result)}
         return self._runner.prepare(expert_name(layer, expert), tensors, reused=self._count == 1)
+
+
+def _in_turn(calls: Sequence[Launch]) -> Launch:
+    def run() -> None:
+        for call in calls:
+            call()
+
+    return run

@@ -42,6 +42,10 @@ class Index(Frozen, frozen=True):
     axes: dict[str, tuple[int, int, int]]  # The least, the usual and the most of each named axis.
     graphs: dict[str, GraphEntry]
 
+    @property
+    def kv_dtype(self) -> str:
+        return "float16" if self.precision == "fp16" else "float32"
+
 
 def trunk_name(layer: int) -> str:
     """Ends the layer before, and runs this one up to its router. The last runs the head."""

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from moeedge.backends.engines.dispatcher import Launch, Runner
 from moeedge.backends.engines.index import TABLES, TOKENS, GraphEntry, Index, expert_name, trunk_name
 from moeedge.backends.experts.budget import MemoryNeeds, starting_policy
 from moeedge.backends.experts.pool import ExpertPool
 from moeedge.model.spec import Spec
+from moeedge.model.state import bytes_per_position, model_states, recurrent_bytes
 from moeedge.store.folder import Folder
-
-if TYPE_CHECKING:
-    from moeedge.backends.engines.dispatcher import Launch, Runner
 
 # A loaded graph takes this many times its weights, and a little for itself.
 _GROWTH, GRAPH_BYTES = 2.5, 256 << 10
@@ -23,10 +20,12 @@ def engine_needs(bundle: Folder, index: Index, runner: Runner, taken: int) -> Me
     trunks = sum(_loaded_size(graph, runner) for graph in index.graphs.values()) - sum(map(sum, sizes))
     # The head is unpacked as it loads, and the tables are copied.
     passing = 4 * index.graphs[trunk_name(len(spec.layers))].weight_bytes + 2 * bundle.entry(TABLES).size
-    buffers = 4 * (4 * index.axes["results"][-1] * spec.hidden + chunk * spec.vocab + 2 * spec.state_values)
-    cache = spec.cached_per_position * (2 if index.precision == "fp16" else 4) * 5 // 4
+    states = model_states(spec, index.kv_dtype)
+    buffers = 4 * (4 * index.axes["results"][-1] * spec.hidden + chunk * spec.vocab) + recurrent_bytes(states)
+    unused_capacity = bytes_per_position(states) // 4
     scores = 16 * chunk * max((mixer.heads for mixer in spec.attentions), default=0)
-    return MemoryNeeds(taken + trunks + passing + buffers, cache + scores, sizes, lazy_cache=True)
+    needs = MemoryNeeds.of(taken + trunks + passing + buffers, unused_capacity + scores, states, sizes)
+    return needs._replace(lazy_cache=True)
 
 
 def expert_pool(
@@ -41,8 +40,8 @@ def expert_pool(
         loaded[place] = layer, expert
         runner.load(expert_name(layer, expert))
 
-    heat = starting_policy(bundle.manifest, _expert_sizes(bundle.manifest.spec, index, runner), pool_bytes)
-    return ExpertPool(heat, swap)
+    policy = starting_policy(bundle.manifest, _expert_sizes(bundle.manifest.spec, index, runner), pool_bytes)
+    return ExpertPool(policy, swap)
 
 
 def _expert_sizes(spec: Spec, index: Index, runner: Runner) -> list[list[int]]:

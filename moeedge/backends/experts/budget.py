@@ -1,23 +1,22 @@
-"""Sharing a memory budget between the cache of past tokens and the pool of experts."""
+"""Sharing a memory budget between the KV cache and the pool of experts."""
 
 from __future__ import annotations
 
 import logging
-import math
 from typing import NamedTuple
 
 from moeedge.backends.experts.policy import LfuPolicy, Sizes, smallest_pool
 from moeedge.device.limits import return_freed_memory
 from moeedge.errors import MoeEdgeError
+from moeedge.model.state import PAGE, States, bytes_per_position, sequence_bytes
 from moeedge.store.manifest import Manifest
 from moeedge.store.weights import round_up
 
 logger = logging.getLogger(__name__)
 
-CACHE_STEP = 256  # Positions. A cache grows by no more than this at once.
 _USEFUL_CONTEXT = 2048
-# Of what is spare, the cache's part when experts compete for it. Of free memory, the part that is taken.
-_CACHE_SHARE, _FREE_SHARE = 1 / 4, 0.85
+_KV_CACHE_SHARE = 1 / 4  # The KV cache gets this part of the spare memory, when experts compete for it.
+_FREE_SHARE = 0.85  # A model that does not fit, and has no budget, takes this part of the free memory.
 _MEBIBYTE = 1 << 20
 
 
@@ -25,10 +24,15 @@ class MemoryNeeds(NamedTuple):
     fixed: int
     per_position: int
     experts: Sizes
-    lazy_cache: bool = False  # It takes memory only as it fills.
+    lazy_cache: bool = False  # The KV cache takes memory only as it fills.
+
+    @classmethod
+    def of(cls, fixed: int, per_position: int, states: States, experts: Sizes) -> MemoryNeeds:
+        """Adds one sequence's state to what a back end needs for itself."""
+        return cls(fixed + sequence_bytes(states, 0), per_position + bytes_per_position(states), experts)
 
     def cache(self, context: int) -> int:
-        return round_up(context, CACHE_STEP) * self.per_position
+        return round_up(context, PAGE) * self.per_position
 
     @property
     def all_experts(self) -> int:
@@ -44,56 +48,59 @@ class MemoryLimits(NamedTuple):
 
 class Allocation(NamedTuple):
     context: int
-    pool: int | None = None  # None holds every expert.
-    memory: int | None = None  # The budget, if there is one.
+    pool: int | None = None  # The bytes for experts, or None if they all fit.
+    spare: int = 0  # The bytes for all sequences' states. Under a budget they share one full context.
 
 
-def least_memory(needs: MemoryNeeds, request: MemoryLimits) -> int:
-    context = min(request.context, CACHE_STEP) if request.may_shorten else request.context
+def least_memory(needs: MemoryNeeds, limits: MemoryLimits) -> int:
+    context = min(limits.context, PAGE) if limits.may_shorten else limits.context
     return needs.fixed + smallest_pool(needs.experts) + needs.cache(context)
 
 
-def divide_memory(needs: MemoryNeeds, request: MemoryLimits, memory: int) -> Allocation:
-    """For a budget of at least `least_memory`."""
-    spare, context = memory - needs.fixed, request.context
-    if request.may_shorten and needs.per_position:
-        room, useful = spare - needs.all_experts, needs.cache(min(context, _USEFUL_CONTEXT))
-        if room < useful:
-            pooled = spare - smallest_pool(needs.experts)
-            room = max(int(pooled * _CACHE_SHARE), min(pooled // 3, useful)) if needs.all_experts else spare
-        context = min(context, CACHE_STEP * max(1, room // needs.cache(1)))
+def divide_memory(needs: MemoryNeeds, limits: MemoryLimits, memory: int) -> Allocation:
+    """The memory must be at least `least_memory`."""
+    spare = memory - needs.fixed
+    context = limits.context
+    if limits.may_shorten and needs.per_position:
+        kv_cache = spare - needs.all_experts
+        useful = needs.cache(min(context, _USEFUL_CONTEXT))
+        if kv_cache < useful and needs.all_experts:
+            contested = spare - smallest_pool(needs.experts)
+            kv_cache = max(int(contested * _KV_CACHE_SHARE), min(contested // 3, useful))
+        context = min(context, PAGE * max(1, kv_cache // needs.cache(1)))
     pool = spare - needs.cache(context)
-    return Allocation(context, pool if pool < needs.all_experts else None, memory)
+    return Allocation(context, pool if pool < needs.all_experts else None)
 
 
-def fit_budget(needs: MemoryNeeds, request: MemoryLimits, free: int) -> Allocation:
-    """Says what it decides. `free` is the most that the process could hold."""
-    memory, least = request.memory, least_memory(needs, request)
+def fit_budget(needs: MemoryNeeds, limits: MemoryLimits, free: int) -> Allocation:
+    """Decides how to use the memory, and logs that. `free` is the most that the process could hold."""
+    memory = limits.memory
+    least = least_memory(needs, limits)
     if memory is None:
-        # A context that was asked for by name may be a limit that is never reached. The default must fit.
-        lazy = needs.lazy_cache and not request.may_shorten
-        filled = min(request.context, _USEFUL_CONTEXT) if lazy else request.context
-        if needs.fixed + needs.all_experts + needs.cache(filled) <= free:
-            if needs.fixed + needs.all_experts + needs.cache(request.context) > free:
+        spare = free - needs.fixed - needs.all_experts
+        # A context that the user chose may be a limit that is never reached. The default one must fit.
+        lazy = needs.lazy_cache and not limits.may_shorten
+        if needs.cache(min(limits.context, _USEFUL_CONTEXT) if lazy else limits.context) <= spare:
+            if needs.cache(limits.context) > spare:
                 logger.warning(
                     f"A full context will not fit in the {_show(free)} that is free. Lower --context."
                 )
-            return Allocation(request.context)
+            return Allocation(limits.context, spare=spare // 2)
         memory = min(free, max(least, int(free * _FREE_SHARE)))
         logger.warning(
             f"This model does not fit in the {_show(free)} that is free, so it gets --memory {_show(memory)}."
         )
     if memory < least:
         enough = _show(round_up(least + 8 * _MEBIBYTE, _MEBIBYTE))  # No two starts take quite the same.
-        remedy = "" if request.may_shorten else ", or a shorter context"
+        remedy = "" if limits.may_shorten else ", or a shorter context"
         raise MoeEdgeError(
             f"{_show(memory)} is too little memory for this model. It needs --memory {enough}{remedy}."
         )
     return_freed_memory(from_now_on=True)
-    shares = divide_memory(needs, request, memory)
-    held = f"{math.floor(100 * shares.pool / needs.all_experts)}% of the" if shares.pool else "all the"
-    logger.info(f"Within {_show(memory)}: {held} experts, and a context of {shares.context:,} tokens.")
-    return shares
+    context, pool, _ = allocation = divide_memory(needs, limits, memory)
+    held = f"{100 * pool // needs.all_experts}% of the" if pool else "all the"
+    logger.info(f"Within {_show(memory)}: {held} experts, and a context of {context:,} tokens.")
+    return allocation
 
 
 def starting_policy(manifest: Manifest, sizes: Sizes, pool: int) -> LfuPolicy:

@@ -1,4 +1,4 @@
-"""A bundle's layer files, each as its trunk and then its experts."""
+"""A bundle's layer files. Each has the layer's trunk, which every token reads, and then its experts."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from moeedge.backends.experts.budget import MemoryNeeds
 from moeedge.backends.experts.pool import READERS
 from moeedge.backends.packing import Layout, file_size
 from moeedge.model.spec import LayerNames
+from moeedge.model.state import States
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import Manifest
 from moeedge.store.pieces import Pieces
@@ -19,7 +20,9 @@ from moeedge.store.pieces import Pieces
 
 class LayerFiles:
     def __init__(self, layout: Layout, manifest: Manifest) -> None:
-        self.layout, self.manifest, self.regions = layout, manifest, layout.files(manifest)
+        self.layout = layout
+        self.manifest = manifest
+        self.regions = layout.files(manifest)
         self.cuts: dict[int | None, list[int]] = {}
         for layer, in_file in self.regions.items():
             starts = [in_file[name].offset for name, _ in self._experts(layer)]
@@ -30,19 +33,17 @@ class LayerFiles:
             if layer is not None
         ]
 
-    def needs(self, working_bytes: int, *, lazy_cache: bool = False) -> MemoryNeeds:
+    def needs(self, working_bytes: int, states: States, working_per_position: int = 0) -> MemoryNeeds:
         trunks = sum(cuts[1] for cuts in self.cuts.values())
-        return MemoryNeeds(
-            trunks + working_bytes, 2 * self.manifest.spec.cached_per_position, self.sizes, lazy_cache
-        )
+        return MemoryNeeds.of(trunks + working_bytes, working_per_position, states, self.sizes)
 
     def down_offsets(self, layer: int) -> NDArray[np.int64]:
-        """Where each expert's second matrix starts, within the expert."""
+        """Returns where each expert's down matrix starts, from the start of the expert."""
         in_file = self.regions[layer]
         return np.array([in_file[down].offset - in_file[up].offset for up, down in self._experts(layer)])
 
     def open(self, bundle: Folder) -> dict[int | None, Pieces]:
-        """Piece 0 of each is the trunk."""
+        """Opens every file. Its piece 0 is the trunk, and each later piece is an expert."""
 
         def open_one(layer: int | None) -> Pieces:
             return Pieces(bundle, self.layout.file_name(layer), self.cuts[layer])

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from moeedge.backends import Observer, describe_threads
-from moeedge.backends.experts.pool import ExpertPool
-from moeedge.backends.reference.operations import Cache, Reader, Reference
+from moeedge.backends import Backend, Observer, Segment, SegmentOutput, describe_threads
+from moeedge.backends.reference.operations import Reader, Reference
+from moeedge.backends.state import SequenceState, whole_pages
+from moeedge.device.memory import HostMemory, host_view
 from moeedge.model.decoder import run_body
 from moeedge.model.spec import Spec
+from moeedge.model.state import model_states
 from moeedge.store.weights import Stored, dequantise
 
 
@@ -22,45 +22,36 @@ def dequantising(read: Callable[[str], Stored]) -> Reader:
     return lambda name: torch.tensor(dequantise(read(name)), device="cpu")
 
 
-class ReferenceBackend:
-    """Keeps every weight that it has used in float32."""
+class ReferenceBackend(Backend):
+    """It keeps every weight that it has used, in float32."""
 
-    chunk, platform = 512, f"torch {torch.__version__}"
-    observer: Observer | None = None
-    pool: ExpertPool | None = None
+    chunk = 512
+    kv_dtype = "float32"
+    spare_bytes = 1 << 30  # It has no memory budget to take this from.
+    platform = f"torch {torch.__version__}"
 
     def __init__(
         self, spec: Spec, read: Reader, *, quantised: bool, context: int, threads: int | None
     ) -> None:
         if threads:
             torch.set_num_threads(threads)
-        self.spec, self.context = spec, context
+        self.spec = spec
+        self.context = context
         self.description = f"reference (float32 torch, {describe_threads(torch.get_num_threads())})"
-        self._read, self._quantised, self._cache = cache(read), quantised, Cache()
+        layers = [each for index in range(len(spec.layers)) for each in spec.layer_weights(index).values()]
+        values = spec.vocab * spec.hidden + sum(int(math.prod(each.shape) * each.share) for each in layers)
+        self.weight_bytes = 4 * values
+        self._read = cache(read)
+        self._quantised = quantised
 
-    def read(self, tokens: Sequence[int], position: int, wanted: int) -> None:
-        self._cache.length, self._first = position, len(tokens) - wanted
-        self._ops = Reference(
-            self.spec, self._read, [tokens], cache=self._cache, two_step_head=self._quantised
-        )
-        self._ops.observer = self.observer
-        self._residual = run_body(self._ops, self.spec)
+    def new_state(self) -> SequenceState:
+        return SequenceState(HostMemory(), model_states(self.spec, self.kv_dtype), whole_pages)
 
-    def logits(self) -> NDArray[np.float32]:
-        return self._ops.logits(self._residual[self._first :]).numpy()
-
-    def routes(self) -> list[NDArray[np.int32]]:
-        return [experts[self._first :].int().numpy() for experts in self._ops.routes]
-
-    def save_state(self) -> dict[str, torch.Tensor]:
-        return dict(self._cache.states)
-
-    def restore_state(self, state: dict[str, torch.Tensor]) -> None:
-        self._cache.states = dict(state)
-
-    def bytes_per_token(self, position: int) -> int:
-        values = self.spec.vocab * self.spec.hidden
-        for index in range(len(self.spec.layers)):
-            for weight in self.spec.layer_weights(index).values():
-                values += int(math.prod(weight.shape) * weight.share)
-        return 4 * values + self.spec.past_bytes(position, 4)
+    def _forward_one(self, segment: Segment, routes: bool, observer: Observer | None) -> SegmentOutput:
+        ops = Reference(self.spec, self._read, [segment.tokens], two_step_head=self._quantised)
+        ops.state = {name: torch.from_numpy(host_view(each)) for name, each in segment.state.tensors.items()}
+        ops.position = segment.position
+        ops.observer = observer
+        rows = slice(len(segment.tokens) - segment.wanted, None)
+        logits = ops.logits(run_body(ops, self.spec)[rows]).numpy()
+        return SegmentOutput(logits, [experts[rows].numpy() for experts in ops.routes])

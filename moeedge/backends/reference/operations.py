@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -43,37 +43,22 @@ class Routing(NamedTuple):
     gates: Tensor
 
 
-class Cache:
-    """One sequence's keys and values, by layer, of which the first `length` positions count."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self.states: dict[str, Tensor] = {}  # Recurrent ones, as they are after the last token read.
-        self._layers: dict[str, tuple[Tensor, Tensor]] = {}
-
-    def extend(self, layer: str, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self._layers.get(layer, (key, value))
-        self._layers[layer] = torch.cat([keys[: self.length], key]), torch.cat([values[: self.length], value])
-        return self._layers[layer]
-
-
 class Reference:
-    """Runs independent sequences side by side, or one sequence after its cache."""
+    """Runs independent sequences side by side from their start, or one sequence on from its state."""
 
     observer: backends.Observer | None = None
+    state: Mapping[str, Tensor] | None = None  # It is updated in place.
+    position = 0
 
     def __init__(
-        self,
-        spec: Spec,
-        read: Reader,
-        sequences: Sequence[Sequence[int]],
-        *,
-        cache: Cache | None = None,
-        two_step_head: bool = False,
+        self, spec: Spec, read: Reader, sequences: Sequence[Sequence[int]], *, two_step_head: bool = False
     ) -> None:
-        self.spec, self.read, self._biased = spec, read, _biased_matrices(spec)
+        self.spec = spec
+        self.read = read
         self.routes: list[Tensor] = []
-        self._sequences, self._cache, self._two_step_head = sequences, cache, two_step_head
+        self._biased = _biased_matrices(spec)
+        self._sequences = sequences
+        self._two_step_head = two_step_head
 
     def embed(self) -> Tensor:
         tokens = [token for sequence in self._sequences for token in sequence]
@@ -97,8 +82,8 @@ class Reference:
     ) -> Tensor:
         taps, results = self.read(names.taps).view(mixer.taps, -1), []
         for (rows,) in self._by_sequence(x):
-            run = torch.cat([self._recall(names.taps, torch.zeros_like(taps[1:])), rows])
-            self._keep(names.taps, run[len(rows) :].clone())
+            run = torch.cat([self._load(names.conv_state, torch.zeros_like(taps[1:])), rows])
+            self._store(names.conv_state, run[len(rows) :])
             results.append(
                 torch.stack([run[at : at + len(rows)] * tap for at, tap in enumerate(taps)]).sum(0)
             )
@@ -113,10 +98,12 @@ class Reference:
         (beta, decay_rate), (factor, bias) = beta_decay.chunk(2, 1), self.read(names.decay).chunk(2)
         beta, decay_rate = beta.sigmoid()[..., None], (factor * softplus(decay_rate + bias))[..., None]
         for parts in self._by_sequence(query * mixer.key_dim**-0.5, key, value, beta, decay_rate):
-            memory = self._recall(names.qkv, qkv.new_zeros(mixer.heads, mixer.key_dim, mixer.value_dim))
+            memory = self._load(
+                names.recurrent_state, qkv.new_zeros(mixer.heads, mixer.key_dim, mixer.value_dim)
+            )
             q, k, v, w, f = (part.transpose(0, 1) for part in parts)
             mixed, memory = delta_rule(q, k, v, w, f, memory)
-            self._keep(names.qkv, memory)
+            self._store(names.recurrent_state, memory)
             results.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(results)
 
@@ -207,21 +194,23 @@ class Reference:
         lengths = [len(sequence) for sequence in self._sequences]
         return zip(*(each.split(lengths) for each in rows), strict=True)
 
-    def _recall(self, name: str, initial: Tensor) -> Tensor:
-        return self._cache.states[name] if self._cache and self._cache.length else initial
+    def _load(self, name: str, initial: Tensor) -> Tensor:
+        return self.state[name] if self.state else initial
 
-    def _keep(self, name: str, state: Tensor) -> None:
-        if self._cache:
-            self._cache.states[name] = state
+    def _store(self, name: str, value: Tensor) -> None:
+        if self.state:
+            self.state[name].copy_(value)
 
     def _attend_one(
         self, query: Tensor, key: Tensor, value: Tensor, mixer: Attention, names: LayerNames
     ) -> Tensor:
-        start = self._cache.length if self._cache else 0
-        angles = torch.from_numpy(rope_table(mixer, start, start + len(query))).to(query.device)
+        start, stop = self.position, self.position + len(query)
+        angles = torch.from_numpy(rope_table(mixer, start, stop)).to(query.device)
         query, key = _apply_rope(query, angles), _apply_rope(key, angles)
-        if self._cache:
-            key, value = self._cache.extend(names.prefix, key, value)
+        if self.state:
+            keys, values = (self.state[name].transpose(0, 1) for name in (names.key_cache, names.value_cache))
+            keys[start:stop], values[start:stop] = key, value
+            key, value = keys[:stop], values[:stop]
         mask = None
         if start or mixer.window or mixer.sinks:
             seen = (

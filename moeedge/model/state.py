@@ -1,0 +1,43 @@
+"""How large a sequence's state is: its KV cache, and what its recurrent layers carry from token to token."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from moeedge.model.spec import LayerNames, Spec, StateSpec
+
+States = Mapping[str, StateSpec]
+
+# A KV cache is sized and copied in whole pages of this many positions.
+PAGE = 256
+# A recurrent state cannot be rewound, so each sequence keeps this many copies to go back to.
+SNAPSHOTS = 3
+
+
+def model_states(spec: Spec, kv_dtype: str = "float16") -> States:
+    """Returns every tensor that the mixers declare, by name and in the order of the layers."""
+    return {
+        name: state._replace(dtype=kv_dtype) if state.per_position else state
+        for index, layer in enumerate(spec.layers)
+        for name, state in layer.mixer.states(LayerNames(index)).items()
+    }
+
+
+def bytes_per_position(states: States) -> int:
+    return sum(state.nbytes for state in states.values() if state.per_position)
+
+
+def recurrent_bytes(states: States) -> int:
+    return sum(state.nbytes for state in states.values() if not state.per_position)
+
+
+def sequence_bytes(states: States, positions: int) -> int:
+    """Returns the memory that a sequence holds, with its snapshots."""
+    return positions * bytes_per_position(states) + (1 + SNAPSHOTS) * recurrent_bytes(states)
+
+
+def bytes_read(states: States, position: int) -> int:
+    """Returns how much of the state a token at this position reads."""
+    kv_cache = (state for state in states.values() if state.per_position)
+    attended = sum(min(position, state.window or position) * state.nbytes for state in kv_cache)
+    return attended + recurrent_bytes(states)

@@ -1,0 +1,162 @@
+"""The one loop that runs the model: it chooses segments, calls `forward`, and hands out the results."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from time import perf_counter
+
+from moeedge.backends import Backend, Segment, SegmentOutput
+from moeedge.errors import MoeEdgeError, NotFinite
+from moeedge.runtime.prefix_cache import PrefixCache, Slot
+from moeedge.runtime.request import Request
+
+# Prompt tokens in a step that others wait for. Fewer delay them less, and more read each expert less often.
+_SHARED_PREFILL = 192
+# The oldest prompt always gets this part of a step's prompt tokens, so that short ones cannot starve it.
+_OLDEST_SHARE = 1 / 4
+
+
+class Scheduler:
+    """It has no thread of its own: whoever waits for a result runs the next step for all."""
+
+    def __init__(self, backend: Backend, sequences: int | None) -> None:
+        """Without `sequences` there is no queue, and a request runs only while its caller waits for it."""
+        self.sequences = sequences
+        self.running = 0  # The requests that had a slot in the last step, and are not done.
+        self.failure: Exception | None = None  # What the back end last raised, until it next works.
+        self._backend: Backend | None = backend
+        self._cache = PrefixCache(backend, sequences or 1)
+        # The references are weak, so a request that its caller has dropped leaves at the next step.
+        self._queue: list[weakref.ref[Request]] = []
+        self._receiving: Request | None = None
+        self._lock, self._next_in_line = threading.RLock(), threading.RLock()
+
+    @property
+    def backend(self) -> Backend:
+        if self._backend is None:
+            raise MoeEdgeError("This model has been closed. Load it again.")
+        return self._backend
+
+    def add(self, request: Request) -> None:
+        if self.sequences:
+            self._queue.append(weakref.ref(request))
+
+    def run_until(self, request: Request, ready: Callable[[], bool]) -> None:
+        if not self.sequences:
+            with self._lock:
+                while not ready():
+                    self._step([request], routes=False)
+        while not ready():
+            # Python's locks are not fair. The second lock lets a waiting thread look at its own result
+            # before the thread that has just stepped takes the first lock again.
+            with self._next_in_line, self._lock:
+                if ready():
+                    return
+            self.step()
+
+    def step(self, routes: bool = False) -> list[SegmentOutput]:
+        """Runs one forward pass for the oldest requests. Returns the outputs that had wanted tokens."""
+        with self._lock:
+            return self._step(self._oldest_requests(), routes)
+
+    def clear_cache(self) -> None:
+        with self._lock:
+            for slot in self._cache.slots:
+                slot.clear()
+
+    def close(self) -> None:
+        with self._lock:
+            self._backend = None
+            self._cache.slots = []
+
+    def _oldest_requests(self) -> list[Request]:
+        requests: list[Request] = []
+        while len(requests) < min(len(self._queue), len(self._cache.slots)):
+            request = self._queue[len(requests)]()
+            if request and not request.done:
+                requests.append(request)
+            else:
+                del self._queue[len(requests)]
+        return requests
+
+    def _step(self, requests: Sequence[Request], routes: bool) -> list[SegmentOutput]:
+        backend, started = self.backend, perf_counter()
+        if self._receiving:  # Its sampler and its text may each have taken only part of the last result.
+            self._receiving.fail(MoeEdgeError("An interrupt came in the middle of this answer. Ask again."))
+            self._receiving = None
+            return []
+        batch: dict[Request, Segment] = {}
+        try:
+            slots = dict(zip(requests, self._cache.assign(requests), strict=False))
+            batch = _choose_segments(slots, backend.chunk)
+            for request in batch:
+                slots[request].begin_forward()
+            routes = routes or any(request.wants_routes for request in batch)
+            outputs = backend.forward(list(batch.values()), routes=routes) if batch else []
+        except Exception as error:
+            self.failure, self.running = error, 0
+            for request in batch or requests:
+                request.fail(error)
+            return []
+        for (request, segment), output in zip(batch.items(), outputs, strict=True):
+            self.failure = None
+            self._hand_out(request, slots[request], segment, output, started)
+        self.running = sum(not request.done for request in slots)
+        return [output for segment, output in zip(batch.values(), outputs, strict=True) if segment.wanted]
+
+    def _hand_out(
+        self, request: Request, slot: Slot, segment: Segment, output: SegmentOutput, started: float
+    ) -> None:
+        """An error here ends only this request."""
+        try:
+            if not output.finite:
+                slot.release()  # A mask does not hide a NaN, so none may stay in the KV cache.
+                raise NotFinite(
+                    f"The model's logits are not finite on {self.backend.description}: a value overflowed. "
+                    "Check the original checkpoint with --backend reference."
+                )
+            slot.end_forward(segment.tokens)
+            self._receiving = request
+            request.accept(segment, output, started)
+            slot.owner = request.number
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A panic in a Rust library is not an Exception.
+            request.fail(error)
+        self._receiving = None
+
+
+def _choose_segments(slots: dict[Request, Slot], chunk: int) -> dict[Request, Segment]:
+    """Prompts come first and decoded tokens last, as the last layer skips the rows before any wanted one."""
+    missing = {request: len(request.tokens) - len(slot.tokens) for request, slot in slots.items()}
+    decoding = {request: 1 for request, count in missing.items() if count == 1}
+    prompts = {request: count for request, count in missing.items() if count > 1}
+    segments = {}
+    for request, count in (_share_prefill(prompts, chunk, bool(decoding)) | decoding).items():
+        slot = slots[request]
+        start = len(slot.tokens)
+        stop = slot.next_stop(start + count)
+        wanted = max(0, stop - request.first_wanted)
+        draw = request.draw() if wanted else None
+        segments[request] = Segment(slot.state, start, request.tokens[start:stop], wanted, draw)
+    return segments
+
+
+def _share_prefill(prompts: dict[Request, int], chunk: int, decoding: bool) -> dict[Request, int]:
+    """Shares a step's prompt tokens out, given how many each request lacks. The shortest prompt goes first.
+
+    So a short request starts at once behind long ones, and of equal ones the oldest finishes soonest.
+    """
+    if not prompts:
+        return {}
+    # The step is no longer than the shortest prompt needs, so that the first token of that one comes soon.
+    enough = 0 if decoding else round(min(prompts.values()) / (1 - _OLDEST_SHARE))
+    budget = min(chunk, max(_SHARED_PREFILL, enough))
+    oldest = next(iter(prompts))
+    counts = {oldest: min(prompts[oldest], int(budget * _OLDEST_SHARE))}
+    for request in sorted(prompts, key=prompts.__getitem__):
+        left = budget - sum(counts.values())
+        counts[request] = min(prompts[request], counts.get(request, 0) + left)
+    return {request: count for request, count in counts.items() if count}
