@@ -18,47 +18,48 @@ Activation = Literal["linear", "sigmoid", "silu"]
 class Operations(Protocol[Rows, Routing]):
     """What a back end supplies. `Rows` stands for one float32 vector per token; strings name weights.
 
-    A product adds its matrix's bias. An operation may overwrite the rows that it returns a version of.
+    A product adds its matrix's bias. An operation may work in place on its first argument.
     """
 
     def embed(self) -> Rows:
-        """The current tokens' embeddings."""
+        """Returns the embeddings of the current tokens."""
 
     def linear(self, x: Rows, norm: str, matrices: Sequence[str]) -> Sequence[Rows]:
-        """Each matrix times the normalised `x`."""
+        """Returns each matrix times the normalised `x`."""
 
     def attend(self, query: Rows, key: Rows, value: Rows, mixer: Attention, names: LayerNames) -> Rows:
-        """Causal attention over the cache and these tokens, after any heads' norms and rotary positions."""
+        """Applies any per-head norms and RoPE, writes the KV cache, and returns causal attention over it."""
 
     def convolve(
         self, x: Rows, mixer: Convolution | DeltaNet, names: LayerNames, activation: Activation
     ) -> Rows:
-        """Each channel's taps times its latest values, oldest first, through the activation."""
+        """Applies a causal convolution to each channel, and then the activation. The oldest tap is first."""
 
     def delta_rule(self, qkv: Rows, beta_decay: Rows, mixer: DeltaNet, names: LayerNames) -> Rows:
-        """The gated delta rule, on queries and keys of unit length."""
+        """Applies the gated delta rule, after an L2 norm on the queries and keys."""
 
     def normalise(self, x: Rows, gain: str) -> Rows:
-        """Each run of channels as long as the gain, over its RMS, times the gain."""
+        """Applies an RMS norm to each run of channels that is as long as the gain."""
 
     def gate(self, x: Rows, by: Rows, activation: Activation) -> Rows:
-        """`x` times the activation of `by`."""
+        """Returns `x` times the activation of `by`."""
 
     def add_linear(self, residual: Rows, x: Rows, matrix: str) -> Rows:
-        """The residual plus the matrix times `x`."""
+        """Returns the residual plus the matrix times `x`."""
 
     def route(self, x: Rows, mlp: Mlp, names: LayerNames) -> Routing:
-        """Each token's experts and their gates, from the normalised `x`."""
+        """Chooses each token's experts and their gates, from the normalised `x`."""
 
     def add_experts(self, x: Rows, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Rows:
-        """`x` plus the gated sum of its experts, which read the normalised `x`."""
+        """Returns `x` plus the gated sum of its experts, which read the normalised `x`."""
 
     def logits(self, x: Rows) -> Rows:
-        """The head times the normalised `x`."""
+        """Returns the head times the normalised `x`."""
 
 
 def run_mixer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
-    mixer, names = spec.layers[index].mixer, LayerNames(index)
+    mixer = spec.layers[index].mixer
+    names = LayerNames(index)
     inputs = ops.linear(x, names.mixer_norm, list(mixer.inputs(names, spec.hidden)))
     if isinstance(mixer, Attention):
         query, key, value = inputs[:3]
@@ -78,14 +79,15 @@ def run_mixer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -
 
 
 def run_layer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
-    layer, names = spec.layers[index], LayerNames(index)
+    layer = spec.layers[index]
+    names = LayerNames(index)
     x = run_mixer(ops, spec, index, x)
     routing = ops.route(x, layer.mlp, names) if layer.mlp.router else None
     return ops.add_experts(x, routing, layer.mlp, names)
 
 
 def run_body(ops: Operations[Rows, Routing], spec: Spec) -> Rows:
-    """Everything before `logits`, which callers ask for only where they need it."""
+    """Runs everything before `logits`, which callers ask for only where they need it."""
     x = ops.embed()
     for index in range(len(spec.layers)):
         x = run_layer(ops, spec, index, x)

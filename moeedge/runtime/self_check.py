@@ -70,7 +70,8 @@ def same_logits(first: Floats, second: Floats) -> bool:
 
 def _read_trace(bundle: Folder) -> Trace:
     """The kernels trust the experts that they are given, so those must exist."""
-    spec, trace = bundle.manifest.spec, Trace(**bundle.read_tensors(TRACE))
+    spec = bundle.manifest.spec
+    trace = Trace(**bundle.read_tensors(TRACE))
     experts = [x.mlp.experts for x in spec.layers if x.mlp.router for _ in range(x.mlp.active)]
     limits = (trace.experts, experts), (trace.tokens, spec.vocab), (trace.top_tokens, spec.vocab)
     fits = [array.shape for array in trace] == trace_shapes(spec, len(trace.tokens)) and all(

@@ -52,7 +52,7 @@ Floats = NDArray[np.float32]
 
 class Dispatched(NamedTuple):
     dispatch: Packed
-    tiles: int  # The most that it can have.
+    tiles: int  # The most tiles that it can have.
 
 
 class RoutedLayer(NamedTuple):
@@ -88,15 +88,10 @@ class Recorder:
         return calls
 
     def embed(self) -> Floats:
-        x, scale = self.rows("residual", self._spec.hidden), float(self._spec.embedding_scale)
-        table = self._table(EMBEDDING)
+        x = self.rows("residual", self._spec.hidden)
+        scale = float(self._spec.embedding_scale)
         self._call(
-            Embed,
-            batch=self._batch,
-            tokens=self.inputs.tokens,
-            table=table,
-            scale=scale,
-            target=self._pack(x),
+            Embed, tokens=self.inputs.tokens, table=self._table(EMBEDDING), scale=scale, target=self._pack(x)
         )
         self.cuts.append(Cut(len(self._calls)))
         return x
@@ -123,7 +118,6 @@ class Recorder:
         )
         self._call(
             RopeAndCache,
-            batch=self._batch,
             heads=heads,
             queries=self._pack(query),
             keys=self._pack(key),
@@ -138,7 +132,6 @@ class Recorder:
         mixed = self.rows("mixed", query.shape[1])
         self._call(
             Attend,
-            batch=self._batch,
             heads=heads,
             queries=self._pack(query),
             target=self._pack(mixed),
@@ -153,7 +146,6 @@ class Recorder:
     ) -> Floats:
         self._call(
             Convolve,
-            batch=self._batch,
             rows=self._pack(x),
             taps=self._weights[names.taps],
             length=mixer.taps - 1,
@@ -166,7 +158,6 @@ class Recorder:
         mixed = self.rows("mixed", mixer.heads * mixer.value_dim)
         self._call(
             DeltaRule,
-            batch=self._batch,
             qkv=self._pack(qkv),
             beta_decay=self._pack(beta_decay),
             target=self._pack(mixed),
@@ -177,25 +168,14 @@ class Recorder:
         return mixed
 
     def normalise(self, x: Floats, gain: str) -> Floats:
-        gains, (width,) = self._weights[gain], self._weights.regions[gain].weight.shape
+        (width,) = self._weights.regions[gain].weight.shape
         self._call(
-            Normalise,
-            batch=self._batch,
-            rows=self._pack(x),
-            gains=gains,
-            run_width=width,
-            eps=self._eps(True),
+            Normalise, rows=self._pack(x), gains=self._weights[gain], run_width=width, eps=self._eps(True)
         )
         return x
 
     def gate(self, x: Floats, by: Floats, activation: Activation) -> Floats:
-        self._call(
-            Gate,
-            batch=self._batch,
-            rows=self._pack(x),
-            by=self._pack(by),
-            activation=ACTIVATIONS.index(activation),
-        )
+        self._call(Gate, rows=self._pack(x), by=self._pack(by), activation=ACTIVATIONS.index(activation))
         return x
 
     def add_linear(self, residual: Floats, x: Floats, matrix: str) -> Floats:
@@ -204,8 +184,9 @@ class Recorder:
         return self._accumulate(residual, product)
 
     def route(self, x: Floats, mlp: Mlp, names: LayerNames) -> Dispatched:
-        router, chosen = mlp.router, np.zeros((CHUNK, mlp.active), np.int64)
+        router = mlp.router
         assert router
+        chosen = np.zeros((CHUNK, mlp.active), np.int64)
         gates = self._buffer("gates", chosen.shape, np.float32)
         self.routed[names.index] = RoutedLayer(self._batch, router.top_k, chosen, gates, [])
         choices = self._choices(chosen, gates, mlp.experts)
@@ -217,7 +198,6 @@ class Recorder:
         }
         self._call(
             Route,
-            batch=self._batch,
             source=self._pack(x),
             eps=self._eps(True),
             router=self._weights[names.router],
@@ -236,7 +216,8 @@ class Recorder:
         return self._gather("experts", choices, mlp.active, mlp.experts)
 
     def add_experts(self, x: Floats, routing: Dispatched | None, mlp: Mlp, names: LayerNames) -> Floats:
-        routing, experts = routing or self._to_all(1), range(mlp.experts)
+        routing = routing or self._to_all(1)
+        experts = range(mlp.experts)
         gate_ups, downs = (self._matrices(list(map(name, experts))) for name in (names.gate_up, names.down))
         if mlp.router:
             self.routed[names.index].matrices.extend([gate_ups, downs])
@@ -244,22 +225,19 @@ class Recorder:
         hidden = self._inputs("hidden", routing, mlp.width)
         activation = {name: float(math.inf if x is None else x) for name, x in asdict(mlp.activation).items()}
         self._call(GateUp, product=product, downs=downs, hidden=hidden, **activation)
-        return self._accumulate(
-            x, self._arena.pack(Product, dispatch=routing.dispatch, matrices=downs, inputs=hidden)
-        )
+        product = self._arena.pack(Product, dispatch=routing.dispatch, matrices=downs, inputs=hidden)
+        return self._accumulate(x, product)
 
     def logits(self, x: Floats) -> Floats:
-        self._batch, vocab = self.inputs.head_rows, self._spec.vocab
+        self._batch = self.inputs.head_rows
+        vocab = self._spec.vocab
         logits = aligned_zeros((HEAD_CHUNK, round_up(vocab, CLASSES) + 16), np.float32)[:, :vocab]
         product = self._prepare(x, self._matrices([COARSE_HEAD]), self._to_all(1), normalise=True)
         self._call(Project, product=product, target=self._pack(logits))
-        shared: dict[str, Content] = {
-            "batch": self._batch,
-            "logits": self._pack(logits),
-            "thresholds": np.zeros(HEAD_CHUNK, np.int32),
-        }
+        shared: dict[str, Content] = {"logits": self._pack(logits), "thresholds": np.zeros(HEAD_CHUNK, np.int32)}
         self._call(Shortlist, **shared)
-        table, gains = self._table(self._spec.head), self._weights[FINAL_NORM]
+        table = self._table(self._spec.head)
+        gains = self._weights[FINAL_NORM]
         self._call(Rescore, source=self._pack(x), eps=self._eps(True), gains=gains, table=table, **shared)
         return logits
 
@@ -285,7 +263,7 @@ class Recorder:
         return residual
 
     def _to_all(self, matrices: int) -> Dispatched:
-        """The dispatch that sends every token to every matrix. It is made once in a run."""
+        """Returns the dispatch that sends every token to every matrix. It is made once in a pass."""
         key = id(self._batch), matrices
         if key not in self._unrouted:
             chosen = np.tile(np.arange(matrices, dtype=np.int64), (CHUNK, 1))
@@ -301,7 +279,7 @@ class Recorder:
         # Every list in a dispatch fits in as many words as it has slots.
         lists = self._buffer(purpose, (len(Dispatch.fields), tiles * self._isa.tile), np.int64)
         dispatch = self._arena.pack(Dispatch, **dict(zip(Dispatch.fields, lists, strict=True)))
-        self._call(Gather, batch=self._batch, choices=choices, dispatch=dispatch)
+        self._call(Gather, choices=choices, dispatch=dispatch)
         return Dispatched(dispatch, tiles)
 
     def _inputs(self, purpose: str, routing: Dispatched, width: int) -> NDArray[np.int8]:
@@ -330,4 +308,5 @@ class Recorder:
         return max(float(self._spec.norm_eps), 1e-37) if normalise else 0.0
 
     def _call(self, kernel: type[Kernel], **arguments: Content) -> None:
-        self._calls.append((kernel, self._arena.pack(kernel, **arguments)))
+        """A kernel that works on rows gets the current batch of them too."""
+        self._calls.append((kernel, self._arena.pack(kernel, batch=self._batch, **arguments)))

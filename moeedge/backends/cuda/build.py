@@ -24,7 +24,8 @@ def build_cuda(model: Folder, sms: tuple[int, ...], output: Output) -> None:
 
 
 def record_plan(manifest: Manifest) -> Plan:
-    space, programs = Workspace(manifest), {}
+    space = Workspace(manifest)
+    programs = {}
     for name in ("prefill", "decode"):
         tape = Tape(space, decoding=name == "decode")
         residual = run_body(Recorder(tape), manifest.spec)
@@ -32,14 +33,8 @@ def record_plan(manifest: Manifest) -> Plan:
     Recorder(tape).logits(residual)
     programs["head"] = tape.take_launches()
     programs |= sampling_programs(tape)
-    return Plan(
-        CHUNK,
-        LAYOUT.bytes_per_token(manifest),
-        space.buffers,
-        space.kernels,
-        programs,
-        list(space.routes.items()),
-    )
+    weight_bytes = LAYOUT.bytes_per_token(manifest)
+    return Plan(CHUNK, weight_bytes, space.buffers, space.kernels, programs, list(space.routes.items()))
 
 
 def add_kernels(plan: Plan, sms: tuple[int, ...], output: Output) -> None:

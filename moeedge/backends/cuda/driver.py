@@ -25,7 +25,7 @@ from moeedge.store.folder import Folder
 
 logger = logging.getLogger(__name__)
 
-_HOST_SHARE = 0.8  # Of free memory, the most that copies of the experts may take.
+_HOST_SHARE = 0.8  # Copies of the experts may take this share of the free host memory.
 
 
 def on_cuda(bundle: Folder, limits: MemoryLimits, *, eager: bool) -> CudaBackend:
@@ -58,9 +58,11 @@ def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, limits: MemoryLimi
 class DriverLauncher:
     def __init__(self, bundle: Folder, *, eager: bool) -> None:
         gpu = detect.require_gpu("cuda", "build for --target cpu")
-        self._cubins, self._eager = _architecture(bundle, gpu).cubins, eager
+        self._cubins = _architecture(bundle, gpu).cubins
+        self._eager = eager
         self.description = f"cuda ({gpu.name}, SM {gpu.sm}, {'eager' if eager else 'CUDA graphs'})"
-        self.memory, self.platform = Cuda("cuda"), detect.describe_platform(gpu)
+        self.platform = detect.describe_platform(gpu)
+        self.memory = Cuda("cuda")
         self._functions: dict[str, Any] = {
             key: self.memory.load_function(
                 bundle.read(cubin_file(gpu.sm, key)), cubin.symbol, cubin.shared_bytes

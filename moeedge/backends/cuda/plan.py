@@ -22,7 +22,7 @@ Constant = int | float | bool | str
 
 
 class Buffer(Frozen, frozen=True, omit_defaults=True):
-    """It starts as zeros, or as one of the last three fields says."""
+    """A buffer starts as zeros, unless one of the last three fields gives its contents."""
 
     dtype: str
     count: int
@@ -55,7 +55,7 @@ class Kernel(Frozen, frozen=True):
 
 
 class PerTokens(Frozen, frozen=True, array_like=True):
-    """An axis of a grid with a program for every `size` of the rows, of which a token has `each`."""
+    """A grid axis that grows with the tokens. A token has `each` rows, and a program takes `size` rows."""
 
     size: int = 1
     each: int = 1
@@ -73,7 +73,7 @@ class Launch(Frozen, frozen=True):
 
 class Plan(Frozen, frozen=True):
     chunk: int
-    weight_bytes: int  # Read for each token.
+    weight_bytes: int  # What one decoded token reads.
     buffers: dict[str, Buffer]
     kernels: dict[str, Kernel]
     # "prefill" and "decode" run the layers; then "head"; then "top-k" and "top-p" if wanted, and "draw".
@@ -111,7 +111,7 @@ class Cubin(Frozen, frozen=True, omit_defaults=True):
 
 
 class Architecture(Frozen, frozen=True):
-    cuda_major: int  # Of the assembler. A driver runs its own major version and older ones.
+    cuda_major: int  # The assembler's. A driver runs cubins of its own major version and of older ones.
     cubins: dict[str, Cubin]
 
 

@@ -28,7 +28,7 @@ _FLOAT, _INT = np.dtype(np.float32), np.dtype(np.int32)
 class Runner(Protocol):
     description: str
     platform: str
-    graph_bytes: int  # What a loaded graph takes besides its weights.
+    graph_bytes: int  # The memory that a loaded graph takes besides its weights.
 
     @property
     def memory(self) -> Memory: ...

@@ -14,12 +14,15 @@ FOLDER = "onnx/"
 INDEX, TABLES = f"{FOLDER}graphs.json", f"{FOLDER}tables.safetensors"
 GROUPER = "group"
 TOKENS, CAPACITY = "tokens", "capacity"
-STATES = "history", "memory"  # Recurrent inputs. Each has an output, `next_` and its name.
+STATES = (
+    "history",
+    "memory",
+)  # The convolution and recurrent states. Each has an output with `next_` before it.
 
 # The most tokens in one run of a trunk, and in one run of the head.
 CHUNK, HEAD_CHUNK = 256, 64
-DELTA_CHUNK = 64  # In place of the first where there is DeltaNet, whose cost goes with the cube of it.
-# The cache's capacity is a multiple of the first. An engine must name its largest.
+DELTA_CHUNK = 64  # A model with DeltaNet uses this as its chunk, as its cost grows with the cube.
+# The KV cache's capacity is a multiple of the minimum. An engine must be built for a maximum.
 MIN_CAPACITY, MAX_CAPACITY = 128, 16384
 
 Precision = Literal["fp16", "fp32"]
@@ -48,7 +51,7 @@ class Index(Frozen, frozen=True):
 
 
 def trunk_name(layer: int) -> str:
-    """Ends the layer before, and runs this one up to its router. The last runs the head."""
+    """A trunk ends the layer before, and runs its own up to the router. The last one runs the head."""
     return f"trunk-{layer:03}"
 
 

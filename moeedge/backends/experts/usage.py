@@ -8,7 +8,7 @@ from moeedge.device import detect, limits
 from moeedge.device.cuda import Cuda
 from moeedge.device.memory import Memory
 
-# What Python and sampling add as they run.
+# Python and sampling take about this much more as they run.
 _SLACK_BYTES = 24 << 20
 # The driver does not say what its context takes, so this is an allowance.
 GPU_CONTEXT_BYTES = 300 << 20

@@ -80,7 +80,8 @@ class Reference:
     def convolve(
         self, x: Tensor, mixer: Convolution | DeltaNet, names: LayerNames, activation: Activation
     ) -> Tensor:
-        taps, results = self.read(names.taps).view(mixer.taps, -1), []
+        taps = self.read(names.taps).view(mixer.taps, -1)
+        results = []
         for (rows,) in self._by_sequence(x):
             run = torch.cat([self._load(names.conv_state, torch.zeros_like(taps[1:])), rows])
             self._store(names.conv_state, run[len(rows) :])
@@ -90,20 +91,22 @@ class Reference:
         return _ACTIVATIONS[activation](torch.cat(results))
 
     def delta_rule(self, qkv: Tensor, beta_decay: Tensor, mixer: DeltaNet, names: LayerNames) -> Tensor:
-        keys, results = mixer.key_heads * mixer.key_dim, []
+        keys = mixer.key_heads * mixer.key_dim
         both = qkv[:, : 2 * keys].unflatten(1, (-1, mixer.key_dim))
         both = both * (both.square().sum(2, keepdim=True) + UNIT_EPS).rsqrt()
         query, key = both.repeat_interleave(mixer.heads // mixer.key_heads, 1).chunk(2, 1)
         value = qkv[:, 2 * keys :].unflatten(1, (mixer.heads, -1))
-        (beta, decay_rate), (factor, bias) = beta_decay.chunk(2, 1), self.read(names.decay).chunk(2)
-        beta, decay_rate = beta.sigmoid()[..., None], (factor * softplus(decay_rate + bias))[..., None]
-        for parts in self._by_sequence(query * mixer.key_dim**-0.5, key, value, beta, decay_rate):
-            memory = self._load(
+        beta, decay = beta_decay.chunk(2, 1)
+        factor, bias = self.read(names.decay).chunk(2)
+        decay = factor * softplus(decay + bias)
+        results = []
+        for parts in self._by_sequence(query * mixer.key_dim**-0.5, key, value, beta.sigmoid(), decay):
+            q, k, v, b, d = (part.transpose(0, 1) for part in parts)
+            state = self._load(
                 names.recurrent_state, qkv.new_zeros(mixer.heads, mixer.key_dim, mixer.value_dim)
             )
-            q, k, v, w, f = (part.transpose(0, 1) for part in parts)
-            mixed, memory = delta_rule(q, k, v, w, f, memory)
-            self._store(names.recurrent_state, memory)
+            mixed, state = delta_rule(q, k, v, b[..., None], d[..., None], state)
+            self._store(names.recurrent_state, state)
             results.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(results)
 
@@ -159,7 +162,7 @@ class Reference:
         return rms_norm(x.unflatten(-1, (-1, len(gains))), gains.shape, gains, self.spec.norm_eps).flatten(-2)
 
     def router_scores(self, x: Tensor, mlp: Mlp, names: LayerNames) -> tuple[Tensor, Tensor]:
-        """Those of the routed experts, and the gate of the shared ones."""
+        """Returns the scores of the routed experts, and the gate of the shared ones."""
         assert mlp.router
         logits = self.normalise(x, names.mlp_norm) @ self.read(names.router).T
         shared_gate = logits[:, -1:].sigmoid() if mlp.router.shared_gate else x.new_ones(1)
@@ -217,7 +220,7 @@ class Reference:
                 query.new_ones(len(query), len(key)).tril(start).triu(start + 1 - (mixer.window or len(key)))
             )
             mask = seen.log()
-            if mixer.sinks:  # One more position, of zeros, whose score comes from the mask alone.
+            if mixer.sinks:  # A sink is one more position, of zeros, whose score comes from the mask alone.
                 key, value = (pad(x, (0, 0, 0, 0, 0, 1)) for x in (key, value))
                 sinks = self.read(names.sinks)[:, None, None].expand(-1, len(query), 1)
                 mask = torch.cat([mask.expand(mixer.heads, -1, -1), sinks], 2)[None]
@@ -234,7 +237,7 @@ def _biased_matrices(spec: Spec) -> set[str]:
 
 
 def sort_by_expert(x: Tensor, routing: Routing | None, mlp: Mlp) -> tuple[tuple[Tensor, ...], ...]:
-    """Each expert's tokens, and their gates as a column."""
+    """Returns each expert's tokens, and their gates as a column."""
     experts, gates = routing or Routing(x.new_zeros(len(x), 1, dtype=torch.long), x.new_ones(len(x), 1))
     order = experts.flatten().argsort(stable=True)
     counts = experts.flatten().bincount(minlength=mlp.experts).tolist()
