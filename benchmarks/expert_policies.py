@@ -19,20 +19,20 @@ from moeedge.store.folder import Folder
 Trace = NDArray[np.int32]  # [tokens, layers, chosen]
 
 
-def by_heat(trace: Trace, shares: NDArray[np.float64], slots: int, half_life: float) -> int:
-    heat, misses = (
+def by_frequency(trace: Trace, shares: NDArray[np.float64], slots: int, half_life: float) -> int:
+    policy, misses = (
         LfuPolicy(np.ones(shares.shape, int).tolist(), shares.ravel().tolist(), slots, half_life),
         0,
     )
     for token in trace:
         for layer, chosen in enumerate(token):
-            misses += int((heat.places[heat.starts[layer] + chosen] == ABSENT).sum())
-            heat.use(layer, chosen[None])
+            misses += int((policy.offsets[policy.starts[layer] + chosen] == ABSENT).sum())
+            policy.use(layer, chosen[None])
     return misses
 
 
-def least_recent(uses: list[int], hottest: list[int]) -> int:
-    held, misses = OrderedDict.fromkeys(reversed(hottest)), 0
+def least_recent(uses: list[int], most_used: list[int]) -> int:
+    held, misses = OrderedDict.fromkeys(reversed(most_used)), 0
     for expert in uses:
         if expert not in held:
             misses += 1
@@ -42,13 +42,13 @@ def least_recent(uses: list[int], hottest: list[int]) -> int:
     return misses
 
 
-def optimum(uses: list[int], hottest: list[int]) -> int:
+def optimum(uses: list[int], most_used: list[int]) -> int:
     """Belady's rule, which knows the future: evict the one whose next use is furthest."""
     upcoming, next_uses = dict[int, int](), [0] * len(uses)
     for at in reversed(range(len(uses))):
         next_uses[at], upcoming[uses[at]] = upcoming.get(uses[at], len(uses)), at
-    held, misses = set(hottest), 0
-    furthest = sorted((-upcoming.get(expert, len(uses)), expert) for expert in hottest)
+    held, misses = set(most_used), 0
+    furthest = sorted((-upcoming.get(expert, len(uses)), expert) for expert in most_used)
     for expert, next_use in zip(uses, next_uses, strict=True):
         if expert not in held:
             misses += 1
@@ -78,9 +78,11 @@ def main() -> None:
         trace = np.stack(model.score(tokens).routes, axis=1)
         uses = (trace + shares.shape[1] * np.arange(len(shares))[:, None]).ravel().tolist()
         for resident in arguments.resident:
-            hottest = np.argsort(-shares, axis=None)[: int(resident * shares.size)].tolist()
-            heats = [by_heat(trace, shares, len(hottest), each) for each in (1e12, *arguments.half_lives)]
-            misses = [least_recent(uses, hottest), *heats, optimum(uses, hottest)]
+            most_used = np.argsort(-shares, axis=None)[: int(resident * shares.size)].tolist()
+            by_lfu = [
+                by_frequency(trace, shares, len(most_used), each) for each in (1e12, *arguments.half_lives)
+            ]
+            misses = [least_recent(uses, most_used), *by_lfu, optimum(uses, most_used)]
             print(
                 path.stem,
                 f"{resident:.0%}",

@@ -58,26 +58,26 @@ def test_slots_never_overlap_and_hold_what_is_in_use(seed):
     random = np.random.default_rng(seed)
     sizes = [random.choice([10, 15, 20], count).tolist() for count in (6, 0, 9, 4)]
     pool = smallest_pool(sizes) + int(random.integers(100)) * (seed % 2)
-    heat = LfuPolicy(sizes, random.random(19), pool)
+    policy = LfuPolicy(sizes, random.random(19), pool)
     for layer in random.choice([0, 2, 3], 200):
-        needed = heat.use(layer, random.integers(len(sizes[layer]), size=(random.integers(5), 3)))
-        heat.expect(2 if layer != 2 else 0, random.permutation(6).tolist(), most=3)
+        needed = policy.use(layer, random.integers(len(sizes[layer]), size=(random.integers(5), 3)))
+        policy.expect(2 if layer != 2 else 0, random.permutation(6).tolist(), most=3)
         spans = sorted(
-            (at, at + size) for at, size in zip(heat.places, heat.sizes, strict=True) if at != ABSENT
+            (at, at + size) for at, size in zip(policy.offsets, policy.sizes, strict=True) if at != ABSENT
         )
-        assert ABSENT not in heat.places[needed]
+        assert ABSENT not in policy.offsets[needed]
         assert (np.diff([0, *np.ravel(spans), pool]) >= 0).all()
 
 
 def test_a_hot_expert_outlasts_a_scan_and_cools_in_the_end():
-    heat = LfuPolicy([[1] * 4] * 3, [0.9, *[0.01] * 11], pool=5)
+    policy = LfuPolicy([[1] * 4] * 3, [0.9, *[0.01] * 11], pool=5)
     for layer in (1, 2):
-        heat.use(layer, np.arange(4)[None])
-    assert heat.places[0] != ABSENT
+        policy.use(layer, np.arange(4)[None])
+    assert policy.offsets[0] != ABSENT
     for _ in range(300):
         for layer in range(3):
-            heat.use(layer, np.array([[2, 3]]))
-    assert heat.places[0] == ABSENT
+            policy.use(layer, np.array([[2, 3]]))
+    assert policy.offsets[0] == ABSENT
 
 
 @pytest.mark.parametrize("share", [0, 0.4, 0.9])

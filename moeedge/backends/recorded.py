@@ -71,7 +71,7 @@ class RecordedBackend(Backend):
             # Reading the choices waits for the device, so no kernel still reads a slot that is now refilled.
             guess = None if guessed is None else (guessed, self._choices(guessed))
             self.pool.fetch(layer, self._choices(layer), guess)
-            self._point_to_experts(layer, self.pool.places(layer))
+            self._point_to_experts(layer, self.pool.offsets(layer))
 
     def _choices(self, layer: int) -> NDArray[np.integer]:
         return self.memory.download(self._routing(layer)[0])

@@ -148,7 +148,7 @@ class Planner:
             return None
         policy = starting_policy(self._manifest, needs.experts, allocation.pool)
         uses = np.concatenate(self._manifest.expert_shares())
-        missed = uses * (policy.places == ABSENT)
+        missed = uses * (policy.offsets == ABSENT)
         fetched = int(missed @ policy.sizes)
         speed = min(refill * 1e9 / (fetched or 1), ceiling or math.inf)
         hit_rate = float(1 - missed.sum() / uses.sum())

@@ -31,7 +31,7 @@ class MemoryCap(NamedTuple):
     kept_free: int  # The part that is set aside for things other than grammars.
 
 
-class OutOfRoom(MoeEdgeError):
+class OutOfGrammarMemory(MoeEdgeError):
     """Other open answers hold the memory that this one needs."""
 
 
@@ -63,11 +63,13 @@ class Vocabulary:
             raise MoeEdgeError(message) from None
         return_freed_memory()
 
-    def require_room(self, *, new: bool) -> None:
+    def require_memory(self, *, new: bool) -> None:
         """A grammar grows as it is used, by an amount that cannot be known beforehand."""
         cap = self._memory_cap
         if cap and resident_bytes() + _GROWTH_BYTES + cap.kept_free * new > cap.total:
-            raise OutOfRoom("There is no room for this schema under --memory. Try again, or raise that.")
+            raise OutOfGrammarMemory(
+                "There is no room for this schema under --memory. Try again, or raise that."
+            )
 
     def bytes_of(self, token: int) -> bytes:
         return bytes(self.tokens.decode_bytes([token]))
@@ -77,7 +79,7 @@ class Constraint:
     def __init__(self, vocabulary: Vocabulary, rule: Rule) -> None:
         self._vocabulary, self._rule = vocabulary, rule
         self._active = rule.after is None
-        vocabulary.require_room(new=True)
+        vocabulary.require_memory(new=True)
         grammar = f"start: GAP? body\nGAP: /\\n\\n?| /\n{rule.body}"
         self._matcher = vocabulary.library.LLMatcher(vocabulary.tokens, grammar, log_level=0)
         self._check()
@@ -85,7 +87,7 @@ class Constraint:
     def allowed(self) -> NDArray[np.intp] | None:
         if not self._active:
             return None
-        self._vocabulary.require_room(new=False)
+        self._vocabulary.require_memory(new=False)
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, self._vocabulary.size)
         self._check()
         return np.flatnonzero(mask != 0)

@@ -20,7 +20,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moeedge.errors import MoeEdgeError, TooLong
-from moeedge.runtime.grammar import OutOfRoom, grammar_bytes
+from moeedge.runtime.grammar import OutOfGrammarMemory, grammar_bytes
 from moeedge.runtime.model import Model
 from moeedge.runtime.schema import BadSchema
 from moeedge.serve.body import SMALL_BODY_BYTES, new_spool, receive_body
@@ -127,7 +127,7 @@ class Service:
             return replier(self._model, self._name, request), with_usage
         except ApiError as error:
             return error.response()
-        except (BadSchema, OutOfRoom) as error:
+        except (BadSchema, OutOfGrammarMemory) as error:
             return from_failure(error).response()
         except MoeEdgeError as error:
             code = "context_length_exceeded" if isinstance(error, TooLong) else None

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import JSONResponse
 
 from moeedge.errors import MoeEdgeError
-from moeedge.runtime.grammar import OutOfRoom
+from moeedge.runtime.grammar import OutOfGrammarMemory
 from moeedge.runtime.schema import BadSchema
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def from_failure(error: BaseException) -> ApiError:
     """Converts the exception that ended a request. It is logged if the server is at fault."""
     if isinstance(error, BadSchema):
         return ApiError(str(error), code="invalid_schema")
-    if isinstance(error, OutOfRoom):
+    if isinstance(error, OutOfGrammarMemory):
         return ApiError(str(error), 429, code="out_of_memory")
     if isinstance(error, MoeEdgeError):
         logger.error(f"A request failed: {error}")

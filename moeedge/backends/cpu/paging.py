@@ -32,5 +32,5 @@ def _filler(pieces: dict[int | None, Pieces], memory: NDArray[np.uint8]) -> Fill
         queue = ReadQueue()
     except OSError as error:
         logger.warning(f"Experts will be read on threads, which is slower: {error.strerror}.")
-        return on_threads(lambda layer, expert, place: pieces[layer].read(1 + expert, memory[place:]))
-    return lambda layer, expert, place: pieces[layer].start(1 + expert, memory[place:], queue)
+        return on_threads(lambda layer, expert, offset: pieces[layer].read(1 + expert, memory[offset:]))
+    return lambda layer, expert, offset: pieces[layer].start(1 + expert, memory[offset:], queue)

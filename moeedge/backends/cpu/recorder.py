@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from moeedge.backends.cpu.batch import CHUNK, HEAD_CHUNK, BatchInputs, pack_states
 from moeedge.backends.cpu.isa import Isa
-from moeedge.backends.cpu.kernels.attention import Attend, Heads, RopeAndCache
+from moeedge.backends.cpu.kernels.attention import Attend, KvLayout, RopeAndCache
 from moeedge.backends.cpu.kernels.base import Dispatch, Kernel, Matrix, Rows
-from moeedge.backends.cpu.kernels.channels import ACTIVATIONS, Convolve, Gate, Normalise
+from moeedge.backends.cpu.kernels.channels import ACTIVATIONS, Convolve, Gate, RmsNorm
 from moeedge.backends.cpu.kernels.inputs import InputGroup, Prepare
 from moeedge.backends.cpu.kernels.multiply import MAX_ROWS
 from moeedge.backends.cpu.kernels.project import Accumulate, GateUp, Product, Project
@@ -108,7 +108,7 @@ class Recorder:
         self, query: Floats, key: Floats, value: Floats, mixer: Attention, names: LayerNames
     ) -> Floats:
         heads = self._arena.pack(
-            Heads,
+            KvLayout,
             offset=PAGE * self._state_offsets[names.key_cache],
             page_stride=PAGE * self.states["kv_cache"].shape[1],
             kv_heads=mixer.kv_heads,
@@ -170,7 +170,7 @@ class Recorder:
     def normalise(self, x: Floats, gain: str) -> Floats:
         (width,) = self._weights.regions[gain].weight.shape
         self._call(
-            Normalise, rows=self._pack(x), gains=self._weights[gain], run_width=width, eps=self._eps(True)
+            RmsNorm, rows=self._pack(x), gains=self._weights[gain], norm_width=width, eps=self._eps(True)
         )
         return x
 
@@ -234,7 +234,10 @@ class Recorder:
         logits = aligned_zeros((HEAD_CHUNK, round_up(vocab, CLASSES) + 16), np.float32)[:, :vocab]
         product = self._prepare(x, self._matrices([COARSE_HEAD]), self._to_all(1), normalise=True)
         self._call(Project, product=product, target=self._pack(logits))
-        shared: dict[str, Content] = {"logits": self._pack(logits), "thresholds": np.zeros(HEAD_CHUNK, np.int32)}
+        shared: dict[str, Content] = {
+            "logits": self._pack(logits),
+            "thresholds": np.zeros(HEAD_CHUNK, np.int32),
+        }
         self._call(Shortlist, **shared)
         table = self._table(self._spec.head)
         gains = self._weights[FINAL_NORM]
@@ -271,11 +274,13 @@ class Recorder:
             self._unrouted[key] = self._gather(str(key), choices, matrices, matrices)
         return self._unrouted[key]
 
-    def _choices(self, chosen: NDArray[np.int64], gates: Floats, among: int) -> Packed:
-        return self._arena.pack(Choices, matrices=chosen, gates=gates, each=chosen.shape[1], among=among)
+    def _choices(self, chosen: NDArray[np.int64], gates: Floats, matrix_count: int) -> Packed:
+        return self._arena.pack(
+            Choices, matrices=chosen, gates=gates, each=chosen.shape[1], matrix_count=matrix_count
+        )
 
-    def _gather(self, purpose: str, choices: Packed, each: int, among: int) -> Dispatched:
-        tiles = CHUNK * each // self._isa.tile + among
+    def _gather(self, purpose: str, choices: Packed, each: int, matrix_count: int) -> Dispatched:
+        tiles = CHUNK * each // self._isa.tile + matrix_count
         # Every list in a dispatch fits in as many words as it has slots.
         lists = self._buffer(purpose, (len(Dispatch.fields), tiles * self._isa.tile), np.int64)
         dispatch = self._arena.pack(Dispatch, **dict(zip(Dispatch.fields, lists, strict=True)))

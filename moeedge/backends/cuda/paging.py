@@ -51,10 +51,10 @@ class Pager:
 
         read = cache(lambda layer, expert: from_disk(layer, expert).copy()) if on_host else from_disk
 
-        def fill(layer: int, expert: int, place: int) -> None:
+        def fill(layer: int, expert: int, offset: int) -> None:
             data = read(layer, expert)
             copier.enter()
-            copier.upload(slots.rows(len(data), place), data)
+            copier.upload(slots.rows(len(data), offset), data)
             copier.wait()
 
         self.pool = ExpertPool(policy, on_threads(fill))

@@ -33,11 +33,11 @@ def expert_pool(
 ) -> ExpertPool:
     loaded: dict[int, tuple[int, int]] = {}
 
-    def swap(layer: int, expert: int, place: int) -> None:
-        if place in loaded:
-            launches.pop(loaded[place], None)
-            runner.unload(expert_name(*loaded.pop(place)))
-        loaded[place] = layer, expert
+    def swap(layer: int, expert: int, offset: int) -> None:
+        if offset in loaded:
+            launches.pop(loaded[offset], None)
+            runner.unload(expert_name(*loaded.pop(offset)))
+        loaded[offset] = layer, expert
         runner.load(expert_name(layer, expert))
 
     policy = starting_policy(bundle.manifest, _expert_sizes(bundle.manifest.spec, index, runner), pool_bytes)

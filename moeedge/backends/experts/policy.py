@@ -40,7 +40,7 @@ class LfuPolicy:
         self.sizes = [size for layer in sizes for size in layer]
         self._frequency = np.array(shares, float)
         self._decay = 0.5 ** (1 / half_life)
-        self.places = np.full(len(self.sizes), ABSENT)  # Offsets in the pool.
+        self.offsets = np.full(len(self.sizes), ABSENT)  # Offsets in the pool.
         self._pinned = np.zeros(len(self.sizes))  # It is infinite for an expert that must stay.
 
         self.pool = 0
@@ -53,7 +53,7 @@ class LfuPolicy:
             cost = size if len(holders[size]) >= reserved[size] else 0
             if cost <= spare:
                 holders[size].append(expert)
-                self.places[expert] = self.pool
+                self.offsets[expert] = self.pool
                 self.pool += size
                 spare -= cost
         self._holders = {size: np.array(experts) for size, experts in holders.items()}
@@ -69,7 +69,7 @@ class LfuPolicy:
         needed = counts.nonzero()[0] + start
         self._pinned.fill(0)
         self._pinned[needed] = np.inf
-        for expert in needed[self.places[needed] == ABSENT].tolist():
+        for expert in needed[self.offsets[needed] == ABSENT].tolist():
             self._admit(expert)
         return list(needed.tolist())
 
@@ -77,7 +77,7 @@ class LfuPolicy:
         """Gives slots that are not in use to the first `most` absent guesses, and returns those experts."""
         experts = [self.starts[layer] + guess for guess in guesses]
         self._pinned[experts] = np.inf
-        absent = [expert for expert in experts if self.places[expert] == ABSENT]
+        absent = [expert for expert in experts if self.offsets[expert] == ABSENT]
         return [expert for expert in absent[:most] if self._admit(expert)]
 
     def _admit(self, expert: int) -> bool:
@@ -86,5 +86,5 @@ class LfuPolicy:
         if self._pinned[evicted := holders[slot]]:
             return False
         # This is one statement, so that Ctrl-C cannot leave it half done.
-        self.places[evicted], self.places[expert], holders[slot] = ABSENT, self.places[evicted], expert
+        self.offsets[evicted], self.offsets[expert], holders[slot] = ABSENT, self.offsets[evicted], expert
         return True

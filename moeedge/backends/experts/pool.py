@@ -54,7 +54,7 @@ class ExpertPool:
 
     def preload(self) -> None:
         """Reads every expert that has a slot. Otherwise each is read on its first use."""
-        resident = np.flatnonzero(self._policy.places != ABSENT).tolist()
+        resident = np.flatnonzero(self._policy.offsets != ABSENT).tolist()
         for place in list(map(self._start, resident)):
             self._finish(place)
 
@@ -62,15 +62,15 @@ class ExpertPool:
     def traffic(self) -> Traffic:
         return Traffic(self._uses, self._misses, self._bytes_read)
 
-    def places(self, layer: int) -> NDArray[np.int64]:
+    def offsets(self, layer: int) -> NDArray[np.int64]:
         """Returns each expert's offset in the pool. It is valid only for the experts just fetched."""
-        return self._policy.places[self._policy.starts[layer] : self._policy.starts[layer + 1]]
+        return self._policy.offsets[self._policy.starts[layer] : self._policy.starts[layer + 1]]
 
     def fetch(self, layer: int, choices: Choices, guess: tuple[int, Choices] | None = None) -> None:
         """Returns once the chosen experts are in their slots. `guess` predicts a later layer's choices."""
         needed = self._policy.use(layer, choices)
-        places = zip(needed, self._policy.places[needed].tolist(), strict=True)
-        missing = {self._start(each): each for each, place in places if self._holding.get(place) != each}
+        offsets = zip(needed, self._policy.offsets[needed].tolist(), strict=True)
+        missing = {self._start(each): each for each, place in offsets if self._holding.get(place) != each}
         if guess:
             for expert in self._policy.expect(guess[0], *_likeliest(guess[1])):
                 self._start(expert)
@@ -83,7 +83,7 @@ class ExpertPool:
                 self._finish(self._start(expert))
 
     def _start(self, expert: int) -> int:
-        place = int(self._policy.places[expert])
+        place = int(self._policy.offsets[expert])
         if place in self._filling:
             if self._filling[place][0] == expert:
                 return place

@@ -13,9 +13,7 @@ from moeedge.backends.cpu.kernels.maths import exponentiate, zeros
 from moeedge.backends.cpu.layout import HALF_PANEL
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
 from moeedge.model.spec import MAX_HEAD_DIM
-
-# The KV cache grows by this many positions, for all layers together.
-PAGE = 256
+from moeedge.model.state import PAGE
 
 # This padding keeps a tile's rows in different sets of the processor's cache.
 _SKEW = 16
@@ -27,7 +25,7 @@ def scratch_floats(isa: Isa, context: int) -> int:
     return (isa.tile + 1) * (2 * _HEAD_STRIDE + _SKEW + context + 2 * HALF_PANEL + _SKEW)
 
 
-class Heads(Record):
+class KvLayout(Record):
     """One layer's KV heads. In a page, a head has its keys in panels of positions, and then its values in
     panels of channels. So `half_product` serves for both of attention's products."""
 
@@ -57,7 +55,7 @@ class RopeAndCache(Kernel):
     """Applies the QK norm and RoPE in place, and writes the keys and values to the KV cache."""
 
     batch = record(Batch)
-    heads = record(Heads)
+    heads = record(KvLayout)
     queries = record(Rows)
     keys = record(Rows)
     values = record(Rows)
@@ -101,7 +99,7 @@ class Attend(Kernel):
     """A task is a tile of the queries that share one KV head, so the KV cache is read once for them all."""
 
     batch = record(Batch)
-    heads = record(Heads)
+    heads = record(KvLayout)
     queries = record(Rows)
     target = record(Rows)
     scale = real()

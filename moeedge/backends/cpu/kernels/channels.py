@@ -25,19 +25,19 @@ def _activate(x: Value, activation: Value) -> Value:
     return result.value
 
 
-class Normalise(Kernel):
+class RmsNorm(Kernel):
     batch = record(Batch)
     rows = record(Rows)
     gains = pointer(F32)
-    run_width = integer()
+    norm_width = integer()
     eps = real()
 
     def tasks(self, isa: Isa) -> Index:
         return self.batch.count
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        for at in loop(self.rows.width, step=self.run_width):
-            rms_norm(isa, self.rows.row(self.batch.first + task) + at, self.run_width, self.gains, self.eps)
+        for at in loop(self.rows.width, step=self.norm_width):
+            rms_norm(isa, self.rows.row(self.batch.first + task) + at, self.norm_width, self.gains, self.eps)
 
 
 class Gate(Kernel):

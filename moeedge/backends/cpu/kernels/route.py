@@ -28,12 +28,12 @@ from moeedge.backends.cpu.records import Record, integer, pointer, real, record
 
 
 class Choices(Record):
-    """The `each` matrices that every token chose out of `among`, and their gates, as [tokens, each]."""
+    """The matrices that every token chose, and their gates, as [tokens, each]."""
 
     matrices = pointer(I64)
     gates = pointer(F32)
     each = integer()
-    among = integer()
+    matrix_count = integer()
 
 
 class Route(Kernel):
@@ -130,14 +130,14 @@ class Gather(Kernel):
         each, matrices = self.choices.each, self.choices.matrices
         first, stop = self.batch.first, self.batch.first + self.batch.count
         counts = scratch.view(I64)
-        next_slots = counts + self.choices.among
-        for matrix in loop(self.choices.among):
+        next_slots = counts + self.choices.matrix_count
+        for matrix in loop(self.choices.matrix_count):
             counts[matrix] = 0
         for choice in loop(stop * each, start=first * each):
             counts[matrices[choice]] += 1
 
         spans, tiles = Variable(0), Variable(0)
-        for matrix in loop(self.choices.among):
+        for matrix in loop(self.choices.matrix_count):
             with when(counts[matrix] > 0):
                 dispatch.span_starts[spans.value], next_slots[matrix] = tiles.value, tiles.value * isa.tile
                 spans.value += 1
