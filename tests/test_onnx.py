@@ -16,13 +16,13 @@ import pytest
 import tiny
 import torch
 from conftest import LAPTOP
-from moeedge.backends.engines.cache import Cache
 
 import moeedge
 from moeedge import MoeEdgeError
 from moeedge.backends.engines import graph
 from moeedge.backends.engines.index import expert_name, read_index, trunk_name
 from moeedge.backends.engines.ort_runner import OrtRunner
+from moeedge.backends.engines.positions import capacity_for
 from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference
 from moeedge.bundling import build
@@ -134,7 +134,7 @@ def test_onnx_runtime_fuses_the_weights_and_never_copies_the_cache(made, tmp_pat
 
 
 def test_the_cache_grows_in_proportion():
-    capacities = [Cache.capacity_for(length) for length in range(1, 16385)]
+    capacities = [capacity_for(length) for length in range(1, 16385)]
     assert all(
         length <= capacity <= max(length + 127, length * 1.25)
         for length, capacity in enumerate(capacities, 1)

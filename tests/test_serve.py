@@ -294,7 +294,9 @@ def test_pages_and_strangers_are_kept_out(serve, client, made, command):
 def test_a_full_queue_refuses_and_a_dropped_client_frees_its_slot(serve, made, monkeypatch):
     model, may_step = moeedge.load(made("bundle"), threads=1, sequences=1), threading.Semaphore(2)
     step = model.scheduler.step
-    monkeypatch.setattr(model.batcher, "step", lambda routes: (may_step.acquire(timeout=20), step(routes))[1])
+    monkeypatch.setattr(
+        model.scheduler, "step", lambda routes: (may_step.acquire(timeout=20), step(routes))[1]
+    )
     client = serve(model, queue=1)
     first = client.ask(stream=True, **ENDLESS)
     with ThreadPoolExecutor(1) as pool:

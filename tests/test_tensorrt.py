@@ -1,6 +1,5 @@
 """The tensorrt back end: on stand-ins, and with `make test-gpu` on a real GPU."""
 
-import gc
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -74,7 +73,6 @@ def test_engines_load_on_first_use_and_everything_is_freed(plug_in, made):
     model = moeedge.load(made("quantised"), "tensorrt", context=2)
     assert gpu.calls["load"] < gpu.calls["build"] == 16
     del model
-    gc.collect()
     assert not gpu.driver.blocks and not gpu.driver.graphs
 
 

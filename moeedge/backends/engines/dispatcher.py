@@ -80,13 +80,12 @@ class Dispatcher(RecordedBackend):
         self._head_inputs = allocate((HEAD_CHUNK, hidden), _FLOAT)
         self._logits = allocate((HEAD_CHUNK, spec.vocab), _FLOAT)
 
-        self._calls: list[Launch] = [self._embed]
+        # A pass is the embedding, and then each layer's trunk and its experts.
         self._cuts = [Cut(1)]
         for number, layer in enumerate(spec.layers):
-            self._calls += [partial(self._run_layer_trunk, number), partial(self._run_experts, number)]
-            end = len(self._calls)
-            router = [Cut(end - 1, number)] if layer.mlp.router else []
-            self._cuts += [Cut(end - 1), *router, Cut(end)]
+            after_trunk = 2 + 2 * number
+            router = [Cut(after_trunk, number)] if layer.mlp.router else []
+            self._cuts += [Cut(after_trunk), *router, Cut(after_trunk + 1)]
 
     def new_state(self) -> SequenceState:
         return SequenceState(self.memory, self._states, capacity_for)
@@ -104,7 +103,10 @@ class Dispatcher(RecordedBackend):
         self._segment = segment
         self._count = len(segment.tokens)
         self._routes: list[NDArray[np.integer]] = []
-        self._run(self._stages(self._calls, self._cuts, _in_turn, observer is not None), observer)
+        calls: list[Launch] = [self._embed]  # If it kept these, only the garbage collector could free it.
+        for number in range(len(self.spec.layers)):
+            calls += [partial(self._run_layer_trunk, number), partial(self._run_experts, number)]
+        self._run(self._stages(calls, self._cuts, _in_turn, observer is not None), observer)
         return SegmentOutput(self._run_head(), self._routes)
 
     def _embed(self) -> None:
@@ -135,7 +137,7 @@ class Dispatcher(RecordedBackend):
         launches[number]()
 
     def _residual(self, cut: Cut) -> NDArray[np.float32]:
-        number, after_trunk = divmod(cut.end - 1, 2)  # After the embedding, each layer has two calls.
+        number, after_trunk = divmod(cut.end - 1, 2)
         if after_trunk:
             return self.memory.download(self._residuals[(number + 1) % 2].rows(self._count))
         # The next trunk adds the experts' results and does not give their sum, so that is repeated here.
