@@ -15,15 +15,19 @@ if TYPE_CHECKING:
     from moeedge.api.evaluate import evaluate
     from moeedge.api.plan import plan
     from moeedge.api.quantize import quantize
+    from moeedge.chat.tools import ToolCall
     from moeedge.loading import load
+    from moeedge.runtime.answer import Answer
     from moeedge.runtime.generation import Generation, Token
     from moeedge.runtime.model import Model
 
 __all__ = [
+    "Answer",
     "Generation",
     "Model",
     "MoeEdgeError",
     "Token",
+    "ToolCall",
     "build",
     "evaluate",
     "export",
@@ -40,6 +44,8 @@ _MODULES = {
     "build": "api.build",
     "evaluate": "api.evaluate",
     "load": "loading",
+    "Answer": "runtime.answer",
+    "ToolCall": "chat.tools",
     "Generation": "runtime.generation",
     "Token": "runtime.generation",
     "Model": "runtime.model",

@@ -18,6 +18,14 @@ class NotFinite(MoeEdgeError):
     """A value overflowed on one input. The model can still run on other inputs."""
 
 
+class BadArgument(MoeEdgeError):
+    """One argument is at fault. The server passes its name on."""
+
+    def __init__(self, message: str, name: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class TooLong(MoeEdgeError):
     """A prompt does not fit in the context."""
 

@@ -17,7 +17,7 @@ from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.device.detect import find_gpu
 from moeedge.errors import MoeEdgeError, explaining_os_errors, require_torch
 from moeedge.model.tokenizer_reader import read_text_parts
-from moeedge.runtime.grammar import MemoryCap, grammar_bytes
+from moeedge.runtime.constraints import MemoryCap, grammar_bytes
 from moeedge.runtime.model import Model
 from moeedge.runtime.passes import check_unless_passed
 from moeedge.runtime.settings import BACKENDS, MAX_SEQUENCES, MAX_THREADS, check_range, parse_size

@@ -41,7 +41,7 @@ class Scripted(Backend):
     context, chunk, description = 4000, 4000, "scripted"
 
     def __init__(self, spec, script):
-        self.spec, self._script, self.prompt = spec, script, []
+        self.spec, self.script, self.prompt = spec, script, []
 
     def new_state(self):
         return SequenceState(HostMemory(), {}, whole_pages)
@@ -51,6 +51,6 @@ class Scripted(Backend):
             self.prompt = self.prompt[: segment.position] + list(segment.tokens)
         said = segment.position + len(segment.tokens) - len(self.prompt)
         logits = np.zeros((segment.wanted, self.spec.vocab), np.float32)
-        logits[:, self._script[min(said, len(self._script) - 1)]] = 1
+        logits[:, self.script[min(said, len(self.script) - 1)]] = 1
         layers = [np.zeros((segment.wanted, x.mlp.top_k), int) for x in self.spec.layers if x.mlp.router]
         return SegmentOutput(logits, layers)

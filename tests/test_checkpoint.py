@@ -244,7 +244,7 @@ def test_tokens_and_prompts_are_transformers_own(copied, family, files):
     assert model.encode(tiny.TEXT) == expected(tiny.TEXT).input_ids
     for options in ({}, {"tools": [{"name": "f"}]}):
         prompt = expected.apply_chat_template(messages, add_generation_prompt=True, **options)["input_ids"]
-        assert model.template.encode(messages, 999, options=options) == prompt
+        assert model.prompts.template.encode(messages, 999, options=options) == prompt
 
 
 def test_what_ends_or_forces_tokens_is_honoured_or_refused(copied):

@@ -16,8 +16,8 @@ from test_serve import ENDLESS, GRANITE, HELLO, TOOL, client, parrot, serve  # n
 
 import moeedge
 from moeedge import MoeEdgeError
-from moeedge.runtime import schema as limits
-from moeedge.runtime.streaming import TextStream
+from moeedge.chat import schema as limits
+from moeedge.runtime.streaming import StopStrings
 from moeedge.serve import connection
 
 # ruff: noqa: F811
@@ -78,14 +78,14 @@ class Panic(BaseException):
 
 @pytest.mark.parametrize("error", [ValueError("secret"), Panic("secret")], ids=repr)
 def test_whatever_one_answer_raises_the_others_go_on(client, monkeypatch, capsys, error):
-    add = TextStream.add
+    add = StopStrings.add
 
-    def faulty(self, token):
+    def faulty(self, text):
         if self._stops:
             raise error
-        return add(self, token)
+        return add(self, text)
 
-    monkeypatch.setattr(TextStream, "add", faulty)
+    monkeypatch.setattr(StopStrings, "add", faulty)
     stream = client.ask(stream=True, **ENDLESS)
     with pytest.raises(openai.InternalServerError, match=type(error).__name__):
         client.ask(stop="never")
@@ -167,24 +167,26 @@ def test_every_message_reaches_the_prompt_or_is_refused(serve):
     assert "tool_response\nSeven" in prompt and '{"name": "measure", "arguments": {}}' in prompt
     with pytest.raises(openai.BadRequestError, match=r"drop message 1.*narrator"):
         client.ask([{"role": "narrator", "content": "Later."}, *HELLO])
-    with pytest.raises(MoeEdgeError, match="drop tool_calls"):
-        model.chat(messages)
+    assert model.tokenizer.decode(model.chat(messages, tools=[TOOL]).tokens) == prompt
 
 
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
         (
-            {"tools": [TOOL], "tool_choice": "required", "response_format": {"type": "json_object"}},
-            "response_format",
-        ),
-        (
             {"messages": [{"role": "assistant", "function_call": {"name": "a", "arguments": "{}"}}]},
             "function_call",
         ),
         ({"response_format": as_format({}) | {"type": "json_object"}}, "json_schema"),
         ({"extra_body": {"chat_template_kwargs": {"add_generation_prompt": False}}}, "add_generation_prompt"),
-        ({"tools": [{"type": "function", "function": {"name": "a", "parameters": chain(3000)}}]}, "refs"),
+        (
+            {
+                "tools": [
+                    {"type": "function", "function": {"name": "a", "parameters": chain(3000), "strict": True}}
+                ]
+            },
+            "refs",
+        ),
     ],
     ids=lambda each: str(each)[:20],
 )

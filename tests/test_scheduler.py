@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tiny
+import torch
 
 import moeedge
 from moeedge import MoeEdgeError
@@ -159,3 +160,28 @@ def test_an_overflow_ends_only_its_own_answer(made, monkeypatch):
     with pytest.raises(MoeEdgeError, match="not finite"):
         list(spoiled)
     assert ids_of(other) == expected and model.scheduler.running == 0
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_next"])
+def test_requests_that_come_together_compute_their_shared_prompt_once(made, monkeypatch, family):
+    model, prompt = moeedge.load(made("bundle", family), sequences=4), tiny.tokens(600)
+    passes = watch(model, monkeypatch)
+    answers = [model.generate(prompt, 3, temperature=1, seed=seed, ignore_eos=True) for seed in range(4)]
+    together = list(map(ids_of, answers))
+    assert sum(map(sum, passes)) <= 600 + 4 * (8 + 2)
+    alone = moeedge.load(made("bundle", family))
+    assert together == [
+        ids_of(alone.generate(prompt, 3, temperature=1, seed=x, ignore_eos=True)) for x in range(4)
+    ]
+
+
+@pytest.mark.parametrize("length", [1, 2, 49, 600])
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_a_prompt_s_log_probabilities_are_the_model_s(model, length, max_tokens):
+    prompt = tiny.tokens(length)
+    expected = torch.tensor(model.logits(prompt)).log_softmax(1)[:-1]
+    answer = model.generate(prompt, max_tokens, prompt_logprobs=1, ignore_eos=True)
+    assert ids_of(answer) == ids_of(model.generate(prompt, max_tokens, ignore_eos=True))
+    chosen = [each.chosen for each in answer.prompt_logprobs]
+    np.testing.assert_allclose(chosen, expected[range(length - 1), prompt[1:]], atol=1e-5)
+    assert [next(iter(each.likeliest)) for each in answer.prompt_logprobs] == expected.argmax(1).tolist()

@@ -225,7 +225,7 @@ def test_a_call_can_be_required_of_a_model_that_would_rather_chat(serve, name, c
         ("</think> </response>", "<think>Hm.</think><response>Use <think>.</response>", []),
         ("Here is my response:", "Here is my thought process:\nHm.Here is my response: Use <think>.", []),
         (
-            "<|channel|>",
+            "<|channel|> <|message|>",
             "<|channel|>analysis<|message|>Hm.<|end|>"
             "<|start|>assistant<|channel|>final<|message|>Use <think>.",
             ["<|channel|>", "<|message|>", "<|start|>"],

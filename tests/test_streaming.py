@@ -4,8 +4,11 @@ import random
 
 import pytest
 import tiny
+from stand_ins import Scripted
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from moeedge.model.text import TextSettings
+from moeedge.runtime.model import Model
 from moeedge.runtime.streaming import TextStream
 
 
@@ -39,7 +42,7 @@ def test_the_pieces_add_up_whatever_bytes_the_prompt_and_the_answer_end_in(make)
     word = tokenizer.encode("b").ids
     for _ in range(3000):
         prompt, answer = some_tokens(tokenizer, chance) * chance.randrange(2), some_tokens(tokenizer, chance)
-        stream = TextStream(tokenizer, [], prompt)
+        stream = TextStream(tokenizer, prompt)
         streamed = "".join(map(stream.add, answer)) + stream.flush()
         # After other text, a first space is kept that would be dropped at the very start.
         follows = tokenizer.decode(word + prompt) != "b"
@@ -49,16 +52,17 @@ def test_the_pieces_add_up_whatever_bytes_the_prompt_and_the_answer_end_in(make)
 @pytest.mark.parametrize("make", [tiny.make_tokenizer, byte_fallback])
 def test_a_stop_string_ends_it_at_the_first_token_that_completes_it(make):
     tokenizer, chance = make(), random.Random(1)
+    backend = Scripted(tiny.spec_with_vocab(tokenizer.get_vocab_size() + 2), [])
+    model = Model(backend, tokenizer, TextSettings(None, {}, ()))
     for _ in range(2000):
         answer, stop = some_tokens(tokenizer, chance), chance.choice(["\n", "\n\n", "流\n", "é ", "🌊"])
-        stream, streamed = TextStream(tokenizer, [stop], []), ""
-        for count, token in enumerate(answer, 1):
-            streamed += stream.add(token)
-            text = tokenizer.decode(answer[:count])
-            assert stream.stopped == (stop in text)
-            if stream.stopped:
-                assert streamed + stream.flush() == text.partition(stop)[0]
-                break
+        backend.script = answer
+        generation = model.generate([tokenizer.get_vocab_size()], len(answer), stop=stop)
+        streamed = "".join(token.text for token in generation)
+        texts = [tokenizer.decode(answer[:count]) for count in range(len(answer) + 1)]
+        count = next((count for count, text in enumerate(texts) if stop in text), len(answer))
+        assert generation.completion_tokens == count and streamed == texts[count].partition(stop)[0]
+        assert generation.stop_string == (stop if stop in texts[count] else None)
 
 
 def test_a_prompt_that_ends_inside_a_character_is_not_repeated(model):

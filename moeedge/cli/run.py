@@ -168,7 +168,7 @@ class _AnswerPrinter:
     as_json: bool
     default_limit: bool  # True if the user did not set --max-tokens, and so may not know of the limit.
 
-    def stream(self, generation: Generation) -> str:
+    def stream(self, generation: Generation[Any]) -> str:
         """Prints an answer while it is generated, then its speed on stderr. Returns the answer's text."""
         tokens = []
         for token in generation:
@@ -201,7 +201,7 @@ class _AnswerPrinter:
         return text
 
 
-def _details(generation: Generation) -> str:
+def _details(generation: Generation[Any]) -> str:
     """Describes the expert cache and the prefill, for the end of the line that follows an answer."""
     text = ""
     if paging := generation.paging:

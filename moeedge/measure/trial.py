@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -87,7 +87,7 @@ def time_model(
     """Times whole calls of `generate`, so sampling and turning tokens into text count."""
     tokens = np.resize(encode_start(model.tokenizer, text, workload.context), workload.context).tolist()
 
-    def start(length: int, answer: int) -> tuple[Generation, float]:
+    def start(length: int, answer: int) -> tuple[Generation[Any], float]:
         model.scheduler.clear_cache()
         started = perf_counter()
         # Greedy text can fall into a loop, whose experts would then stay in the processor's cache.
@@ -110,7 +110,7 @@ def time_model(
     return figures | ({"joules_per_token": joules / len(latencies)} if joules else {}), latencies
 
 
-def _decode(generation: Generation, sensors: Sensors) -> tuple[list[float], float | None]:
+def _decode(generation: Generation[Any], sensors: Sensors) -> tuple[list[float], float | None]:
     latencies: list[float] = []
 
     def work() -> None:

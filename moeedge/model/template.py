@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import count
@@ -31,8 +31,19 @@ _OTHER_ROLES = {
 }
 
 
-class Verbatim(str):
-    """Text that moeedge wrote itself. Special tokens in it are encoded as special tokens, not as text."""
+class TemplateFailed(MoeEdgeError):
+    """The template refused the messages or the tools, or could not handle them."""
+
+
+class Markup(str):
+    """Text whose parts are in turn moeedge's own and a user's. Only moeedge's may hold special tokens."""
+
+    parts: tuple[str, ...]
+
+    def __new__(cls, *parts: str) -> Markup:
+        markup = super().__new__(cls, "".join(parts))
+        markup.parts = parts
+        return markup
 
 
 class ChatTemplate:
@@ -50,12 +61,13 @@ class ChatTemplate:
         *,
         open_answer: bool = True,
         options: Mapping[str, Any] = {},
+        ending: Callable[[str], Markup] = lambda text: Markup(),
     ) -> list[int]:
         """Renders the messages, and returns the first `limit` tokens.
 
         A special token that is spelled out in a message stays text, so it cannot end or forge a turn.
         `open_answer` is transformers' `add_generation_prompt`. `options` are the template's other variables,
-        such as its tools.
+        such as its tools. `ending` is given the rendered text, and returns what to add to it.
         """
         _check(messages)
         if any(each.get("tool_calls") for each in messages) and "tool_calls" not in (
@@ -79,8 +91,9 @@ class ChatTemplate:
                 return {fenced(key): fenced(each, depth + 1) for key, each in value.items()}
             if isinstance(value, list | tuple):
                 return [fenced(each, depth + 1) for each in value]
-            plain = isinstance(value, str) and not isinstance(value, Verbatim)
-            return self._control.sub(fence_off, value) if plain else value
+            if isinstance(value, Markup):
+                return "".join(fenced(part) if index % 2 else part for index, part in enumerate(value.parts))
+            return self._control.sub(fence_off, value) if isinstance(value, str) else value
 
         turns = [{**message, "role": message["role"].lower()} for message in messages]
         # transformers always defines `tools` and `documents`, and templates rely on that.
@@ -88,6 +101,7 @@ class ChatTemplate:
         variables["add_generation_prompt"] = open_answer
         self._keep_every_message(variables)
         text = self._render(variables)
+        text += fenced(ending(text))
         check_unicode(text)
         ids: list[int] = []
         for index, piece in enumerate(text.split(fence)):
@@ -151,7 +165,7 @@ class ChatTemplate:
         try:
             return self._template.render(self._settings.template_tokens | variables)
         except Exception as error:  # A template is the model's own program, and can fail in any way.
-            raise MoeEdgeError(f"The model's chat template failed: {error}. Check the messages.") from None
+            raise TemplateFailed(f"The model's chat template failed: {error}. Check the messages.") from None
 
     @cached_property
     def _template(self) -> Template:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from msgspec import field
 from tokenizers import Tokenizer
 
 from moeedge.errors import MoeEdgeError
@@ -12,10 +13,12 @@ from moeedge.model.spec import Frozen
 TOKENIZER = "tokenizer.json"
 
 
-class TextSettings(Frozen, frozen=True):
+class TextSettings(Frozen, frozen=True, omit_defaults=True):
     chat_template: str | None
     template_tokens: dict[str, str]
     stop_tokens: tuple[int, ...]
+    # The model's own defaults, by their names in `Settings`.
+    sampling: dict[str, int | float] = field(default_factory=dict)
 
 
 def parse_tokenizer(text: str, where: Path) -> Tokenizer:

@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar, cast
 
 from moeedge.backends import Draw, Segment, SegmentOutput
 from moeedge.backends.experts.pool import Traffic
 from moeedge.runtime.request import Request
-from moeedge.runtime.sampling import Sampler
+from moeedge.runtime.sampling import Logprobs, Sampler, log_probabilities
 from moeedge.runtime.scheduler import Scheduler
-from moeedge.runtime.streaming import TextStream
+from moeedge.runtime.streaming import StopStrings, TextStream
 
 StopReason = Literal["end", "stop", "max_tokens", "context", "closed"]
 
@@ -21,6 +21,9 @@ StopReason = Literal["end", "stop", "max_tokens", "context", "closed"]
 class Token(NamedTuple):
     id: int
     text: str  # It may be empty, as a character comes with the token that completes it.
+
+
+T = TypeVar("T", bound=Token)
 
 
 @dataclass
@@ -39,8 +42,10 @@ class Paging(NamedTuple):
     fetched_per_token: float  # In bytes.
 
 
-class Generation(Request, Iterator[Token]):
+class Generation(Request, Iterator[T], Generic[T]):
     """An iterator of tokens, for `for` or `async for`. Once it ends, `stop_reason` says why."""
+
+    most_wanted = 48  # A prompt's logits are not kept, so a few rows at a time bound the memory.
 
     def __init__(
         self,
@@ -50,29 +55,33 @@ class Generation(Request, Iterator[Token]):
         stream: TextStream,
         eos: Collection[int],
     ) -> None:
-        super().__init__(list(prompt), first_wanted=len(prompt) - 1)
+        scores_prompt = sampler.settings.prompt_logprobs is not None
+        super().__init__(list(prompt), first_wanted=0 if scores_prompt else len(prompt) - 1)
+        self.prompt_logprobs: list[Logprobs] = []
         self.prompt_tokens = len(prompt)
         self.sampler = sampler
         self.logprobs = sampler.logprobs
         self.timing = Timing()
         self._scheduler = scheduler
         self._stream = stream
+        self._stops = StopStrings(sampler.settings.stops)
+        self._ended_by_eos = False
         self._eos = () if sampler.settings.ignore_eos else eos
-        self._ready = deque[Token]()
-        self._held: list[Token] = []
+        self._ready = deque[T]()
+        self._held: list[T] = []
         self._traffic: list[Traffic] = []  # The expert cache's totals after the first token and the latest.
-        self.stop_reason = self._limit_reached()
+        self.stop_reason = None if self.first_wanted < len(prompt) - 1 else self._limit_reached()
 
-    def __next__(self) -> Token:
+    def __next__(self) -> T:
         self._scheduler.run_until(self, lambda: self.has_news)
         if self._ready:
             return self._ready.popleft()
         raise self.error or StopIteration
 
-    def __aiter__(self) -> Generation:
+    def __aiter__(self) -> Generation[T]:
         return self
 
-    async def __anext__(self) -> Token:
+    async def __anext__(self) -> T:
         """The model runs on another thread, so the event loop goes on meanwhile."""
         import asyncio  # Only a caller that has already imported it gets here.
 
@@ -92,7 +101,7 @@ class Generation(Request, Iterator[Token]):
         if self.error:
             raise self.error
 
-    def take(self) -> list[Token]:
+    def take(self) -> list[T]:
         """Returns the tokens that are ready, without running the model."""
         return [self._ready.popleft() for _ in range(len(self._ready))]
 
@@ -107,7 +116,12 @@ class Generation(Request, Iterator[Token]):
     @property
     def completion_tokens(self) -> int:
         """The tokens so far. A stop token that ended the answer counts, as it does for OpenAI."""
-        return len(self.tokens) - self.prompt_tokens + (self.stop_reason == "end")
+        return len(self.tokens) - self.prompt_tokens + self._ended_by_eos
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one of the `stop` strings that ended the answer, if any did."""
+        return self._stops.found
 
     @property
     def bytes_per_token(self) -> int:
@@ -123,12 +137,17 @@ class Generation(Request, Iterator[Token]):
         return Paging(traffic.hit_rate, traffic.bytes_read / self.timing.decode_tokens)
 
     def draw(self) -> Draw | None:
-        return self.sampler.as_draw(self.first_wanted)
+        return self.sampler.as_draw(self.first_wanted) if self.first_wanted + 1 == len(self.tokens) else None
 
     def accept(self, segment: Segment, output: SegmentOutput, started: float) -> None:
         token, timing = output.token, self.timing
-        if token is None and segment.wanted:
-            token = self.sampler.choose(output.logits[0])
+        for logits in output.logits:
+            if self.first_wanted + 1 < len(self.tokens):
+                self.first_wanted += 1
+                count = self.sampler.settings.prompt_logprobs or 0
+                self.prompt_logprobs.append(log_probabilities(logits, self.tokens[self.first_wanted], count))
+            elif self.sampler.settings.max_tokens:
+                token = self.sampler.choose(logits)
         if len(self.tokens) > self.prompt_tokens:
             timing.decode_tokens += segment.wanted
             timing.decode_seconds += perf_counter() - started
@@ -139,6 +158,8 @@ class Generation(Request, Iterator[Token]):
                 timing.prefill_tokens = self.prompt_tokens - segment.position
         if token is not None:
             self._append(token)
+        elif self.first_wanted + 1 == len(self.tokens):
+            self.stop_reason = self.stop_reason or self._limit_reached()
 
     def fail(self, error: BaseException) -> None:
         super().fail(error)
@@ -150,23 +171,45 @@ class Generation(Request, Iterator[Token]):
         self.sampler.note(token)
         if token in self._eos:
             del self.logprobs[len(self.tokens) - self.prompt_tokens :]
+            self._ended_by_eos = True
             return self._finish("end")
         self.tokens.append(token)
         self.first_wanted += 1
         self._ready += self._held
         # Text that is held back must go out with this token, if it proves to be the last.
-        self._held = [Token(token, self._stream.add(token))]
+        self._held = [self._decode(token)]
         if reason := self._limit_reached():
             self._finish(reason)
-        elif not self._stream.holding:
+        elif not self._holding:
             self._ready.append(self._held.pop())
 
+    @property
+    def _holding(self) -> bool:
+        return self._stream.holding or bool(self._stops.held)
+
+    def _next_text(self, token: int) -> str:
+        """A stop string may end in text that the stream still holds, such as a byte token for a newline."""
+        text = self._stream.add(token)
+        return (
+            self._stream.flush()
+            if self._stream.holding and self._stops.occurs_with(self._stream.held)
+            else text
+        )
+
+    def _decode(self, token: int) -> T:
+        return cast(T, Token(token, self._stops.add(self._next_text(token))))
+
+    def _flush(self, last: T, reason: StopReason) -> T:
+        """Returns the last token, with all the text that was held back."""
+        rest = self._stops.add(self._stream.flush()) + self._stops.flush()
+        return cast(T, Token(last.id, last.text + rest))
+
     def _finish(self, reason: StopReason) -> None:
-        self._ready += [Token(last.id, last.text + self._stream.flush()) for last in self._held]
-        self.stop_reason = reason
+        self._ready += [self._flush(last, reason) for last in self._held]
+        self.stop_reason = reason if self.stop_string is None else "stop"
 
     def _limit_reached(self) -> StopReason | None:
-        if self._stream.stopped:
+        if self.stop_string is not None:
             return "stop"
         if len(self.tokens) - self.prompt_tokens >= self.sampler.settings.max_tokens:
             return "max_tokens"

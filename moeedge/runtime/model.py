@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,11 +14,16 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from moeedge.backends import Backend
+from moeedge.chat.grammars import Grammars, json_grammar
+from moeedge.chat.options import ChatOptions
+from moeedge.chat.prompt import PromptMaker
+from moeedge.chat.schema import as_schema
 from moeedge.errors import MoeEdgeError, TooLong
-from moeedge.model.template import ChatTemplate, Message, check_unicode
+from moeedge.model.template import Message, check_unicode
 from moeedge.model.text import TextSettings, encode_start
-from moeedge.runtime.generation import Generation
-from moeedge.runtime.grammar import Constraint, MemoryCap, Rule, Vocabulary, json_rule
+from moeedge.runtime.answer import Answer, ChatParts
+from moeedge.runtime.constraints import GrammarConstraint, MemoryCap, Vocabulary
+from moeedge.runtime.generation import Generation, Token
 from moeedge.runtime.request import Scoring
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.scheduler import Scheduler
@@ -71,18 +77,38 @@ class Model:
         return scoring
 
     def generate(
-        self, prompt: str | Sequence[int], max_tokens: int = Settings.max_tokens, **settings: Any
-    ) -> Generation:
+        self, prompt: str | Sequence[int], max_tokens: int = Settings.max_tokens, **keywords: Any
+    ) -> Generation[Token]:
         """Continues the text or the token ids. The keywords are the fields of `Settings`."""
-        return self.start(self.encode(prompt), Settings.named(max_tokens, settings), continuing=True)
+        [given] = _sort_keywords(keywords, Settings)
+        settings = Settings(max_tokens, **given)
+        tokens = self._checked(self.encode(prompt), new_tokens=1)
+        sampler = Sampler(settings, tokens, self.spec.vocab)
+        if settings.json_schema is not None:
+            grammar = json_grammar(as_schema(settings.json_schema))
+            sampler.constraint = GrammarConstraint(self.vocabulary, grammar)
+        stream = TextStream(self.tokenizer, after=reversed(tokens))
+        generation = Generation[Token](self.scheduler, tokens, sampler, stream, self.prompts.stop_tokens)
+        self.scheduler.add(generation)
+        return generation
 
-    def chat(
-        self, messages: Sequence[Message], max_tokens: int = Settings.max_tokens, **settings: Any
-    ) -> Generation:
-        """Answers the messages. Whatever they share with the last call is not computed again."""
-        return self.start(
-            self.template.encode(messages, self.context_length), Settings.named(max_tokens, settings)
-        )
+    def chat(self, messages: Sequence[Message], max_tokens: int | None = None, **keywords: Any) -> Answer:
+        """Answers the messages. The keywords are the fields of `Settings` and `ChatOptions`.
+
+        What the messages share with an earlier call is not computed again. By default an answer may have
+        1,024 tokens, or fill the context if the model reasons.
+        """
+        given, options = _sort_keywords(keywords, Settings, ChatOptions)
+        settings = Settings(Settings.max_tokens if max_tokens is None else max_tokens, **given)
+        schema = None if settings.json_schema is None else as_schema(settings.json_schema)
+        prompt = self.prompts.make(messages, ChatOptions(**options), schema, self.context_length)
+        self._checked(prompt.tokens, new_tokens=1)
+        if max_tokens is None and prompt.may_reason:
+            settings = replace(settings, max_tokens=self.context_length)
+        parts = ChatParts(self.tokenizer, self.prompts, self._grammars, lambda: self.vocabulary)
+        answer = Answer(self.scheduler, parts, prompt, Sampler(settings, prompt.tokens, self.spec.vocab))
+        self.scheduler.add(answer)
+        return answer
 
     def encode(self, prompt: str | Sequence[int]) -> Sequence[int]:
         if not isinstance(prompt, str):
@@ -90,28 +116,19 @@ class Model:
         check_unicode(prompt)
         return encode_start(self.tokenizer, prompt, self.context_length)
 
-    def start(
-        self, prompt: Sequence[int], settings: Settings, rule: Rule | None = None, *, continuing: bool = False
-    ) -> Generation:
-        """`continuing` says that the answer's text follows on from the prompt's."""
-        tokens = self._checked(prompt, new_tokens=1)
-        if settings.json_schema is not None:
-            rule = Rule(json_rule("body", settings.json_schema))
-        sampler = Sampler(settings, tokens, self.spec.vocab, rule and Constraint(self.vocabulary, rule))
-        stream = TextStream(self.tokenizer, settings.stops, reversed(tokens) if continuing else [])
-        generation = Generation(self.scheduler, tokens, sampler, stream, self.text.stop_tokens)
-        self.scheduler.add(generation)
-        return generation
+    @cached_property
+    def prompts(self) -> PromptMaker:
+        return PromptMaker(self.tokenizer, self.text)
 
     @cached_property
-    def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.text)
+    def _grammars(self) -> Grammars:
+        return Grammars(self.prompts.format, self.tokenizer)
 
     @property
     def vocabulary(self) -> Vocabulary:
         with self._making_vocabulary:  # Two at once would take twice what a budget has set aside.
             self._vocabulary = self._vocabulary or Vocabulary(
-                self.tokenizer, self.spec.vocab, self.text.stop_tokens, self._memory_cap
+                self.tokenizer, self.spec.vocab, self.prompts.stop_tokens, self._memory_cap
             )
             return self._vocabulary
 
@@ -132,3 +149,12 @@ class Model:
                 f"or set a larger context: the model's own limit is {self.spec.max_positions:,}."
             )
         return list(ids.tolist())
+
+
+def _sort_keywords(keywords: Mapping[str, Any], *kinds: Any) -> list[dict[str, Any]]:
+    """Returns the keywords that belong to each dataclass."""
+    names = [[field.name for field in fields(kind)] for kind in kinds]
+    known = [name for own in names for name in own]
+    if unknown := keywords.keys() - known:
+        raise MoeEdgeError(f"There is no setting '{min(unknown)}'. Choose from: {', '.join(known)}.")
+    return [{name: keywords[name] for name in own if name in keywords} for own in names]

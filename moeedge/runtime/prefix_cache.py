@@ -22,6 +22,12 @@ _MARGIN = 8
 _WORTH_COPYING, _WORTH_SPLITTING = 16, 128
 
 
+def _common_length(first: list[int], second: list[int]) -> int:
+    length = min(len(first), len(second))
+    first, second = first[:length], second[:length]
+    return length if first == second else int(np.not_equal(first, second).argmax())
+
+
 class Slot:
     """A sequence state, and the tokens that it holds."""
 
@@ -36,9 +42,7 @@ class Slot:
         self._recurrent_at: int | None = None  # Where the recurrent state stands, if that is known.
 
     def shared(self, prefix: list[int]) -> int:
-        length = min(len(self.tokens), len(prefix))
-        ours, theirs = self.tokens[:length], prefix[:length]
-        return length if ours == theirs else int(np.not_equal(ours, theirs).argmax())
+        return _common_length(self.tokens, prefix)
 
     def restorable(self, prefix: list[int]) -> int:
         """Returns how many of the shared tokens a copy of this slot could go on from."""
@@ -100,20 +104,31 @@ class PrefixCache:
         self.slots = [Slot(backend.new_state()) for _ in range(slots)]
         self._capacity = max(self.slots[0].state.nbytes(backend.context), backend.spare_bytes)
 
-    def assign(self, requests: Sequence[Request]) -> list[Slot]:
-        """Returns slots for as many of the requests as fit in memory, which are given oldest first."""
+    def assign(self, requests: Sequence[Request]) -> dict[Request, Slot]:
+        """Gives slots to as many of the requests as fit in memory. They come oldest first."""
         by_owner = {slot.owner: slot for slot in self.slots}
         held = [by_owner.get(request.number) for request in requests]
-        assigned: list[Slot] = []
+        assigned: dict[Request, Slot] = {}
         for index, request in enumerate(requests):
+            if not held[index] and self._will_be_cached(request, assigned):
+                continue
             slot = held[index] = held[index] or self._choose(request, held)
             needed = slot.state.nbytes(len(request.tokens))
-            if needed > slot.nbytes and not self._make_room(slot, needed, assigned, held):
+            if needed > slot.nbytes and not self._make_room(slot, needed, index, held):
                 break
             if slot.owner != request.number:
                 self._reuse_prefix(slot, request)
-            assigned.append(slot)
+            assigned[request] = slot
         return assigned
+
+    def _will_be_cached(self, request: Request, older: dict[Request, Slot]) -> bool:
+        """A request waits while an older one is still computing a long prefix that they share."""
+        prefix = request.tokens[: request.first_wanted]
+        for other, slot in older.items():
+            shared = _common_length(prefix, other.tokens)
+            if shared > max(_WORTH_SPLITTING, len(slot.tokens) + _WORTH_COPYING):
+                return True
+        return False
 
     def _idle(self, held: Sequence[Slot | None]) -> list[Slot]:
         """The one that has been idle longest comes first."""
@@ -126,12 +141,12 @@ class PrefixCache:
         matching = [slot for slot in idle if 2 * shared[slot] + _WORTH_COPYING > len(slot.tokens)]
         return max(matching, key=lambda slot: (shared[slot], slot.nbytes), default=idle[0])
 
-    def _make_room(self, slot: Slot, needed: int, older: list[Slot], held: Sequence[Slot | None]) -> bool:
+    def _make_room(self, slot: Slot, needed: int, index: int, held: Sequence[Slot | None]) -> bool:
         """Empties idle slots and then those of the youngest requests, whose prefill then starts again."""
-        spare = self._capacity - needed - sum(each.nbytes for each in older)
+        spare = self._capacity - needed - sum(each.nbytes for each in held[:index] if each)
         if spare < 0:
             return False
-        younger = [each for each in held[len(older) + 1 :] if each]
+        younger = [each for each in held[index + 1 :] if each]
         others = self._idle(held) + younger[::-1]
         while sum(each.nbytes for each in others) > spare:
             others.pop(0).release()

@@ -15,6 +15,7 @@ _numbers = itertools.count()
 
 class Request(ABC):
     wants_routes = False
+    most_wanted = 1 << 30  # The most rows of logits that one step may make for it.
 
     def __init__(self, tokens: list[int], first_wanted: int) -> None:
         self.number = next(_numbers)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import Draw
-from moeedge.runtime.grammar import Constraint
+from moeedge.runtime.constraints import Constraint
 from moeedge.runtime.settings import Settings, check_range
 
 _BLOCK = 256
@@ -24,12 +24,10 @@ class Logprobs(NamedTuple):
 
 
 class Sampler:
-    def __init__(
-        self, settings: Settings, prompt: Sequence[int], vocab: int, constraint: Constraint | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, prompt: Sequence[int], vocab: int) -> None:
         self.settings = settings
         self.logprobs: list[Logprobs] = []
-        self._constraint = constraint
+        self.constraint: Constraint | None = None
         self._random = np.random.default_rng(settings.seed) if settings.temperature else None
         self._answered = set[int]()
         self._seen = np.zeros(vocab, bool)
@@ -38,19 +36,16 @@ class Sampler:
         for token in self._offsets:
             check_range("A token in logit_bias", token, Integral, 0, vocab - 1)
         self._penalises = bool(settings.presence_penalty or settings.frequency_penalty)
-        on_host = constraint or self._offsets or self._penalises or settings.logprobs is not None
+        on_host = self._offsets or self._penalises or settings.logprobs is not None
         self._first_draw = None if on_host else self._describe_draw()
 
     def choose(self, logits: NDArray[np.float32]) -> int:
         """Returns the next token. It overwrites the logits."""
         if (count := self.settings.logprobs) is None:
             return self._choose(logits)
-        logs = logits - logits.max()
-        logs -= np.log(np.exp(logs.clip(-80)).sum())
-        best = np.argpartition(-logs, count)[:count].tolist() if count else []
-        best.sort(key=lambda each: -logs[each])
+        unchanged = logits.copy()
         token = self._choose(logits)
-        self.logprobs.append(Logprobs(float(logs[token]), {each: float(logs[each]) for each in best}))
+        self.logprobs.append(log_probabilities(unchanged, token, count))
         return token
 
     def _choose(self, logits: NDArray[np.float32]) -> int:
@@ -59,7 +54,8 @@ class Sampler:
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if self._offsets:
             logits[list(self._offsets)] += np.fromiter(self._offsets.values(), np.float32)
-        if self._constraint and (allowed := self._constraint.allowed()) is not None:
+        if self.constraint:
+            allowed = self.constraint.allowed()
             return int(allowed[self._draw(logits[allowed])])
         return self._draw(logits)
 
@@ -68,7 +64,7 @@ class Sampler:
 
     def as_draw(self, position: int) -> Draw | None:
         """Describes the same choice for a back end that samples, unless the settings need the host."""
-        draw = self._first_draw
+        draw = None if self.constraint else self._first_draw
         return draw and draw._replace(seed=(draw.seed + position) % (1 << 31))
 
     def _describe_draw(self) -> Draw:
@@ -87,8 +83,20 @@ class Sampler:
             cost = self.settings.frequency_penalty + presence
             self._offsets[token] = self._offsets.get(token, 0) - cost
             self._answered.add(token)
-        if self._constraint:
-            self._constraint.note(token)
+        if self.constraint:
+            self.constraint.accept(token)
+
+
+def log_probabilities(logits: NDArray[np.float32], token: int, count: int) -> Logprobs:
+    """Returns the token's, and those of the `count` likeliest."""
+    logs = logits - logits.max()
+    logs -= np.log(np.exp(logs.clip(-80)).sum())
+    if count == 1:
+        best = [int(logs.argmax())]
+    else:
+        best = np.argpartition(-logs, count)[:count].tolist() if count else []
+    best.sort(key=lambda each: -logs[each])
+    return Logprobs(float(logs[token]), {each: float(logs[each]) for each in best})
 
 
 def _sample(logits: NDArray[np.float32], settings: Settings, random: np.random.Generator) -> int:

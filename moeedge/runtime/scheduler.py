@@ -89,7 +89,7 @@ class Scheduler:
             return []
         batch: dict[Request, Segment] = {}
         try:
-            slots = dict(zip(requests, self._cache.assign(requests), strict=False))
+            slots = self._cache.assign(requests)
             batch = _choose_segments(slots, backend.chunk)
             for request in batch:
                 slots[request].begin_forward()
@@ -137,7 +137,7 @@ def _choose_segments(slots: dict[Request, Slot], chunk: int) -> dict[Request, Se
     for request, count in (_share_prefill(prompts, chunk, bool(decoding)) | decoding).items():
         slot = slots[request]
         start = len(slot.tokens)
-        stop = slot.next_stop(start + count)
+        stop = slot.next_stop(min(start + count, request.first_wanted + request.most_wanted))
         wanted = max(0, stop - request.first_wanted)
         draw = request.draw() if wanted else None
         segments[request] = Segment(slot.state, start, request.tokens[start:stop], wanted, draw)

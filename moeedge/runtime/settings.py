@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -35,7 +35,8 @@ class Settings:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None  # How many of the likeliest tokens to list beside each chosen one.
-    json_schema: Mapping[str, Any] | None = None
+    prompt_logprobs: int | None = None  # The same, for each token of the prompt but the first.
+    json_schema: Mapping[str, Any] | type | None = None  # It may be a Pydantic class.
 
     def __post_init__(self) -> None:
         check_range("max_tokens", self.max_tokens, Integral, 0)
@@ -48,6 +49,7 @@ class Settings:
         check_range("presence_penalty", self.presence_penalty, Real, -2, 2)
         check_range("frequency_penalty", self.frequency_penalty, Real, -2, 2)
         check_range("logprobs", self.logprobs or 0, Integral, 0, 20)
+        check_range("prompt_logprobs", self.prompt_logprobs or 0, Integral, 0, 20)
         if not isinstance(self.logit_bias, Mapping | None):
             raise MoeEdgeError("logit_bias must be a dict from token ids to what is added to their logits.")
         for bias in (self.logit_bias or {}).values():
@@ -57,13 +59,6 @@ class Settings:
             raise MoeEdgeError(
                 f"Give at most {MAX_STOPS} stop strings, each of 1 to {MAX_STOP_LENGTH} characters."
             )
-
-    @classmethod
-    def named(cls, max_tokens: int, given: Mapping[str, Any]) -> Settings:
-        known = [field.name for field in fields(cls)]
-        if unknown := given.keys() - known:
-            raise MoeEdgeError(f"There is no setting '{min(unknown)}'. Choose from: {', '.join(known)}.")
-        return cls(max_tokens, **given)
 
     @property
     def stops(self) -> Sequence[str]:

@@ -3,18 +3,41 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
-def safe_length(text: str, markers: Collection[str]) -> int:
-    """Returns the length of the text, without any ending that could grow into a marker."""
-    first = max(0, len(text) - max(map(len, markers), default=0))
-    starts = (at for at in range(first, len(text)) if any(marker.startswith(text[at:]) for marker in markers))
-    return next(starts, len(text))
+class StopStrings:
+    """Passes text on up to the first stop string, and holds back any ending that could grow into one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found: str | None = None
+        self.held = ""
+        self._stops = stops
+        self._longest = max(map(len, stops), default=0)
+
+    def add(self, text: str) -> str:
+        if self.found is not None:
+            return ""
+        text = self.held + text
+        if matches := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            end, self.found = min(matches)
+            self.held = ""
+            return text[:end]
+        starts = range(max(0, len(text) - self._longest), len(text))
+        end = next((at for at in starts if any(x.startswith(text[at:]) for x in self._stops)), len(text))
+        self.held = text[end:]
+        return text[:end]
+
+    def occurs_with(self, text: str) -> bool:
+        return any(stop in self.held + text for stop in self._stops)
+
+    def flush(self) -> str:
+        text, self.held = self.held, ""
+        return text
 
 
 class TextStream:
@@ -24,39 +47,33 @@ class TextStream:
     of byte-fallback tokens, which all become replacement characters if any of them is not valid UTF-8.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], after: Iterable[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, after: Iterable[int]) -> None:
         """`after` is the earlier tokens. They matter because some tokenizers drop a text's first space."""
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer = tokenizer
         self._started = any(map(self._is_text, after))
         # A plain token stands for whatever came before, whose own bytes may end inside a character.
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
         self._undecoded: list[int] = []
-        self._held = ""
-        self.stopped = False
+        self.held = ""  # The text that the undecoded tokens have so far.
 
     @property
     def holding(self) -> bool:
-        return bool(self._held or self._undecoded)
+        return bool(self._undecoded)
 
     def add(self, token: int) -> str:
         if not self._is_text(token):
             return ""
         self._undecoded.append(token)
-        text = self._held + self._decode()
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            self._held, self._undecoded = "", []
-            return text[: min(found)]
-        if text.endswith("\ufffd") or _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""):
+        self.held = self._decode()
+        if self.held.endswith("\ufffd") or _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""):
             return ""
-        safe = safe_length(text, self._stops)
-        self._started = True
-        self._held, self._undecoded = text[safe:], []
-        return text[:safe]
+        return self.flush()
 
     def flush(self) -> str:
         """Returns what was held back. An unfinished character becomes a replacement character."""
-        return self._held + self._decode()
+        self._started = self._started or self.holding
+        text, self.held, self._undecoded = self.held, "", []
+        return text
 
     def _decode(self) -> str:
         before = self._anchor if self._started else []

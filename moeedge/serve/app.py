@@ -19,10 +19,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moeedge.errors import MoeEdgeError, TooLong
-from moeedge.runtime.grammar import OutOfGrammarMemory, grammar_bytes
+from moeedge.chat.schema import BadSchema
+from moeedge.errors import BadArgument, MoeEdgeError, TooLong
+from moeedge.runtime.constraints import OutOfGrammarMemory, grammar_bytes
 from moeedge.runtime.model import Model
-from moeedge.runtime.schema import BadSchema
 from moeedge.serve.body import SMALL_BODY_BYTES, new_spool, receive_body
 from moeedge.serve.chat import ChatReply
 from moeedge.serve.completion import CompletionReply
@@ -131,7 +131,8 @@ class Service:
             return from_failure(error).response()
         except MoeEdgeError as error:
             code = "context_length_exceeded" if isinstance(error, TooLong) else None
-            return ApiError(str(error), code=code).response()
+            param = error.name if isinstance(error, BadArgument) else None
+            return ApiError(str(error), param=param, code=code).response()
         except RecursionError:
             return ApiError("The request is nested too deeply. Flatten it.").response()
         except BaseException as error:  # A panic in a Rust library is not an Exception.

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
+from moeedge.runtime.answer import Answer, ChatToken
 from moeedge.runtime.generation import Token
 from moeedge.runtime.model import Model
 from moeedge.runtime.sampling import Logprobs
-from moeedge.serve.chat_prompt import make_prompt
-from moeedge.serve.dialect import END_CALL, Dialect, parse_calls
-from moeedge.serve.errors import ApiError
+from moeedge.serve.errors import ApiError, unsupported
 from moeedge.serve.reply import Json, Reply
-from moeedge.serve.requests import ChatRequest, ToolCall
-from moeedge.serve.splitter import Splitter
+from moeedge.serve.requests import ChatRequest
 
 
 class ChatReply(Reply):
@@ -23,46 +21,42 @@ class ChatReply(Reply):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
+    generation: Answer
+
     def __init__(self, model: Model, name: str, request: ChatRequest) -> None:
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        dialect = Dialect(model.text.chat_template or "")
-        prompt = make_prompt(model, dialect, request)
+        for field in ("function_call", "audio"):
+            if any(getattr(message, field) for message in request.messages):
+                raise unsupported(field, "A message may have text and tool_calls.")
         limits = (request.max_completion_tokens, request.max_tokens)
-        stops = [request.stop] if isinstance(request.stop, str) else request.stop
-        if prompt.functions and not request.parallel_tool_calls:
-            stops = [*stops, END_CALL]
-        settings = request.settings(
-            max_tokens=next((each for each in limits if each is not None), model.context_length),
-            logprobs=request.top_logprobs if request.logprobs else None,
-            stop=stops,
-        )
-        markers = dialect.markers(tools=bool(prompt.functions))
-        self._splitter = Splitter(markers, prompt.state)
-        self._functions = prompt.functions
-        # The tokenizer drops special tokens when it decodes, so those that occur in markers are put back.
-        all_markers = "".join(marker for transitions in markers.values() for marker in transitions)
-        self._marker_tokens = {
-            id: text for id, text in model.template.controls.items() if text in all_markers
-        }
         self._vocabulary = model.vocabulary if request.logprobs else None
         self._call_count = 0
         self._sent_role = False
-        super().__init__(model.start(prompt.tokens, settings, prompt.rule), name, stream=request.stream)
+        answer = model.chat(
+            msgspec.to_builtins(request.messages),
+            next((each for each in limits if each is not None), model.context_length),
+            logprobs=request.top_logprobs if request.logprobs else None,
+            json_schema=_response_schema(request),
+            tools=msgspec.to_builtins(request.tools),
+            tool_choice=msgspec.to_builtins(request.tool_choice),
+            parallel_tool_calls=request.parallel_tool_calls,
+            reasoning_effort=request.reasoning_effort,
+            chat_template_kwargs=request.chat_template_kwargs,
+            **request.sampling(),
+        )
+        super().__init__(answer, name, stream=request.stream)
 
-    def choice(self, tokens: Sequence[Token], last: bool) -> Json:
-        text = "".join(token.text + self._marker_tokens.get(token.id, "") for token in tokens)
-        fields = {"content": "", "reasoning_content": ""}
-        calls = []
-        for kind, piece in [*self._splitter.add(text), *(self._splitter.finish() if last else [])]:
-            found = parse_calls(piece, self._functions) if kind == "tool" else []
-            if not found:  # An incomplete or malformed tool call is returned as content.
-                fields["reasoning_content" if kind == "reasoning" else "content"] += piece
-            for call in found:
-                entry = msgspec.to_builtins(ToolCall(call, f"call_{secrets.token_hex(12)}"))
-                calls.append(entry | ({"index": self._call_count} if self.stream else {}))
-                self._call_count += 1
-        optional = {**fields, "tool_calls": calls}
+    def choice(self, tokens: Sequence[ChatToken], last: bool) -> Json:
+        calls = [call.as_dict() for token in tokens for call in token.tool_calls]
+        if self.stream:
+            calls = [call | {"index": index} for index, call in enumerate(calls, self._call_count)]
+        self._call_count += len(calls)
+        optional = {
+            "content": "".join(token.text for token in tokens),
+            "reasoning_content": "".join(token.reasoning for token in tokens),
+            "tool_calls": calls,
+        }
         message = {} if self._sent_role else {"role": "assistant", "content": None if calls else ""}
         self._sent_role = True
         return {"delta" if self.stream else "message": message | {k: v for k, v in optional.items() if v}}
@@ -84,3 +78,16 @@ class ChatReply(Reply):
         assert self._vocabulary
         data = self._vocabulary.bytes_of(token)
         return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+
+
+def _response_schema(request: ChatRequest) -> dict[str, Any] | None:
+    response_format = request.response_format
+    if response_format and response_format.json_schema and response_format.type != "json_schema":
+        raise unsupported("response_format.json_schema", "Set the format's type to 'json_schema'.")
+    if not response_format or response_format.type == "text":
+        return None
+    if response_format.type == "json_object":
+        return {"type": "object"}
+    if not response_format.json_schema:
+        raise ApiError("response_format needs its 'json_schema'.", param="response_format.json_schema")
+    return response_format.json_schema.schema

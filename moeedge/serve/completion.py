@@ -29,12 +29,10 @@ class CompletionReply(Reply):
                 )
             prompt = prompt[0]
         limit = _DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens
-        settings = request.settings(max_tokens=limit, logprobs=request.logprobs)
         self._tokenizer = model.tokenizer
         self._offset = len(prompt) if isinstance(prompt, str) else 0
-        super().__init__(
-            model.start(model.encode(prompt), settings, continuing=True), name, stream=request.stream
-        )
+        generation = model.generate(prompt, limit, logprobs=request.logprobs, **request.sampling())
+        super().__init__(generation, name, stream=request.stream)
 
     def choice(self, tokens: Sequence[Token], last: bool) -> Json:
         return {"text": "".join(token.text for token in tokens)}

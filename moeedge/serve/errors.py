@@ -8,9 +8,9 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
+from moeedge.chat.schema import BadSchema
 from moeedge.errors import MoeEdgeError
-from moeedge.runtime.grammar import OutOfGrammarMemory
-from moeedge.runtime.schema import BadSchema
+from moeedge.runtime.constraints import OutOfGrammarMemory
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ class Reply:
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(self, generation: Generation, model: str, *, stream: bool) -> None:
+    def __init__(self, generation: Generation[Any], model: str, *, stream: bool) -> None:
         self.generation = generation
         self.stream = stream
         self._tokens_sent = 0
@@ -55,7 +55,7 @@ class Reply:
     def finish_reason(self) -> str:
         return "stop" if self.generation.stop_reason in ("end", "stop") else "length"
 
-    def choice(self, tokens: Sequence[Token], last: bool) -> Json:
+    def choice(self, tokens: Sequence[Any], last: bool) -> Json:
         raise NotImplementedError
 
     def logprobs(self, scored: Sequence[tuple[Token, Logprobs]]) -> Json:

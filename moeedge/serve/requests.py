@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from moeedge.runtime.settings import Settings
 from moeedge.serve.errors import ApiError, unsupported
 
 R = TypeVar("R", bound="ApiRequest")
@@ -101,12 +100,11 @@ class ApiRequest(Strict, kw_only=True):
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
 
-    def settings(self, **overrides: Any) -> Settings:
+    def sampling(self) -> dict[str, Any]:
         # The fields from `temperature` on have the same names in Settings.
         shared = ApiRequest.__struct_fields__[ApiRequest.__struct_fields__.index("temperature") :]
         seed = None if self.seed is None else self.seed % (1 << 64)
-        given: dict[str, Any] = {name: getattr(self, name) for name in shared} | {"seed": seed} | overrides
-        return Settings(**given)
+        return {name: getattr(self, name) for name in shared} | {"seed": seed}
 
 
 class CompletionRequest(ApiRequest, kw_only=True):
@@ -123,6 +121,7 @@ class ChatRequest(ApiRequest, kw_only=True):
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, bool | int | str] = {}
 
 

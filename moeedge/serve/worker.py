@@ -6,6 +6,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from moeedge.errors import MoeEdgeError
 from moeedge.runtime.generation import Generation
@@ -19,7 +20,7 @@ _GATHER_SECONDS = 0.04
 class Ticket:
     """Joins a generation, which the worker runs, to the request on the event loop that waits for it."""
 
-    def __init__(self, generation: Generation, *, stream: bool, on_end: Callable[[], None]) -> None:
+    def __init__(self, generation: Generation[Any], *, stream: bool, on_end: Callable[[], None]) -> None:
         self.generation = generation
         self.stream = stream
         self.on_end = on_end

@@ -1,21 +1,18 @@
-"""Constrained decoding: making an answer follow a grammar, with llguidance."""
+"""Constrained decoding: limiting the next token to what a grammar allows, or to a given one."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from moeedge.chat.schema import BadSchema
 from moeedge.device.limits import resident_bytes, return_freed_memory
 from moeedge.errors import MoeEdgeError, import_extra
-from moeedge.runtime.schema import BadSchema, check_schemas
 
-# If any whitespace were allowed, a confused model could fill its whole answer with it.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # With llguidance 1.9, making its tables takes about 900 bytes for each token, and a wide grammar 1 MiB.
 _BYTES_PER_TOKEN = 900
 _OPEN_GRAMMARS_BYTES, _GROWTH_BYTES = 12 << 20, 4 << 20
@@ -33,20 +30,6 @@ class MemoryCap(NamedTuple):
 
 class OutOfGrammarMemory(MoeEdgeError):
     """Other open answers hold the memory that this one needs."""
-
-
-class Rule(NamedTuple):
-    body: str  # Rules in llguidance's Lark, of which the first is `body`.
-    after: int | None = None  # If this token is given, text is free, but a body must follow each use of it.
-
-
-def json_rule(name: str, schema: Mapping[str, Any], *, lenient: bool = False) -> str:
-    """A lenient rule ignores keywords that cannot be enforced."""
-    if not isinstance(schema, Mapping):
-        raise BadSchema("it is not a JSON object")
-    check_schemas([schema])
-    options = _STYLE | {"lenient": lenient, "coerce_one_of": lenient}
-    return f"{name}: %json {json.dumps({**schema, 'x-guidance': options})}\n"
 
 
 class Vocabulary:
@@ -75,32 +58,51 @@ class Vocabulary:
         return bytes(self.tokens.decode_bytes([token]))
 
 
-class Constraint:
-    def __init__(self, vocabulary: Vocabulary, rule: Rule) -> None:
-        self._vocabulary, self._rule = vocabulary, rule
-        self._active = rule.after is None
+class Constraint(Protocol):
+    @property
+    def finished(self) -> bool:
+        """Nothing more can follow."""
+
+    def allowed(self) -> NDArray[np.intp]: ...
+
+    def accept(self, token: int) -> None: ...
+
+
+class ForcedTokens:
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._tokens = list(tokens)
+
+    @property
+    def finished(self) -> bool:
+        return not self._tokens
+
+    def allowed(self) -> NDArray[np.intp]:
+        return np.array(self._tokens[:1])
+
+    def accept(self, token: int) -> None:
+        del self._tokens[0]
+
+
+class GrammarConstraint:
+    def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
+        self._vocabulary = vocabulary
         vocabulary.require_memory(new=True)
-        grammar = f"start: GAP? body\nGAP: /\\n\\n?| /\n{rule.body}"
         self._matcher = vocabulary.library.LLMatcher(vocabulary.tokens, grammar, log_level=0)
         self._check()
 
-    def allowed(self) -> NDArray[np.intp] | None:
-        if not self._active:
-            return None
+    @property
+    def finished(self) -> bool:
+        return bool(self._matcher.is_stopped())
+
+    def allowed(self) -> NDArray[np.intp]:
         self._vocabulary.require_memory(new=False)
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, self._vocabulary.size)
         self._check()
         return np.flatnonzero(mask != 0)
 
-    def note(self, token: int) -> None:
-        if not self._active:
-            self._active = token == self._rule.after
-            return
+    def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
-        if self._rule.after is not None and self._matcher.is_stopped():
-            self._matcher.reset()
-            self._active = False
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -1,0 +1,1 @@
+"""Messages and tools to a prompt, and tokens to content, reasoning and tool calls, for every interface."""

@@ -1,0 +1,75 @@
+"""How each model marks reasoning and tool calls. Its format is recognised from its chat template."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from moeedge.chat.calls import CallSyntax
+from moeedge.chat.calls.json_calls import HarmonyCall, JsonList, JsonObject, NameThenJson
+from moeedge.chat.calls.python_calls import PythonList
+from moeedge.chat.calls.xml_calls import Xml
+
+
+class Reasoning(NamedTuple):
+    """`opening` and `closing` are the markers as the model writes them, with the white space around them."""
+
+    opening: str
+    closing: str
+    on_by_default: bool = True
+    content_tags: tuple[str, str] | None = None  # They surround the content that follows the reasoning.
+
+    @property
+    def start(self) -> str:
+        return self.opening.strip()
+
+    @property
+    def end(self) -> str:
+        return self.closing.strip()
+
+
+class ChatFormat(NamedTuple):
+    reasoning: Reasoning | None
+    calls: CallSyntax | None
+
+    @property
+    def is_harmony(self) -> bool:
+        """In Harmony an answer is a series of messages, and each one's header says what kind it is."""
+        return isinstance(self.calls, HarmonyCall)
+
+
+START, CHANNEL, MESSAGE, END, CALL = "<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>"
+CONSTRAIN = "<|constrain|>"
+NEXT_MESSAGE = f"{START}assistant"
+
+# The first entry whose phrases are all in the template applies.
+_REASONING = {
+    (CHANNEL, MESSAGE): Reasoning(f"{CHANNEL}analysis{MESSAGE}", END),  # gpt-oss
+    ("</think>", "</response>"): Reasoning(
+        "<think>", "</think>", False, ("<response>", "</response>")
+    ),  # Granite 3.3
+    ("Here is my response:",): Reasoning(
+        "Here is my thought process:\n", "\n\nHere is my response:\n", False
+    ),  # 3.2
+    ("</think>", "<|tool_call_start|>"): Reasoning("<think>", "</think>"),  # LFM2.5
+    ("</think>",): Reasoning("<think>\n", "\n</think>\n\n"),  # Qwen3 and later
+    ("[/THINK]",): Reasoning("[THINK]", "[/THINK]"),  # Magistral
+}
+_LFM2 = PythonList("<|tool_call_start|>", "<|tool_call_end|>")
+_CALLS = {
+    (CHANNEL, MESSAGE): HarmonyCall(""),  # gpt-oss
+    ("<|tool_call|>",): JsonList("<|tool_call|>"),  # Granite 3
+    ("<tool_call>", "<function="): Xml("<tool_call>", "</tool_call>"),  # Qwen3-Coder, Qwen3.5 and later
+    ("<tool_call>",): JsonObject("<tool_call>", "</tool_call>"),  # Qwen2.5, Qwen3 and Granite 4
+    ("<|tool_call_start|>",): _LFM2,
+    ("<|tool_list_start|>",): _LFM2,
+    ("[TOOL_CALLS]", "[ARGS]"): NameThenJson("[TOOL_CALLS]"),  # Mistral's tokenizers from version 11
+    ("[TOOL_CALLS]",): JsonList("[TOOL_CALLS]"),  # Mixtral
+}
+
+
+def recognise_format(template: str) -> ChatFormat:
+    def matches(phrases: tuple[str, ...]) -> bool:
+        return all(phrase in template for phrase in phrases)
+
+    reasoning = next((each for phrases, each in _REASONING.items() if matches(phrases)), None)
+    return ChatFormat(reasoning, next((each for phrases, each in _CALLS.items() if matches(phrases)), None))
