@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 
+import msgspec
 import numpy as np
 import peft
 import pytest
@@ -17,6 +18,10 @@ from moeedge import MoeEdgeError
 from moeedge.backends.reference.operations import Reference
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_body
+from moeedge.model.layout import CheckpointFiles
+from moeedge.model.text import SAMPLING_TYPES, TextSettings
+from moeedge.model.tokenizer_reader import read_text_parts
+from moeedge.runtime.settings import Settings
 
 IDS = tiny.tokens(24)
 
@@ -255,6 +260,47 @@ def test_what_ends_or_forces_tokens_is_honoured_or_refused(copied):
         path.write_text(json.dumps(change))
         with pytest.raises(MoeEdgeError, match=next(iter(change))):
             moeedge.load(folder, "reference")
+
+
+def _text_settings(folder, generation):
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return read_text_parts(CheckpointFiles(folder))[1]
+
+
+def test_sampling_defaults_come_from_the_generation_config(copied):
+    folder = copied("checkpoint")
+    every = {
+        "temperature": 0.6,
+        "top_k": 20,
+        "top_p": 0.95,
+        "min_p": 0.1,
+        "repetition_penalty": 1.1,
+        "presence_penalty": 1,
+    }
+    for generation, expected in [
+        (every, every),
+        (every | {"do_sample": True}, every),
+        (every | {"do_sample": False}, every | {"temperature": 0}),
+        ({"do_sample": True}, {"temperature": 1}),
+        ({"top_k": -1, "top_p": None}, {"top_k": 0}),
+    ]:
+        assert _text_settings(folder, generation).sampling == expected
+    assert b"sampling" not in msgspec.json.encode(_text_settings(folder, {"max_length": 20}))
+    for change in ({"top_p": 1.5}, {"top_k": 2.5}, {"temperature": "hot"}, {"do_sample": "yes"}):
+        with pytest.raises(MoeEdgeError, match=f"generation_config.json sets {next(iter(change))} = "):
+            _text_settings(folder, change)
+
+
+@pytest.mark.parametrize("name", SAMPLING_TYPES)
+def test_a_stored_default_has_the_range_of_its_setting(name):
+    for value in (-2.1, -2, -1, 0, 0.005, 0.01, 1, 1.5, 2, 2.1, 100, 101, float("nan")):
+        try:
+            Settings(**{name: value})
+        except MoeEdgeError:
+            with pytest.raises(ValueError, match=name):
+                TextSettings(None, {}, (), {name: value})
+        else:
+            TextSettings(None, {}, (), {name: value})
 
 
 def test_a_folder_s_own_code_is_never_run(copied, tmp_path):

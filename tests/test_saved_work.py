@@ -15,9 +15,12 @@ from test_scale import stop_at
 
 import moeedge
 from moeedge import stages
+from moeedge.device.target import find_target
+from moeedge.model.layout import CheckpointFiles
+from moeedge.quant.identity import text_identity
 from moeedge.quant.layer import LayerQuantiser
 from moeedge.quant.settings import QuantSettings
-from moeedge.store.cache import digest
+from moeedge.store.cache import digest, file_checksum, remembered
 from moeedge.store.folder import Folder
 from moeedge.store.models import models_folder
 from moeedge.store.output import check_output
@@ -70,6 +73,26 @@ def test_the_previous_release_s_entry_is_taken_over(copied, layers):
     stored = tiny.contents(tiny.quantize(folder, shelf / digest(["0.2.0", dates]), "rtn").path)
     layers.clear()
     assert tiny.contents(stages.as_quantised(str(folder), RTN).path) == stored and not layers
+
+
+def test_sampling_defaults_reach_the_cached_bundle_without_quantising_again(copied, layers):
+    folder = copied("checkpoint")
+    stages.as_quantised(str(folder), RTN)
+    layers.clear()
+    for temperature in (0.6, 0.9):
+        tiny.edit_json(folder / "generation_config.json", temperature=temperature)
+        quantised = stages.as_quantised(str(folder), RTN)
+        bundle = stages.cached_bundle(quantised, str(folder), find_target("cpu"), "cpu")
+        assert bundle.manifest.text.sampling == {"temperature": temperature} and not layers
+
+
+def test_text_settings_that_an_earlier_release_cached_are_read_again(copied, layers):
+    files = CheckpointFiles(copied("checkpoint"))
+    tiny.edit_json(files.base / "generation_config.json", top_k=20)
+    contents = {name: file_checksum(path) for name, path in files.text_files().items()}
+    earlier = ["digest", {"chat_template": None, "template_tokens": {}, "stop_tokens": []}]
+    remembered(["text", contents], lambda: json.dumps(earlier).encode())
+    assert text_identity(files)[1].sampling == {"top_k": 20}
 
 
 def test_a_new_stop_token_or_template_reaches_the_cached_bundle(copied, tmp_path):

@@ -1,10 +1,11 @@
-"""A model's tokenizer, its chat template and the tokens that end an answer."""
+"""A model's tokenizer, its chat template, the tokens that end an answer, and its sampling defaults."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Annotated, Any
 
-from msgspec import field
+from msgspec import Meta, ValidationError, convert, field
 from tokenizers import Tokenizer
 
 from moeedge.errors import MoeEdgeError
@@ -12,13 +13,33 @@ from moeedge.model.spec import Frozen
 
 TOKENIZER = "tokenizer.json"
 
+# The settings for which a model may give defaults, with the names and ranges of the runtime's `Settings`.
+SAMPLING_TYPES: dict[str, Any] = {
+    "temperature": Annotated[float, Meta(ge=0, le=100)],
+    "top_k": Annotated[int, Meta(ge=0)],
+    "top_p": Annotated[float, Meta(ge=0, le=1)],
+    "min_p": Annotated[float, Meta(ge=0, le=1)],
+    "repetition_penalty": Annotated[float, Meta(ge=0.01, le=100)],
+    "presence_penalty": Annotated[float, Meta(ge=-2, le=2)],
+}
+
 
 class TextSettings(Frozen, frozen=True, omit_defaults=True):
     chat_template: str | None
     template_tokens: dict[str, str]
     stop_tokens: tuple[int, ...]
-    # The model's own defaults, by their names in `Settings`.
-    sampling: dict[str, int | float] = field(default_factory=dict)
+    sampling: dict[str, int | float] = field(default_factory=dict)  # The model's own defaults.
+
+    def __post_init__(self) -> None:
+        for name, value in self.sampling.items():
+            if name not in SAMPLING_TYPES:
+                raise ValueError(
+                    f"the sampling setting {name!r:.40} is not one of {', '.join(SAMPLING_TYPES)}"
+                )
+            try:
+                convert(value, SAMPLING_TYPES[name])
+            except ValidationError as error:
+                raise ValueError(f"{name} cannot be {value}: {error}") from None
 
 
 def parse_tokenizer(text: str, where: Path) -> Tokenizer:

@@ -1,4 +1,4 @@
-"""Reading a checkpoint's tokenizer, chat template and stop tokens.
+"""Reading a checkpoint's tokenizer, chat template, stop tokens and sampling defaults.
 
 transformers builds a tokenizer from several files and each family's code, so only it knows their meaning.
 A quantised model stores the result, and running one needs only the `tokenizers` library.
@@ -20,7 +20,7 @@ from moeedge.errors import MoeEdgeError, import_extra
 from moeedge.model.config import Config
 from moeedge.model.files import read_json, read_text
 from moeedge.model.layout import CONFIG, GENERATION_CONFIG, VOCABULARY_FILES, CheckpointFiles
-from moeedge.model.text import TOKENIZER, TextSettings, parse_tokenizer
+from moeedge.model.text import SAMPLING_TYPES, TOKENIZER, TextSettings, parse_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,8 @@ def read_text_parts(checkpoint: CheckpointFiles) -> tuple[Tokenizer, TextSetting
     if template is None and (legacy := configs.get("chat_template.json")):  # A multimodal model's processor.
         template = legacy.get("chat_template", str, None)
     stops = _stop_tokens(tokenizer, special.get("eos_token"), configs)
-    return tokenizer, TextSettings(_one_template(template, folder), special, stops)
+    sampling = _sampling(configs.get(GENERATION_CONFIG, Config({})))
+    return tokenizer, TextSettings(_one_template(template, folder), special, stops, sampling)
 
 
 def _load(files: Mapping[str, Path], folder: Path, model_type: str) -> Any:
@@ -120,3 +121,16 @@ def _stop_tokens(tokenizer: Tokenizer, eos: str | None, configs: Mapping[str, Co
             generation.refuse("stop_strings", "each must be one of the tokenizer's added tokens. Use --stop")
         stops.add(added[string])
     return tuple(sorted(stop for stop in stops if stop is not None and 0 <= stop < 1 << 32))
+
+
+def _sampling(generation: Config) -> dict[str, int | float]:
+    given: dict[str, int | float] = {}
+    for name, kind in SAMPLING_TYPES.items():
+        if name == "top_k" and generation.get(name, Any, None) == -1:  # This is how vLLM writes "keep all".
+            given[name] = 0
+        elif (value := generation.get(name, kind, None)) is not None:
+            given[name] = value
+    do_sample = generation.get("do_sample", bool, None)
+    if do_sample is None:
+        return given
+    return {"temperature": 1.0} | given if do_sample else given | {"temperature": 0.0}

@@ -19,6 +19,8 @@ from moeedge.store.cache import digest, file_checksum, remembered, stamp
 logger = logging.getLogger(__name__)
 
 _SLOW_BYTES = 1 << 30
+# Raise this when the same files give other `TextSettings`. They are then read again, and no model is remade.
+_TEXT_VERSION = 2
 
 
 def weights_identity(checkpoint: CheckpointFiles) -> str:
@@ -42,7 +44,8 @@ def text_identity(checkpoint: CheckpointFiles) -> tuple[str, TextSettings]:
         return msgspec.json.encode([digest(tokenizer.to_str()), text])
 
     contents = {name: file_checksum(path) for name, path in checkpoint.text_files().items()}
-    return msgspec.json.decode(remembered(["text", contents], read), type=tuple[str, TextSettings])
+    stored = remembered(["text", _TEXT_VERSION, contents], read)
+    return msgspec.json.decode(stored, type=tuple[str, TextSettings])
 
 
 def _checksum(path: Path) -> bytes:
