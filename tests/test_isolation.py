@@ -11,8 +11,8 @@ from pathlib import Path
 
 import openai
 import pytest
+from serving import ENDLESS, GRANITE, HELLO, TOOL, client, parrot, serve  # noqa: F401
 from test_expert_cache import squeeze  # noqa: F401
-from test_serve import ENDLESS, GRANITE, HELLO, TOOL, client, parrot, serve  # noqa: F401
 
 import moeedge
 from moeedge import MoeEdgeError

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -19,25 +18,20 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moeedge.chat.schema import BadSchema
-from moeedge.errors import BadArgument, MoeEdgeError, TooLong
-from moeedge.runtime.constraints import OutOfGrammarMemory, grammar_bytes
+from moeedge.runtime.constraints import grammar_bytes
 from moeedge.runtime.model import Model
 from moeedge.serve.body import SMALL_BODY_BYTES, new_spool, receive_body
-from moeedge.serve.chat import ChatReply
-from moeedge.serve.completion import CompletionReply
-from moeedge.serve.errors import ApiError, from_failure
+from moeedge.serve.errors import ApiError, from_bad_request, from_failure
 from moeedge.serve.guard import Guard
 from moeedge.serve.metrics import Metrics
-from moeedge.serve.reply import Json, Reply
-from moeedge.serve.requests import ApiRequest, ChatRequest, CompletionRequest, parse_request
+from moeedge.serve.reply import Reply
+from moeedge.serve.requests import parse_request
+from moeedge.serve.routes import POST_ROUTES, reply_class
 from moeedge.serve.worker import Ticket, Worker
 
 # One wide character makes Python keep a 4 MiB text in 16 MiB, and rendering it takes two more copies.
 _REQUESTS_BYTES = 56 << 20
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-
-Replier = Callable[[Model, str, Any], Reply]
 
 
 def serving_bytes(vocab: int) -> int:
@@ -59,9 +53,9 @@ class Service:
         self._large_bodies = ThreadPoolExecutor(1, "moeedge-parser")
         self._metrics = Metrics(model, self.worker, lambda: self._requests)
         routes = [
-            Route("/v1/chat/completions", partial(self._post, ChatRequest, ChatReply), methods=["POST"]),
-            Route(
-                "/v1/completions", partial(self._post, CompletionRequest, CompletionReply), methods=["POST"]
+            *(
+                Route(path, partial(self._post, route), methods=["POST"])
+                for path, route in POST_ROUTES.items()
             ),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
@@ -92,7 +86,7 @@ class Service:
             message = f"This server has only the model '{self._name}'. Ask for that, or start it with --name."
             raise ApiError(message, 404, param="model", code="model_not_found")
 
-    async def _post(self, kind: type[ApiRequest], replier: Replier, http: Http) -> ASGIApp:
+    async def _post(self, route: type[Reply], http: Http) -> ASGIApp:
         with new_spool() as body:
             await receive_body(http, body)
             if self._requests >= self._most_requests:
@@ -104,44 +98,28 @@ class Service:
             place.callback(self._leave_queue)
             with place:
                 parser = self._small_bodies if body.tell() <= SMALL_BODY_BYTES else self._large_bodies
-                started = await asyncio.wrap_future(parser.submit(self._start, body, kind, replier))
+                started = await asyncio.wrap_future(parser.submit(self._start, body, route))
                 if isinstance(started, Response):
                     return started
-                return partial(self._answer, *started, place.pop_all(), arrived)
+                return partial(self._answer, started, place.pop_all(), arrived)
 
     def _leave_queue(self) -> None:
         self._requests -= 1
 
-    def _start(
-        self, body: IO[bytes], kind: type[ApiRequest], replier: Replier
-    ) -> tuple[Reply, bool] | Response:
-        """Returns the reply, and whether its stream ends with the usage.
-
-        A refusal is returned and not raised, as its traceback would keep the parsed body alive.
-        """
+    def _start(self, body: IO[bytes], route: type[Reply]) -> Reply | Response:
+        """A refusal is returned and not raised, as its traceback would keep the parsed body alive."""
         try:
             body.seek(0)
-            request = parse_request(body.read(), kind, self._model.context_length)
-            self._check_name(request.model)
-            with_usage = bool(request.stream_options and request.stream_options.include_usage)
-            return replier(self._model, self._name, request), with_usage
-        except ApiError as error:
-            return error.response()
-        except (BadSchema, OutOfGrammarMemory) as error:
-            return from_failure(error).response()
-        except MoeEdgeError as error:
-            code = "context_length_exceeded" if isinstance(error, TooLong) else None
-            param = error.name if isinstance(error, BadArgument) else None
-            return ApiError(str(error), param=param, code=code).response()
-        except RecursionError:
-            return ApiError("The request is nested too deeply. Flatten it.").response()
+            request = parse_request(body.read(), route, self._model.context_length)
+            self._check_name(getattr(request, "model", None))
+            reply = route(self._model, self._name, request)
+            return reply if reply.generations else _json_response(reply)
         except BaseException as error:  # A panic in a Rust library is not an Exception.
-            return from_failure(error).response()
+            return route.refusal(from_bad_request(error))
 
     async def _answer(
         self,
         reply: Reply,
-        with_usage: bool,
         place: ExitStack,
         arrived: float,
         scope: Scope,
@@ -149,55 +127,54 @@ class Service:
         send: Send,
     ) -> None:
         """The place in the queue is free once the model has finished, however slowly the client reads."""
-        ticket = Ticket(reply.generation, stream=reply.stream, on_end=place.close)
+        ticket = Ticket(reply.generations, stream=reply.stream, on_end=place.close)
         watcher = asyncio.create_task(_close_on_disconnect(receive, ticket))
         try:
             self.worker.add(ticket)
             await ticket.news.wait()
-            if ticket.generation.stop_reason != "closed":
+            if not any(each.stop_reason == "closed" for each in reply.generations):
                 self._metrics.first_token.observe(time.monotonic() - arrived)
-            if reply.stream and not ticket.generation.error:
-                await _stream(reply, ticket, with_usage, send)
+            if reply.stream and not ticket.error:
+                await _stream(reply, ticket, send)
             else:
                 await (await _whole(reply, ticket))(scope, receive, send)
         finally:
             watcher.cancel()
-            reply.generation.close()
+            ticket.close()
             place.close()
 
 
 async def _close_on_disconnect(receive: Receive, ticket: Ticket) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    ticket.generation.close()
+    ticket.close()
     ticket.news.set()
 
 
 async def _whole(reply: Reply, ticket: Ticket) -> Response:
-    while not ticket.generation.stop_reason:
+    while not ticket.done:
         ticket.news.clear()
         await ticket.news.wait()
-    if error := ticket.generation.error:
+    if error := ticket.error:
         raise from_failure(error)
-    body = reply.usage() | reply.part(ticket.generation.take(), last=True)
-    return Response(msgspec.json.encode(body), media_type="application/json")
+    return _json_response(reply)
 
 
-async def _stream(reply: Reply, ticket: Ticket, with_usage: bool, send: Send) -> None:
+def _json_response(reply: Reply) -> Response:
+    return Response(msgspec.json.encode(reply.whole()), media_type="application/json")
+
+
+async def _stream(reply: Reply, ticket: Ticket, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-    generation = ticket.generation
     last = False
     while not last:
         await ticket.news.wait()
         ticket.news.clear()
-        last = generation.stop_reason is not None  # Before taking, or a token could come between the two.
-        parts: list[Json] = [reply.part(generation.take(), last=last and not generation.error)]
-        if last:
-            parts += (
-                [from_failure(generation.error).body] if generation.error else [reply.usage()] * with_usage
-            )
-        events = [*map(msgspec.json.encode, parts), *[b"[DONE]"] * last]
-        body = b"".join(b"data: %b\n\n" % event for event in events)
+        last = ticket.done  # Before taking the tokens, or one could come between the two.
+        if last and (error := ticket.error):
+            body = reply.events(last=False) + reply.error_event(from_failure(error))
+        else:
+            body = reply.events(last)
         await send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
@@ -205,4 +182,4 @@ async def _refuse(http: Http, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(f"{error.detail}. The API's base URL ends in /v1.", error.status_code)
     assert isinstance(error, ApiError)
-    return error.response()
+    return reply_class(http.url.path).refusal(error)

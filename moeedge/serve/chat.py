@@ -11,12 +11,15 @@ from moeedge.runtime.answer import Answer, ChatToken
 from moeedge.runtime.generation import Token
 from moeedge.runtime.model import Model
 from moeedge.runtime.sampling import Logprobs
+from moeedge.serve.choices import ChoicesReply
 from moeedge.serve.errors import ApiError, unsupported
-from moeedge.serve.reply import Json, Reply
+from moeedge.serve.reply import Json
 from moeedge.serve.requests import ChatRequest
+from moeedge.serve.sampling import sampling_keywords
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
+    REQUEST = ChatRequest
     ID_PREFIX = "chatcmpl"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
@@ -43,9 +46,9 @@ class ChatReply(Reply):
             parallel_tool_calls=request.parallel_tool_calls,
             reasoning_effort=request.reasoning_effort,
             chat_template_kwargs=request.chat_template_kwargs,
-            **request.sampling(),
+            **sampling_keywords(model, **request.sampling()),
         )
-        super().__init__(answer, name, stream=request.stream)
+        super().__init__(answer, name, request)
 
     def choice(self, tokens: Sequence[ChatToken], last: bool) -> Json:
         calls = [call.as_dict() for token in tokens for call in token.tool_calls]

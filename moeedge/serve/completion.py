@@ -9,14 +9,17 @@ from typing import Any
 from moeedge.runtime.generation import Token
 from moeedge.runtime.model import Model
 from moeedge.runtime.sampling import Logprobs
+from moeedge.serve.choices import ChoicesReply
 from moeedge.serve.errors import unsupported
-from moeedge.serve.reply import Json, Reply
+from moeedge.serve.reply import Json
 from moeedge.serve.requests import CompletionRequest
+from moeedge.serve.sampling import sampling_keywords
 
 _DEFAULT_MAX_TOKENS = 16  # This is OpenAI's default.
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
+    REQUEST = CompletionRequest
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
 
@@ -31,8 +34,10 @@ class CompletionReply(Reply):
         limit = _DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens
         self._tokenizer = model.tokenizer
         self._offset = len(prompt) if isinstance(prompt, str) else 0
-        generation = model.generate(prompt, limit, logprobs=request.logprobs, **request.sampling())
-        super().__init__(generation, name, stream=request.stream)
+        generation = model.generate(
+            prompt, limit, logprobs=request.logprobs, **sampling_keywords(model, **request.sampling())
+        )
+        super().__init__(generation, name, request)
 
     def choice(self, tokens: Sequence[Token], last: bool) -> Json:
         return {"text": "".join(token.text for token in tokens)}

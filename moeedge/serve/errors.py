@@ -1,15 +1,12 @@
-"""Errors in the format that OpenAI's clients expect."""
+"""Why a request is refused or fails. Each route's reply gives these its own form."""
 
 from __future__ import annotations
 
 import logging
 import traceback
-from typing import Any
-
-from starlette.responses import JSONResponse
 
 from moeedge.chat.schema import BadSchema
-from moeedge.errors import MoeEdgeError
+from moeedge.errors import BadArgument, MoeEdgeError, TooLong
 from moeedge.runtime.constraints import OutOfGrammarMemory
 
 logger = logging.getLogger(__name__)
@@ -20,23 +17,26 @@ class ApiError(Exception):
         self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        if status >= 500:
-            kind = "server_error"
-        elif status == 429:
-            kind = "rate_limit_error"
-        else:
-            kind = "invalid_request_error"
+        self.message = message
         self.status = status
-        self.body: dict[str, Any] = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, {"Retry-After": "1"} if self.status == 429 else None)
+        self.param = param
+        self.code = code
 
 
 def unsupported(field: str, remedy: str = "Leave it out.") -> ApiError:
     return ApiError(f"moeedge cannot honour '{field}'. {remedy}", param=field, code="unsupported_parameter")
+
+
+def from_bad_request(error: BaseException) -> ApiError:
+    """Converts the exception that stopped a request from starting."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RecursionError):
+        return ApiError("The request is nested too deeply. Flatten it.")
+    if isinstance(error, BadSchema | OutOfGrammarMemory) or not isinstance(error, MoeEdgeError):
+        return from_failure(error)
+    code = "context_length_exceeded" if isinstance(error, TooLong) else None
+    return ApiError(str(error), param=error.name if isinstance(error, BadArgument) else None, code=code)
 
 
 def from_failure(error: BaseException) -> ApiError:

@@ -1,62 +1,65 @@
-"""What the two endpoints' replies have in common."""
+"""What the server needs from the reply to any POST route."""
 
 from __future__ import annotations
 
-import secrets
-import time
-from collections.abc import Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar
 
-from moeedge.runtime.generation import Generation, Token
-from moeedge.runtime.sampling import Logprobs
+import msgspec
+from starlette.responses import JSONResponse
+
+from moeedge.runtime.generation import Generation
+from moeedge.runtime.model import Model
+from moeedge.serve.errors import ApiError
 
 Json = dict[str, Any]
 
 
-class Reply:
-    """A streamed reply has many parts, each with the new tokens. Any other reply is a single part."""
+class Reply(ABC):
+    """It is made on a parser's thread. Its other methods run on the event loop, so they must not block."""
 
-    ID_PREFIX: str
-    OBJECT: str
-    CHUNK_OBJECT: str
+    REQUEST: ClassVar[type[msgspec.Struct]]  # A field that this lacks is refused, unless it is listed below.
+    IGNORED: ClassVar[Collection[str]] = ()  # These fields cannot change the answer.
+    NEUTRAL_VALUES: ClassVar[Mapping[str, Any]] = {}  # These are accepted at the value that turns them off.
 
-    def __init__(self, generation: Generation[Any], model: str, *, stream: bool) -> None:
-        self.generation = generation
-        self.stream = stream
-        self._tokens_sent = 0
-        self._envelope = {
-            "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
-            "object": self.CHUNK_OBJECT if stream else self.OBJECT,
-            "created": int(time.time()),
-            "model": model,
-        }
+    generations: Sequence[Generation[Any]] = ()  # The server runs these, and closes them in the end.
+    stream = False
 
-    def part(self, tokens: Sequence[Token], *, last: bool) -> Json:
-        logprobs = self.generation.logprobs[self._tokens_sent : self._tokens_sent + len(tokens)]
-        self._tokens_sent += len(tokens)
-        choice = {"index": 0, "logprobs": None} | self.choice(tokens, last)
-        if self.generation.sampler.settings.logprobs is not None:
-            choice["logprobs"] = self.logprobs(list(zip(tokens, logprobs, strict=True)))
-        return self._envelope | {
-            "choices": [choice | {"finish_reason": self.finish_reason() if last else None}]
-        }
+    @abstractmethod
+    def __init__(self, model: Model, name: str, request: Any) -> None:
+        """Starts the generations. `name` is the model's name, and `request` is a `REQUEST`."""
 
-    def usage(self) -> Json:
-        generation = self.generation
-        prompt, completion = generation.prompt_tokens, generation.completion_tokens
-        counts = {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-        }
-        details = {"prompt_tokens_details": {"cached_tokens": generation.timing.cached_tokens}}
-        return self._envelope | {"choices": [], "usage": counts | details}
+    @abstractmethod
+    def whole(self) -> Json:
+        """Returns the body of a reply that is not streamed. Every generation has ended without an error."""
 
-    def finish_reason(self) -> str:
-        return "stop" if self.generation.stop_reason in ("end", "stop") else "length"
+    def events(self, last: bool) -> bytes:
+        """Returns server-sent events for the tokens that are ready. There may be none.
 
-    def choice(self, tokens: Sequence[Any], last: bool) -> Json:
+        `last` means that every generation has ended without an error. Until then they go on in another
+        thread, so only `take()` tells which tokens are ready.
+        """
         raise NotImplementedError
 
-    def logprobs(self, scored: Sequence[tuple[Token, Logprobs]]) -> Json:
-        raise NotImplementedError
+    @classmethod
+    def error_body(cls, error: ApiError) -> Json:
+        """The default is OpenAI's form."""
+        kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
+        kind = "server_error" if error.status >= 500 else kind
+        return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+    @classmethod
+    def error_event(cls, error: ApiError) -> bytes:
+        """Returns what ends a stream that has failed, in place of `events(last=True)`."""
+        return server_sent_event(cls.error_body(error))
+
+    @classmethod
+    def refusal(cls, error: ApiError) -> JSONResponse:
+        headers = {"Retry-After": "1"} if error.status == 429 else None
+        return JSONResponse(cls.error_body(error), error.status, headers)
+
+
+def server_sent_event(data: Json, name: str | None = None) -> bytes:
+    heading = f"event: {name}\n".encode() if name else b""
+    return b"%bdata: %b\n\n" % (heading, msgspec.json.encode(data))

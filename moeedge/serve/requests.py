@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import re
 from codecs import BOM_UTF8
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from moeedge.serve.errors import ApiError, unsupported
-
-R = TypeVar("R", bound="ApiRequest")
+from moeedge.serve.reply import Reply
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_VALUES = 100_000
-# These fields do not affect the answer.
-_IGNORED = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
-# These fields are not supported, so each is accepted only with the value that turns it off.
-_NEUTRAL_VALUES = {"n": 1, "best_of": 1, "echo": False, "suffix": "", "store": False, "modalities": ["text"]}
 
 
 class Strict(Struct, forbid_unknown_fields=True, kw_only=True, omit_defaults=True):
@@ -87,24 +82,23 @@ class ApiRequest(Strict, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    temperature: float | None = None
+    top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
     stop: str | list[str] = []
     # OpenAI's API lacks these fields, but local servers usually have them.
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
     ignore_eos: bool = False
 
     def sampling(self) -> dict[str, Any]:
         # The fields from `temperature` on have the same names in Settings.
         shared = ApiRequest.__struct_fields__[ApiRequest.__struct_fields__.index("temperature") :]
-        seed = None if self.seed is None else self.seed % (1 << 64)
-        return {name: getattr(self, name) for name in shared} | {"seed": seed}
+        return {name: getattr(self, name) for name in shared}
 
 
 class CompletionRequest(ApiRequest, kw_only=True):
@@ -125,7 +119,7 @@ class ChatRequest(ApiRequest, kw_only=True):
     chat_template_kwargs: dict[str, bool | int | str] = {}
 
 
-def parse_request(body: bytes, kind: type[R], context: int) -> R:
+def parse_request(body: bytes, route: type[Reply], context: int) -> Struct:
     # A parsed JSON value takes far more memory than its text, so values are counted before parsing.
     # The context is added to the limit because a prompt of token ids has one value for each token.
     if sum(map(body.count, b",[{")) > (limit := MAX_VALUES + context):
@@ -136,12 +130,12 @@ def parse_request(body: bytes, kind: type[R], context: int) -> R:
         fields = msgspec.json.decode(body.removeprefix(BOM_UTF8), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(f"The body is not a JSON object in UTF-8: {error}.", code="invalid_json") from None
-    given = {name: value for name, value in fields.items() if value is not None and name not in _IGNORED}
-    for name in sorted(given.keys() - kind.__struct_fields__):
-        if given.pop(name) != _NEUTRAL_VALUES.get(name):
+    given = {name: value for name, value in fields.items() if value is not None and name not in route.IGNORED}
+    for name in sorted(given.keys() - set(route.REQUEST.__struct_encode_fields__)):
+        if given.pop(name) != route.NEUTRAL_VALUES.get(name):
             raise unsupported(name[:100])
     try:
-        return msgspec.convert(given, kind, str_keys=True)
+        return msgspec.convert(given, route.REQUEST, str_keys=True)
     except msgspec.ValidationError as error:
         field = re.search(r"at `\$\.(.*)`", str(error)) or re.search("field `(.*)`", str(error))
         raise ApiError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -18,15 +18,34 @@ _GATHER_SECONDS = 0.04
 
 
 class Ticket:
-    """Joins a generation, which the worker runs, to the request on the event loop that waits for it."""
+    """Joins generations, which the worker runs, to the request on the event loop that waits for them."""
 
-    def __init__(self, generation: Generation[Any], *, stream: bool, on_end: Callable[[], None]) -> None:
-        self.generation = generation
+    def __init__(
+        self, generations: Sequence[Generation[Any]], *, stream: bool, on_end: Callable[[], None]
+    ) -> None:
+        self.generations = generations
         self.stream = stream
         self.on_end = on_end
         self.begun = False
         self.news = asyncio.Event()
         self.loop = asyncio.get_running_loop()
+
+    @property
+    def error(self) -> BaseException | None:
+        return next((each.error for each in self.generations if each.error), None)
+
+    @property
+    def done(self) -> bool:
+        """One generation's error ends the whole request."""
+        return all(each.done for each in self.generations) or self.error is not None
+
+    @property
+    def has_news(self) -> bool:
+        return any(each.has_news for each in self.generations)
+
+    def close(self) -> None:
+        for generation in self.generations:
+            generation.close()
 
 
 class Worker(threading.Thread):
@@ -68,7 +87,7 @@ class Worker(threading.Thread):
                 sent = now
             for ticket in list(self._tickets):
                 wants_news = not ticket.begun or (due and ticket.stream)
-                if ticket.generation.done or (wants_news and ticket.generation.has_news):
+                if ticket.done or (wants_news and ticket.has_news):
                     self._wake(ticket)
             if now - since >= 1:
                 self.tokens_per_second = (self.generated - counted) / (now - since)
@@ -89,13 +108,15 @@ class Worker(threading.Thread):
 
     def _end(self, tickets: list[Ticket], error: Exception) -> None:
         for ticket in tickets:
-            if not ticket.generation.stop_reason:
-                ticket.generation.fail(error)
+            for generation in ticket.generations:
+                if not generation.done:
+                    generation.fail(error)
             self._wake(ticket)
 
     def _wake(self, ticket: Ticket) -> None:
         ticket.begun = True
-        if ended := ticket.generation.stop_reason:
+        if ended := ticket.done:
+            ticket.close()
             self._tickets.discard(ticket)
         if not ticket.loop.is_closed():
             if ended:

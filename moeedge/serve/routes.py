@@ -1,0 +1,17 @@
+"""The POST routes, each with the class of its reply."""
+
+from __future__ import annotations
+
+from moeedge.serve.chat import ChatReply
+from moeedge.serve.completion import CompletionReply
+from moeedge.serve.reply import Reply
+
+POST_ROUTES: dict[str, type[Reply]] = {
+    "/v1/chat/completions": ChatReply,
+    "/v1/completions": CompletionReply,
+}
+
+
+def reply_class(path: str) -> type[Reply]:
+    """Returns the class that shapes this path's errors. Any other path has OpenAI's form."""
+    return POST_ROUTES.get(path, Reply)
