@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from moeedge.serve.anthropic import AnthropicReply, TokenCountReply
 from moeedge.serve.chat import ChatReply
 from moeedge.serve.completion import CompletionReply
 from moeedge.serve.reply import Reply
+from moeedge.serve.responses import ResponsesReply
 
 POST_ROUTES: dict[str, type[Reply]] = {
     "/v1/chat/completions": ChatReply,
     "/v1/completions": CompletionReply,
+    "/v1/responses": ResponsesReply,
+    "/v1/messages": AnthropicReply,
+    "/v1/messages/count_tokens": TokenCountReply,
 }
 
 
