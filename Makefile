@@ -31,7 +31,7 @@ test-real: .venv/.dev
 gpu-wheels:
 	$(PYTHON) -m pip download -q --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
 		--platform manylinux2014_$(GPU_MACHINE) --platform manylinux_2_28_$(GPU_MACHINE) \
-		-d wheels click msgspec platformdirs setuptools
+		-d wheels click msgspec platformdirs prompt_toolkit setuptools wcwidth
 
 # Its environment sees the packages of $(PYTHON), even if that is a virtual one, so it installs only what is missing.
 test-gpu:

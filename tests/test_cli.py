@@ -47,6 +47,17 @@ def test_chat_keeps_its_history_until_it_is_cleared(command, made, monkeypatch):
     assert third["token_ids"] == first["token_ids"] and third["prefill_tokens"] == 1
 
 
+def test_sampling_defaults_can_be_added_to_a_stored_model(command, copied):
+    manifest = copied("bundle") / "moeedge.json"
+    text = json.loads(manifest.read_text())["text"]
+    words = "run", manifest.parent, "-p", "Hi", "--max-tokens", 2
+    tiny.edit_json(manifest, text=text | {"sampling": {"temperature": 0.6, "top_k": 20}}, checksum=None)
+    assert "Sampling defaults from the model: temperature 0.6, top_k 20." in command(*words).err
+    for sampling, named in [({"top_p": 2}, "top_p cannot be 2"), ({"heat": 1}, "'heat' is not one of")]:
+        tiny.edit_json(manifest, text=text | {"sampling": sampling})
+        assert named in command(*words, status=1).err
+
+
 def test_run_says_when_the_context_is_full(command, made):
     assert (
         "context of 12 tokens is full"
