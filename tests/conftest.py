@@ -128,3 +128,9 @@ def overflowing(tmp_path_factory):
     folder, original = tmp_path_factory.mktemp("overflowing"), tiny.make_model("granitemoe")
     original.model.layers[0].self_attn.v_proj.weight.mul_(1e7)
     return tiny.quantize(tiny.save(original, folder / "original"), folder / "quantised", "rtn").path
+
+
+@pytest.fixture
+def voice(request):
+    """A scripted model in one chat format. `chat_formats.voices` chooses which."""
+    return request.param()

@@ -37,26 +37,35 @@ class ChatFormat(NamedTuple):
         return isinstance(self.calls, HarmonyCall)
 
 
-START, CHANNEL, MESSAGE, END, CALL = "<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>"
+# Harmony's special tokens.
+START = "<|start|>"
+CHANNEL = "<|channel|>"
 CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
+CALL = "<|call|>"
+RETURN = "<|return|>"
 NEXT_MESSAGE = f"{START}assistant"
+FINAL_HEADER = f"{CHANNEL}final{MESSAGE}"
+HARMONY_CALL = HarmonyCall("")
+
+_GRANITE_3_2 = Reasoning("Here is my thought process:\n", "\n\nHere is my response:\n", on_by_default=False)
+_GRANITE_3_3 = Reasoning(
+    "<think>", "</think>", on_by_default=False, content_tags=("<response>", "</response>")
+)
+_LFM2 = PythonList("<|tool_call_start|>", "<|tool_call_end|>")
 
 # The first entry whose phrases are all in the template applies.
 _REASONING = {
     (CHANNEL, MESSAGE): Reasoning(f"{CHANNEL}analysis{MESSAGE}", END),  # gpt-oss
-    ("</think>", "</response>"): Reasoning(
-        "<think>", "</think>", False, ("<response>", "</response>")
-    ),  # Granite 3.3
-    ("Here is my response:",): Reasoning(
-        "Here is my thought process:\n", "\n\nHere is my response:\n", False
-    ),  # 3.2
+    ("</think>", "</response>"): _GRANITE_3_3,
+    ("Here is my response:",): _GRANITE_3_2,
     ("</think>", "<|tool_call_start|>"): Reasoning("<think>", "</think>"),  # LFM2.5
     ("</think>",): Reasoning("<think>\n", "\n</think>\n\n"),  # Qwen3 and later
     ("[/THINK]",): Reasoning("[THINK]", "[/THINK]"),  # Magistral
 }
-_LFM2 = PythonList("<|tool_call_start|>", "<|tool_call_end|>")
 _CALLS = {
-    (CHANNEL, MESSAGE): HarmonyCall(""),  # gpt-oss
+    (CHANNEL, MESSAGE): HARMONY_CALL,  # gpt-oss
     ("<|tool_call|>",): JsonList("<|tool_call|>"),  # Granite 3
     ("<tool_call>", "<function="): Xml("<tool_call>", "</tool_call>"),  # Qwen3-Coder, Qwen3.5 and later
     ("<tool_call>",): JsonObject("<tool_call>", "</tool_call>"),  # Qwen2.5, Qwen3 and Granite 4
@@ -65,6 +74,7 @@ _CALLS = {
     ("[TOOL_CALLS]", "[ARGS]"): NameThenJson("[TOOL_CALLS]"),  # Mistral's tokenizers from version 11
     ("[TOOL_CALLS]",): JsonList("[TOOL_CALLS]"),  # Mixtral
 }
+CALL_SYNTAXES = list(_CALLS.values())
 
 
 def recognise_format(template: str) -> ChatFormat:
@@ -72,4 +82,5 @@ def recognise_format(template: str) -> ChatFormat:
         return all(phrase in template for phrase in phrases)
 
     reasoning = next((each for phrases, each in _REASONING.items() if matches(phrases)), None)
-    return ChatFormat(reasoning, next((each for phrases, each in _CALLS.items() if matches(phrases)), None))
+    calls = next((each for phrases, each in _CALLS.items() if matches(phrases)), None)
+    return ChatFormat(reasoning, calls)

@@ -25,12 +25,20 @@ class Lark:
         self._size = 0
 
     def grammar(self, body: str) -> str:
-        return "\n".join([f"start: {body}", *self._lines])
+        # Otherwise llguidance allows only one way to split fixed text, which may not be the model's way.
+        options = '%llguidance {"no_forcing": true}'
+        return "\n".join([options, f"start: {body}", *self._lines])
 
     def literal(self, text: str) -> str:
         pieces = (piece for piece in self._control.split(text) if piece)
         ids = self._control_tokens
         return " ".join(f"<[{ids[piece]}]>" if piece in ids else quote(piece) for piece in pieces) or '""'
+
+    @staticmethod
+    def regex(pattern: str) -> str:
+        escapes = {"/": r"\/", "\n": r"\n"}
+        escaped = re.sub(r"\\.|[/\n]", lambda found: escapes.get(found[0], found[0]), pattern)
+        return f"/{escaped}/"
 
     def new_name(self) -> str:
         self._lines.append("")
@@ -50,6 +58,12 @@ class Lark:
             self._names[body, attributes] = name
         return self._names[body, attributes]
 
+    def terminal(self, body: str) -> str:
+        """Only a terminal may use `&` and `~`."""
+        name = self.new_name().upper()
+        self.define(name, body)
+        return name
+
     def either(self, bodies: Iterable[str]) -> str:
         return self.rule(" | ".join(dict.fromkeys(bodies)))
 
@@ -58,26 +72,26 @@ class Lark:
         options = {"whitespace_pattern": _SPACE, "lenient": lenient, "coerce_one_of": lenient}
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
-    def in_any_order(self, required: Sequence[str], optional: Sequence[str], separator: str) -> str:
-        """Returns a rule for the members in any order, with each at most once."""
-        members = [*required, *optional]
-        if not members:
-            return '""'
+    def in_any_order(
+        self, required: Sequence[str], optional: Sequence[str], separator: str, other: str | None = None
+    ) -> str:
+        """Returns a rule for the members in any order. Only `other` may come more than once."""
         if len(required) > MAX_MEMBERS:
             raise BadSchema(f"it has over {MAX_MEMBERS} required parameters")
-        member, rest = self.new_name(), self.new_name()
-        choices = [
-            f"{body} {rest}::set_bit({bit}) %if bit_clear({bit})"
-            if bit < MAX_MEMBERS
-            else f"{body} {rest}::_"
-            for bit, body in enumerate(members)
-        ]
-        # A separator is allowed only while a member is left to follow it.
-        more = f" %if not(is_ones([0:{len(members)}]))" if len(members) <= MAX_MEMBERS else ""
-        complete = f" %if is_ones([0:{len(required)}])" if required else ""
+        members = [*required, *optional]
+        counted = members[:MAX_MEMBERS]
+        uncounted = members[MAX_MEMBERS:] + ([other] if other else [])
+        if not counted:
+            return self.rule(f"({other} ({separator} {other})*)?") if other else '""'
+        member = self.new_name()
+        rest = self.new_name()
+        choices = [f"{body} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, body in enumerate(counted)]
+        choices += [f"{body} {rest}::_" for body in uncounted]
+        if_any_is_left = "" if uncounted else f" %if not(is_ones([0:{len(counted)}]))"
+        if_complete = f" %if is_ones([0:{len(required)}])" if required else ""
         self.define(f"{member}::_", " | ".join(choices))
-        self.define(f"{rest}::_", f'""{complete} | {separator} {member}::_{more}')
-        return self.rule(f"{member}::0x0" + ("" if required else ' | ""'))
+        self.define(f"{rest}::_", f'""{if_complete} | {separator} {member}::_{if_any_is_left}')
+        return self.rule(f"{member}::0x0" if required else f'{member}::0x0 | ""')
 
 
 def quote(text: Any) -> str:

@@ -31,9 +31,8 @@ class ChatOptions:
     reasoning_effort: str | None = None
     reasoning_budget: int | None = None  # In tokens.
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    continue_final_message: bool = (
-        False  # The last message is the assistant's, and the answer goes on from it.
-    )
+    # The last message is the assistant's, and the answer goes on from it.
+    continue_final_message: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.thinking, bool | None):
@@ -60,10 +59,14 @@ class ChatOptions:
         return True if True in said or self.reasoning_effort or self.reasoning_budget else None
 
     @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
     def chosen_tool(self) -> str | None:
         """The name of the one tool that must be called, if the choice is that."""
         choice: Any = self.tool_choice
         if isinstance(choice, Mapping):
             choice = choice.get("function", choice)
             return str(choice.get("name") if isinstance(choice, Mapping) else choice)
-        return None if choice in ("auto", "none", "required") else str(choice)
+        return None if choice in (None, "auto", "none", "required") else str(choice)

@@ -10,20 +10,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from moeedge.chat.formats import ChatFormat
-from moeedge.chat.messages import Turn, calls_as_text, merge_instructions
+from moeedge.chat.fitting import calls_as_text, merge_instructions
+from moeedge.chat.messages import Turn
 from moeedge.chat.tools import Tool
 
 
-def repaired_turns(turns: list[Turn], chat_format: ChatFormat) -> Iterator[list[Turn]]:
+def repaired_turns(turns: list[Turn]) -> Iterator[list[Turn]]:
     """Yields versions of the turns, each further from the original than the one before."""
-    yield (turns := merge_instructions(turns))
-    yield _alternating(_orphans_as_user(turns))
-    yield _alternating(_as_user(_orphans_as_user(turns), {"system"}))
-    # The special tokens go too, as they would be text once turns are joined.
-    plain = calls_as_text(turns, chat_format._replace(calls=None))
-    yield _alternating(_as_user(plain, {"tool", "function"}))
-    yield _alternating(_as_user(plain, {"tool", "function", "system"}))
+    turns = merge_instructions(turns)
+    yield turns
+    turns = _orphans_as_user([turn for turn in turns if not _is_empty_answer(turn)])
+    yield _alternating(_as_user(turns, unless=("system", "assistant", "tool")))
+    yield _alternating(_as_user(turns, unless=("assistant", "tool")))
+    # The calls get no special tokens, as those would be text once turns are joined.
+    turns = calls_as_text(turns, syntax=None)
+    yield _alternating(_as_user(turns, unless=("system", "assistant")))
+    yield _alternating(_as_user(turns, unless=("assistant",)))
 
 
 def repaired_tools(tools: Sequence[Tool]) -> Iterator[list[Mapping[str, Any]]]:
@@ -53,8 +55,13 @@ def _simplified(schema: Any, depth: int) -> dict[str, Any]:
     return simple
 
 
-def _as_user(turns: list[Turn], roles: set[str]) -> list[Turn]:
-    return [{"role": "user", "content": x["content"]} if x["role"] in roles else x for x in turns]
+def _is_empty_answer(turn: Turn) -> bool:
+    """That is what is left of an answer that was cut short while it reasoned."""
+    return turn["role"] == "assistant" and not turn["content"] and "tool_calls" not in turn
+
+
+def _as_user(turns: list[Turn], unless: Sequence[str]) -> list[Turn]:
+    return [turn if turn["role"] in unless else turn | {"role": "user"} for turn in turns]
 
 
 def _orphans_as_user(turns: list[Turn]) -> list[Turn]:
@@ -62,19 +69,20 @@ def _orphans_as_user(turns: list[Turn]) -> list[Turn]:
     result: list[Turn] = []
     for turn in turns:
         follows_call = result and ("tool_calls" in result[-1] or result[-1]["role"] == "tool")
-        result += [turn] if follows_call else _as_user([turn], {"tool", "function"})
+        is_orphan = turn["role"] == "tool" and not follows_call
+        result.append(turn | {"role": "user"} if is_orphan else turn)
     return result
 
 
 def _alternating(turns: list[Turn]) -> list[Turn]:
     """Joins neighbours of the same role, and makes the user speak first."""
     result: list[Turn] = []
-    for (role, is_plain), group in groupby(turns, lambda turn: (turn["role"], "tool_calls" not in turn)):
+    for (role, has_calls), group in groupby(turns, lambda turn: (turn["role"], "tool_calls" in turn)):
         run = list(group)
-        if len(run) > 1 and is_plain and role != "tool":
+        if len(run) > 1 and not has_calls and role != "tool":
             run = [run[-1] | {"content": "\n\n".join(turn["content"] for turn in run)}]
         result += run
-    first = int(result[0]["role"] == "system")
+    first = 1 if result and result[0]["role"] == "system" else 0
     if first == len(result) or result[first]["role"] != "user":
         result.insert(first, {"role": "user", "content": ""})
     return result

@@ -24,6 +24,25 @@ JSON_TYPES = {
     dict: "object",
     type(None): "null",
 }
+COMBINING_KEYWORDS = {"$ref", "anyOf", "oneOf", "allOf", "not", "if", "then", "else"}
+_CONSTRAINTS = {
+    *COMBINING_KEYWORDS,
+    *["type", "enum", "const", "format", "pattern", "minLength", "maxLength"],
+    *["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"],
+    *["items", "prefixItems", "additionalItems", "unevaluatedItems", "minItems", "maxItems", "uniqueItems"],
+    *[
+        "contains",
+        "minContains",
+        "maxContains",
+        "properties",
+        "required",
+        "additionalProperties",
+        "patternProperties",
+    ],
+    *["unevaluatedProperties", "propertyNames", "minProperties", "maxProperties"],
+    *["dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef"],
+}
+_MAX_ALTERNATIVES = 1024  # References may form a loop.
 _ANNOTATIONS = {"description", "title", "$comment"}
 
 
@@ -31,6 +50,7 @@ class BadSchema(MoeEdgeError):
     """The fault lies in what was asked for, and not in the model."""
 
     def __init__(self, reason: str, tool: str | None = None) -> None:
+        self.reason = reason
         subject = "This JSON schema" if tool is None else f"The schema of the tool '{tool}'"
         super().__init__(f"{subject} cannot be enforced: {reason:.300}. Simplify it.")
 
@@ -43,41 +63,87 @@ def as_schema(given: Any) -> Schema:
     return schema
 
 
-def resolve(schema: Schema, root: Schema) -> Schema:
-    """Follows one `$ref` within the root. What cannot be found allows anything."""
-    if not isinstance(reference := schema.get("$ref"), str):
-        return schema
-    target: Any = root if reference.startswith("#") else None
-    for key in unquote(reference).split("/")[1:]:
-        target = (
-            target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-        )
+def constraints_of(schema: Any) -> dict[str, Any]:
+    """Leaves out descriptions, definitions and unknown keywords, which say nothing of what is valid."""
+    if not isinstance(schema, Mapping):
+        return {}
+    return {key: value for key, value in schema.items() if key in _CONSTRAINTS}
+
+
+def properties_of(schema: Schema) -> Mapping[str, Any]:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, Mapping) else {}
+
+
+def required_of(schema: Schema) -> list[str]:
+    required = schema.get("required")
+    return [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
+
+
+def resolve(schema: Schema, root: Schema, *, exact: bool = False) -> Schema:
+    """Follows the schema's `$ref` within the root. What cannot be found allows anything, unless `exact`."""
+    reference = schema["$ref"]
+    start, *keys = unquote(reference).split("/")
+    target: Any = root if start == "#" else None
+    for key in keys:
+        if isinstance(target, list):
+            target = {str(index): each for index, each in enumerate(target)}
+        name = key.replace("~1", "/").replace("~0", "~")
+        target = target.get(name) if isinstance(target, Mapping) else None
+    if exact and not isinstance(target, Mapping):
+        raise BadSchema(f"the reference '{reference}' leads to no schema in it")
     return target if isinstance(target, Mapping) else {}
 
 
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """Returns schemas that together allow what this one does. Each has at most one type, and no `const`."""
+def alternatives(schema: Any, root: Schema, *, exact: bool = False) -> list[Schema]:
+    """Returns schemas that together allow what this one does. Each has at most one type and one `enum` value.
+
+    They may allow more than it does. With `exact`, that is an error.
+    """
     found: list[Schema] = []
-    waiting = [schema]
-    for _ in range(MAX_PROPERTIES):  # References may form a loop.
+    waiting = [constraints_of(schema)]
+    for _ in range(_MAX_ALTERNATIVES):
         if not waiting:
             break
         each = waiting.pop()
-        each = each if isinstance(each, Mapping) else {}
-        union = next((x for key in ("anyOf", "oneOf", "allOf") if isinstance(x := each.get(key), list)), None)
         values = [each["const"]] if "const" in each else each.get("enum")
-        if isinstance(each.get("$ref"), str):
-            waiting.append(resolve(each, root))
-        elif isinstance(values, list):
+        if isinstance(values, list):
             found += [{"type": JSON_TYPES.get(type(value), "string"), "enum": [value]} for value in values]
-        elif isinstance(each.get("type"), list):
-            waiting += [{**each, "type": kind} for kind in each["type"]]
-        elif union and "type" not in each:
-            waiting += union
+        elif branches := _split(each, root, exact):
+            waiting += branches
         else:
-            usable = isinstance(each.get("type", ""), str)
-            found.append({key: value for key, value in each.items() if key != "enum"} if usable else {})
+            each.pop("enum", None)
+            is_known = each.get("type") in (None, "string", *JSON_TYPES.values())
+            if exact and not is_known:
+                raise BadSchema(f"'{each['type']}' is not a type")
+            found.append(each if is_known else {})
+    if exact and (waiting or not found):
+        raise BadSchema("its alternatives are too many, or none")
     return found or [{}]
+
+
+def _split(schema: Schema, root: Schema, exact: bool) -> list[dict[str, Any]]:
+    """Takes apart one reference, list of types or combination, if the schema has any."""
+
+    def replacing(keyword: str, *parts: Any) -> dict[str, Any]:
+        merged = {key: value for key, value in schema.items() if key != keyword}
+        for part in map(constraints_of, parts):
+            if exact and any(merged.get(key, value) != value for key, value in part.items()):
+                raise BadSchema(f"its '{keyword}' combines different values of one keyword")
+            properties = {**properties_of(merged), **properties_of(part)}
+            merged |= part | ({"properties": properties} if properties else {})
+        return merged
+
+    if isinstance(schema.get("$ref"), str):
+        return [replacing("$ref", resolve(schema, root, exact=exact))]
+    if isinstance(schema.get("allOf"), list):
+        return [replacing("allOf", *schema["allOf"])]
+    for keyword in ("anyOf", "oneOf"):
+        if isinstance(schema.get(keyword), list):
+            return [replacing(keyword, each) for each in schema[keyword] if each is not False]
+    if isinstance(schema.get("type"), list):
+        return [{**schema, "type": kind} for kind in schema["type"]]
+    return []
 
 
 def check_schemas(schemas: Iterable[Schema]) -> None:
@@ -92,7 +158,8 @@ def check_schemas(schemas: Iterable[Schema]) -> None:
                 values += len(value)
                 _limit(values, MAX_VALUES, "values")
                 _limit(depth + 1, MAX_DEPTH, "levels of nesting")
-                _limit(len(value) * (key == "properties"), MAX_PROPERTIES, "properties in one object")
+                if key == "properties":
+                    _limit(len(value), MAX_PROPERTIES, "properties in one object")
                 children = value.items() if isinstance(value, Mapping) else ((None, each) for each in value)
                 waiting += [(name, child, depth + 1) for name, child in children]
             elif not isinstance(value, str | int | float | None):
@@ -104,12 +171,17 @@ def check_schemas(schemas: Iterable[Schema]) -> None:
                     _limit(characters, MAX_CHARACTERS, "characters outside its descriptions")
             if key == "$ref" and isinstance(value, str):
                 references[value] = max(depth, references.get(value, 0))
-            if key == "multipleOf" and isinstance(value, int | float) and math.isfinite(min(value, 1e300)):
-                # Its grammar has a state for each remainder.
-                digits = "".join(map(str, Decimal(str(value)).as_tuple().digits))
-                _limit(max(value, int(digits.rstrip("0") or 0)), MAX_MULTIPLE, "as a multipleOf")
+            if key == "multipleOf" and isinstance(value, int | float):
+                _check_multiple(value)
         # A chain follows each reference at most once, so this bounds how deep the compiler goes.
         _limit(sum(references.values()), MAX_REFERENCE_LEVELS, "levels in the chain of all its $refs")
+
+
+def _check_multiple(value: float) -> None:
+    """Its grammar has a state for each remainder."""
+    if math.isfinite(min(value, 1e300)):
+        digits = "".join(map(str, Decimal(str(value)).as_tuple().digits))
+        _limit(max(value, int(digits.rstrip("0") or 0)), MAX_MULTIPLE, "as a multipleOf")
 
 
 def _limit(count: float, most: int, what: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 
-from moeedge.chat.schema import Schema, as_schema
+from moeedge.chat.schema import COMBINING_KEYWORDS, Schema, as_schema
 from moeedge.errors import MoeEdgeError
 
 MAX_TOOLS = 512
@@ -57,9 +57,11 @@ def _read_tool(given: Any) -> Tool:
         raise MoeEdgeError(
             f"{name!r:.140} cannot name a tool. Use up to 128 letters, digits and any of _.:/-"
         )
-    parameters = function.get("parameters") or {"properties": {}, "additionalProperties": False}
+    parameters = function.get("parameters") or {"properties": {}}
     if not isinstance(parameters, Mapping):
         raise MoeEdgeError(f"The parameters of the tool '{name}' must be a JSON schema.")
+    if parameters.get("properties") == {} and not parameters.keys() & COMBINING_KEYWORDS:
+        parameters = {"additionalProperties": False, **parameters}  # It takes no arguments.
     return Tool(name, {**parameters, "type": "object"}, bool(function.get("strict")), definition)
 
 
@@ -70,13 +72,25 @@ def _describe(tool: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _signature_schema(name: str, function: Callable[..., Any]) -> Schema:
+    definitions: dict[str, Any] = {}
+
+    def describe_class(kind: type) -> dict[str, Any]:
+        """msgspec asks about the classes that it does not know, such as Pydantic's."""
+        if not hasattr(kind, "model_json_schema"):
+            raise NotImplementedError
+        schema = dict(as_schema(kind))
+        definitions.update(schema.pop("$defs", {}))
+        return schema
+
     try:
         hints = get_type_hints(function, include_extras=True)
         parameters = inspect.signature(function).parameters.values()
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        schemas, definitions = msgspec.json.schema_components([hints.get(each.name, Any) for each in named])
+        types = [hints.get(each.name, Any) for each in named]
+        schemas, components = msgspec.json.schema_components(types, schema_hook=describe_class)
     except (TypeError, ValueError, NameError) as error:
         raise MoeEdgeError(f"The tool '{name}' cannot be described: {error}. Give it as a dict.") from None
+    definitions |= components
     return {
         "type": "object",
         "properties": {each.name: schema for each, schema in zip(named, schemas, strict=True)},

@@ -53,6 +53,9 @@ class ChatTemplate:
         added = tokenizer.get_added_tokens_decoder().items()
         self.controls: dict[int, str] = {id: token.content for id, token in added if token.special}
         self._control = re.compile("|".join(map(re.escape, self.controls.values())) or "(?!)")
+        self._control_ids = {text: id for id, text in self.controls.items()}
+        # A special token in a message passes through the template as this random text and the token's id.
+        self._secret = secrets.token_hex(16)
 
     def encode(
         self,
@@ -61,57 +64,82 @@ class ChatTemplate:
         *,
         open_answer: bool = True,
         options: Mapping[str, Any] = {},
-        ending: Callable[[str], Markup] = lambda text: Markup(),
     ) -> list[int]:
-        """Renders the messages, and returns the first `limit` tokens.
+        """Renders the messages, and returns the first `limit` tokens."""
+        return self.tokenize(self.render(messages, limit, open_answer=open_answer, options=options), limit)
 
-        A special token that is spelled out in a message stays text, so it cannot end or forge a turn.
+    def render(
+        self,
+        messages: Sequence[Message],
+        limit: int,
+        *,
+        open_answer: bool = True,
+        options: Mapping[str, Any] = {},
+    ) -> str:
+        """Returns text for `tokenize`.
+
         `open_answer` is transformers' `add_generation_prompt`. `options` are the template's other variables,
-        such as its tools. `ending` is given the rendered text, and returns what to add to it.
+        such as its tools.
         """
         _check(messages)
-        if any(each.get("tool_calls") for each in messages) and "tool_calls" not in (
-            self._settings.chat_template or ""
-        ):
+        has_calls = any(each.get("tool_calls") for each in messages)
+        if has_calls and "tool_calls" not in (self._settings.chat_template or ""):
             raise MoeEdgeError("The model's chat template would drop tool_calls. Write them in the content.")
-        # A random fence goes around each special token in the messages, so it can be found after rendering.
-        fence = secrets.token_hex(16)
+        turns = [{**message, "role": message["role"].lower()} for message in messages]
+        # transformers always defines `tools` and `documents`, and templates rely on that.
+        variables = {"tools": None, "documents": None} | self.quoted({**options, "messages": turns}, limit)
+        variables["add_generation_prompt"] = open_answer
+        self._keep_every_message(variables)
+        return self._render(variables)
+
+    def quoted(self, value: Any, limit: int) -> Any:
+        """Makes any special token that a user spelled out stay text, so it cannot end or forge a turn."""
         spelled_out = count()
 
-        def fence_off(control: re.Match[str]) -> str:
-            # Fences take memory, and this many could not fit unless the template dropped nearly all of them.
+        def stand_in(control: re.Match[str]) -> str:
+            # Stand-ins take memory, and this many could not fit unless the template dropped nearly all.
             if next(spelled_out) > limit + _SPARE_CONTROLS:
                 raise TooLong(f"The messages do not fit in {limit:,} tokens. Shorten them.")
-            return f"{fence}{control[0]}{fence}"
+            return f"{self._secret}{self._control_ids[control[0]]}x"
 
-        def fenced(value: Any, depth: int = 0) -> Any:
+        def quote(value: Any, depth: int = 0) -> Any:
             if depth > MAX_DEPTH:
                 raise MoeEdgeError(f"The messages or tools are nested over {MAX_DEPTH} deep. Flatten them.")
             if isinstance(value, Mapping):
-                return {fenced(key): fenced(each, depth + 1) for key, each in value.items()}
+                return {quote(key): quote(each, depth + 1) for key, each in value.items()}
             if isinstance(value, list | tuple):
-                return [fenced(each, depth + 1) for each in value]
+                return [quote(each, depth + 1) for each in value]
             if isinstance(value, Markup):
-                return "".join(fenced(part) if index % 2 else part for index, part in enumerate(value.parts))
-            return self._control.sub(fence_off, value) if isinstance(value, str) else value
+                return "".join(quote(part) if index % 2 else part for index, part in enumerate(value.parts))
+            return self._control.sub(stand_in, value) if isinstance(value, str) else value
 
-        turns = [{**message, "role": message["role"].lower()} for message in messages]
-        # transformers always defines `tools` and `documents`, and templates rely on that.
-        variables = {"tools": None, "documents": None} | fenced({**options, "messages": turns})
-        variables["add_generation_prompt"] = open_answer
-        self._keep_every_message(variables)
-        text = self._render(variables)
-        text += fenced(ending(text))
+        return quote(value)
+
+    def tokenize(self, text: str, limit: int) -> list[int]:
+        """Returns the first `limit` tokens."""
         check_unicode(text)
         ids: list[int] = []
-        for index, piece in enumerate(text.split(fence)):
+
+        def encode(piece: str) -> list[int]:
+            return encode_start(self._tokenizer, piece, limit - len(ids) + 2, add_special_tokens=False)
+
+        for index, piece in enumerate(re.split(rf"{self._secret}(\d+)x", text)):
             if index % 2:
-                ids += self._encode_as_text(piece)
+                ids += self._continued(self._encode_as_text, self.controls[int(piece)])
             else:
-                ids += encode_start(self._tokenizer, piece, limit - len(ids), add_special_tokens=False)
+                ids += self._continued(encode, piece) if index else encode(piece)
             if len(ids) >= limit:
                 break
         return ids[:limit]
+
+    @staticmethod
+    def _continued(encode: Callable[[str], list[int]], text: str) -> list[int]:
+        """SentencePiece puts a space before a text. Here it goes before a newline, and both are removed."""
+        newline = encode("\n")
+        if len(newline) == 1:
+            return encode(text)
+        ids = encode(f"\n{text}")
+        return ids[len(newline) :] if ids[: len(newline)] == newline else encode(text)
 
     def _keep_every_message(self, variables: dict[str, Any]) -> None:
         """Changes the role of each message that the template would drop. Raises if no role works."""
@@ -122,7 +150,7 @@ class ChatTemplate:
                 turn = turns[index]
                 role = next(untried.setdefault(index, iter(_OTHER_ROLES.get(turn["role"], ()))), None)
                 if role is None:
-                    raise MoeEdgeError(
+                    raise TemplateFailed(
                         f"The model's chat template would drop message {index + 1}, whose role is "
                         f"'{turn['role']:.40}'. Use 'system', 'user' or 'assistant'."
                     )
@@ -152,10 +180,10 @@ class ChatTemplate:
             if index not in shown and _has_content(turn) and not turn.get("tool_calls")
         ]
 
-    def _encode_as_text(self, control: str) -> list[int]:
+    def _encode_as_text(self, text: str) -> list[int]:
         """Runs the tokenizer's own steps, except the one that looks for special tokens."""
         tokenizer = self._tokenizer
-        text = tokenizer.normalizer.normalize_str(control) if tokenizer.normalizer else control
+        text = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
         words = tokenizer.pre_tokenizer.pre_tokenize_str(text) if tokenizer.pre_tokenizer else [(text, None)]
         return [token.id for word, _ in words for token in tokenizer.model.tokenize(word)]
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from moeedge.chat.grammars import control_tokens
 from moeedge.chat.schema import BadSchema
 from moeedge.device.limits import resident_bytes, return_freed_memory
 from moeedge.errors import MoeEdgeError, import_extra
@@ -37,14 +38,25 @@ class Vocabulary:
         self, tokenizer: Tokenizer, size: int, ends: Sequence[int], memory_cap: MemoryCap | None
     ) -> None:
         self.library = import_extra("llguidance", "serve", "JSON output")
-        self.size, self._memory_cap = size, memory_cap
+        self.size = size
+        self._memory_cap = memory_cap
         try:
             known = max(size, tokenizer.get_vocab_size())
             self.tokens = self.library.LLTokenizer(tokenizer.to_str(), known, list(ends) or None)
         except ValueError as error:
             message = f"llguidance cannot use this tokenizer ({error}). Ask for plain text."
             raise MoeEdgeError(message) from None
+        # llguidance never takes tokens such as Qwen's <think> as text, but a string may hold them.
+        added = tokenizer.get_added_tokens_decoder()
+        tags = {id: text for text, id in control_tokens(tokenizer).items() if not added[id].special}
+        self.tag_spellings = {
+            id: self.spell(text) for id, text in tags.items() if id < size and id not in ends
+        }
         return_freed_memory()
+
+    def spell(self, text: str) -> list[int]:
+        """Returns ordinary tokens for exactly this text, with no space before it."""
+        return list(self.tokens.greedy_tokenize(text))
 
     def require_memory(self, *, new: bool) -> None:
         """A grammar grows as it is used, by an amount that cannot be known beforehand."""
@@ -98,12 +110,57 @@ class GrammarConstraint:
         self._vocabulary.require_memory(new=False)
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, self._vocabulary.size)
         self._check()
-        return np.flatnonzero(mask != 0)
+        allowed = mask != 0
+        for token, spelling in self._vocabulary.tag_spellings.items():
+            if allowed[spelling[0]] and self._allows(spelling):
+                allowed[token] = True
+        return np.flatnonzero(allowed)
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        if self.finished:  # Only a stop token can have come, and `ignore_eos` goes on after it.
+            return
+        spelling = self._vocabulary.tag_spellings.get(token)
+        self._matcher.consume_tokens(spelling if spelling and not self._allows([token]) else [token])
         self._check()
+
+    def accept_text(self, text: str) -> bool:
+        """Takes text that was written before the grammar began. Returns False if it does not fit."""
+        tokens = self._vocabulary.spell(text)
+        if not self._allows(tokens):
+            return False
+        self._matcher.consume_tokens(tokens)
+        return True
+
+    def _allows(self, tokens: list[int]) -> bool:
+        return not tokens or self._matcher.validate_tokens(tokens) == len(tokens)
 
     def _check(self) -> None:
         if self._matcher.is_error():
             raise BadSchema(self._matcher.get_error().partition("\n")[0])
+
+
+class OptionalConstraint:
+    """Gives way if its grammar fails or runs out of memory, for an answer that was promised none."""
+
+    def __init__(self, constraint: Constraint, vocab: int) -> None:
+        self._constraint: Constraint | None = constraint
+        self._vocab = vocab
+
+    @property
+    def finished(self) -> bool:
+        return self._constraint is None or self._constraint.finished
+
+    def allowed(self) -> NDArray[np.intp]:
+        try:
+            if self._constraint:
+                return self._constraint.allowed()
+        except MoeEdgeError:
+            self._constraint = None
+        return np.arange(self._vocab)
+
+    def accept(self, token: int) -> None:
+        try:
+            if self._constraint:
+                self._constraint.accept(token)
+        except MoeEdgeError:
+            self._constraint = None

@@ -21,13 +21,14 @@ from moeedge.chat.schema import as_schema
 from moeedge.errors import MoeEdgeError, TooLong
 from moeedge.model.template import Message, check_unicode
 from moeedge.model.text import TextSettings, encode_start
-from moeedge.runtime.answer import Answer, ChatParts
+from moeedge.runtime.answer import Answer
 from moeedge.runtime.constraints import GrammarConstraint, MemoryCap, Vocabulary
 from moeedge.runtime.generation import Generation, Token
 from moeedge.runtime.request import Scoring
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.scheduler import Scheduler
 from moeedge.runtime.settings import Settings
+from moeedge.runtime.steering import ChatParts
 from moeedge.runtime.streaming import TextStream
 
 

@@ -22,14 +22,28 @@ class CallSyntax(ABC):
     start: str
     end: str = ""  # Without one, a call ends where the next starts, or with the answer.
 
-    is_json: ClassVar[bool] = (
-        True  # Otherwise values have many spellings, and only strict tools get a grammar.
-    )
+    # Otherwise values have many spellings, so a call is held to a grammar only if that was asked for.
+    is_json: ClassVar[bool] = True
     between: ClassVar[str | None] = None  # What separates two calls, if each has its own `start`.
+    padding: ClassVar[str] = ""  # The white space that the grammar needs after `start`.
     inner_markers: ClassVar[tuple[str, ...]] = ()  # Other special tokens that `parse` must see.
 
+    @property
+    def openers(self) -> list[str]:
+        """The markers that may come before the text that `parse` reads."""
+        return [self.start]
+
+    @property
+    def closer(self) -> str:
+        """The marker that may come after it."""
+        return self.end
+
+    def may_begin_with(self, character: str) -> bool:
+        """Tells a call from a mention of `start`, by the next character that is not white space."""
+        return True
+
     def loose_starts(self, tools: Sequence[Tool]) -> list[str]:
-        """Returns other text that starts a call, for models that do not always write `start`."""
+        """Returns the ways in which a call's own text begins, for models that may leave out `start`."""
         return []
 
     def start_in_reasoning(self) -> str | None:
@@ -39,6 +53,10 @@ class CallSyntax(ABC):
     @abstractmethod
     def parse(self, text: str, tools: Mapping[str, Tool]) -> tuple[list[Call], str]:
         """Returns the calls that follow `start`, and the text after them. Raises ValueError on a fault."""
+
+    def parse_unclosed(self, text: str) -> tuple[list[Call], str]:
+        """Returns the whole calls at the start of a list that does not end, and the text after them."""
+        return [], text
 
     @abstractmethod
     def render(self, calls: Sequence[Call]) -> str:
@@ -51,13 +69,13 @@ class CallSyntax(ABC):
     def whole_grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         """Returns a rule for an answer that consists of calls."""
         call = lark.rule(f"{lark.literal(self.start)} {self.grammar(lark, tools, parallel)}")
-        return (
-            f"{call} ({lark.literal(self.between)} {call})*"
-            if parallel and self.between is not None
-            else call
-        )
+        if not parallel or self.between is None:
+            return call
+        return f"{call} ({lark.literal(self.between)} {call})*"
 
 
-def as_list(item: str, parallel: bool) -> str:
-    more = f'("," SPACE? {item})*' if parallel else ""
-    return f'"[" SPACE? {item} {more} SPACE? "]"'
+def as_list(item: str, parallel: bool, end: str = "") -> str:
+    """A lone call may end in a comma too, as one token often has both that and the end of a string."""
+    if parallel:
+        return f'"[" SPACE? {item} ("," SPACE? {item})* SPACE? "]" {end}'
+    return f'"[" SPACE? {item} (SPACE? "]" {end} | "," SPACE?)'

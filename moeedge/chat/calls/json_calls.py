@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -10,6 +11,8 @@ from moeedge.chat.argument_grammar import ArgumentGrammar
 from moeedge.chat.calls import JSON, Call, CallSyntax, as_list
 from moeedge.chat.lark import Lark, quote
 from moeedge.chat.tools import TOOL_NAME, Tool
+
+_BEFORE_ITEM = re.compile(r"\s*[\[,]\s*")
 
 
 class JsonObject(CallSyntax):
@@ -20,8 +23,12 @@ class JsonObject(CallSyntax):
     def start_in_reasoning(self) -> str | None:
         return f'{self.start}\n{{"name"'
 
+    def may_begin_with(self, character: str) -> bool:
+        return character in "{["
+
     def parse(self, text: str, tools: Mapping[str, Tool]) -> tuple[list[Call], str]:
-        value, stop = JSON.raw_decode(text := text.lstrip())
+        text = text.lstrip()
+        value, stop = JSON.raw_decode(text)
         return list(map(_read_call, value if isinstance(value, list) else [value])), text[stop:]
 
     def render(self, calls: Sequence[Call]) -> str:
@@ -36,11 +43,27 @@ class JsonList(JsonObject):
 
     between = None
 
-    def loose_starts(self, tools: Sequence[Tool]) -> list[str]:
-        return ["<tool_call>"]  # Granite 3 sometimes writes this, as text.
+    @property
+    def openers(self) -> list[str]:
+        return [self.start, "<tool_call>"]  # Granite 3 sometimes writes the second, as text.
+
+    @property
+    def closer(self) -> str:
+        return "</tool_call>"
 
     def start_in_reasoning(self) -> str | None:
         return None
+
+    def parse_unclosed(self, text: str) -> tuple[list[Call], str]:
+        calls = []
+        at = 0
+        with contextlib.suppress(ValueError):
+            while separator := _BEFORE_ITEM.match(text, at):
+                at = separator.end()
+                call, stop = JSON.raw_decode(text, at)
+                calls.append(_read_call(call))
+                at = stop
+        return calls, text[at:]
 
     def render(self, calls: Sequence[Call]) -> str:
         return quote([{"name": name, "arguments": arguments} for name, arguments in calls])
@@ -72,13 +95,13 @@ class NameThenJson(CallSyntax):
 class HarmonyCall(CallSyntax):
     """<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"x": 1}
 
-    The parser reads the header, so `parse` gets the name as the text before the first space.
+    The header, with the tool's name, is `HarmonyParser`'s to read.
     """
 
     def parse(self, text: str, tools: Mapping[str, Tool]) -> tuple[list[Call], str]:
-        name, _, body = text.partition(" ")
-        arguments, stop = JSON.raw_decode(body := body.strip())
-        return [(name, arguments)], body[stop:]
+        """`tools` has only the one that the header names."""
+        [name] = tools
+        return [(name, JSON.decode(text))], ""
 
     def render(self, calls: Sequence[Call]) -> str:
         return JsonList("").render(calls)
@@ -89,7 +112,9 @@ class HarmonyCall(CallSyntax):
     def whole_grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         """The recipient may come before the channel or after it. A call ends the model's turn."""
         channel = f'{lark.literal("<|channel|>")} ("commentary" | "analysis")'
-        ending = f'(" "? {lark.literal("<|constrain|>json")} | " json")? {lark.literal("<|message|>")}'
+        ending = (
+            f'(" "? {lark.literal("<|constrain|>json")} | " json" | " code")? {lark.literal("<|message|>")}'
+        )
         calls = []
         for tool in tools:
             recipient = quote(f" to=functions.{tool.name}")

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
-from moeedge.chat.argument_grammar import ArgumentGrammar
 from moeedge.chat.calls import Call, CallSyntax
-from moeedge.chat.calls.python_calls import read_literal
+from moeedge.chat.calls.literals import read_literal
+from moeedge.chat.calls.xml_grammar import KEY, function_grammar
 from moeedge.chat.lark import Lark, quote
-from moeedge.chat.schema import JSON_TYPES, Schema, alternatives, resolve
+from moeedge.chat.schema import JSON_TYPES, Schema, alternatives, properties_of
 from moeedge.chat.tools import TOOL_NAME, Tool
 
 _FUNCTION = re.compile(rf"\s*<function=({TOOL_NAME})>")
 # A value may hold the closing tag itself, so that counts only where the next tag follows it.
-_PARAMETER = re.compile(
-    r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(<parameter=|</function>))", re.S
-)
+_PARAMETER = re.compile(rf"\s*<parameter=({KEY})>(.*?)</parameter>(?=\s*(<parameter=|</function>))", re.S)
 _END_FUNCTION = re.compile(r"\s*</function>")
-_END_PARAMETER = quote("\n</parameter>\n")
 
 
 class Xml(CallSyntax):
@@ -28,6 +25,7 @@ class Xml(CallSyntax):
 
     is_json = False
     between = "\n"
+    padding = "\n"
 
     def loose_starts(self, tools: Sequence[Tool]) -> list[str]:
         return [f"<function={tool.name}>" for tool in tools]
@@ -35,16 +33,15 @@ class Xml(CallSyntax):
     def start_in_reasoning(self) -> str | None:
         return f"{self.start}\n<function="
 
+    def may_begin_with(self, character: str) -> bool:
+        return character == "<"
+
     def parse(self, text: str, tools: Mapping[str, Tool]) -> tuple[list[Call], str]:
-        calls, at = [], 0
+        calls = []
+        at = 0
         while function := _FUNCTION.match(text, at):
             root = tools[function[1]].parameters if function[1] in tools else {}
-            properties = resolve(root, root).get("properties")
-            arguments, at = {}, function.end()
-            while parameter := _PARAMETER.match(text, at):
-                schema = properties.get(parameter[1]) if isinstance(properties, Mapping) else None
-                arguments[parameter[1]] = _read_value(parameter[2], alternatives(schema, root))
-                at = parameter.end()
+            arguments, at = _read_arguments(text, function.end(), root)
             if not (end := _END_FUNCTION.match(text, at)):
                 raise ValueError("a call is not closed")
             calls.append((function[1], arguments))
@@ -52,68 +49,50 @@ class Xml(CallSyntax):
         return calls, text[at:]
 
     def render(self, calls: Sequence[Call]) -> str:
-        lines = []
+        text = "\n"
         for name, arguments in calls:
-            lines.append(f"<function={name}>")
+            text += f"<function={name}>\n"
             for key, value in arguments.items():
-                lines += [
-                    f"<parameter={key}>",
-                    value if isinstance(value, str) else quote(value),
-                    "</parameter>",
-                ]
-            lines.append("</function>")
-        return "\n".join(["", *lines, ""])
+                text += (
+                    f"<parameter={key}>\n{value if isinstance(value, str) else quote(value)}\n</parameter>\n"
+                )
+            text += "</function>\n"
+        return text
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        functions = []
-        for tool in tools:
-            values = ArgumentGrammar(lark, tool, python=True)
-            parameters = values.as_members(partial(_parameter_grammar, lark, tool, values), separator="")
-            opening = quote(f"\n<function={tool.name}>\n")
-            functions.append(f"{opening} {parameters}")
-        closing = lark.literal(f"</function>\n{self.end}")
-        return f"{lark.either(functions)} {closing}"
+        function = lark.either(function_grammar(lark, tool) for tool in tools)
+        return f"{function} {lark.literal(self.end)}"
+
+
+def _read_arguments(text: str, at: int, root: Schema) -> tuple[dict[str, Any], int]:
+    arguments = {}
+    objects = alternatives(root, root)
+    while parameter := _PARAMETER.match(text, at):
+        name = parameter[1]
+        listed = [properties_of(each)[name] for each in objects if name in properties_of(each)]
+        schema = {"anyOf": listed} if listed else root.get("additionalProperties")
+        value = parameter[2].removeprefix("\n").removesuffix("\n")
+        arguments[name] = _read_value(value, alternatives(schema, root))
+        at = parameter.end()
+    return arguments, at
 
 
 def _read_value(text: str, schemas: list[Schema]) -> Any:
     if any(text in schema.get("enum", ()) for schema in schemas):
         return text
+    types = {schema.get("type") for schema in schemas}
+    if types == {"string"}:
+        return text
     try:
         value = read_literal(text)
-    except ValueError:
+        json.dumps(value, allow_nan=False)  # Text such as "NaN" or "{1}" is a literal, but not JSON.
+    except (ValueError, TypeError):
         return text
-    types = {schema.get("type") for schema in schemas}
-    if not types & {"string", None}:
-        return value
-    # It may be a string. So another type must be allowed and lose nothing, as the number 3.1 would of "3.10".
     kind = JSON_TYPES.get(type(value))
+    may_be_text = any(x.get("type") in ("string", None) and "enum" not in x for x in schemas)
+    if not may_be_text:
+        return value
+    # So another type must be allowed and lose nothing, as the number 3.1 would of "3.10".
     allowed = None in types or kind in types or (kind == "integer" and "number" in types)
     exact = kind in ("array", "object") or text in (quote(value), repr(value))
     return value if kind and allowed and exact else text
-
-
-def _parameter_grammar(lark: Lark, tool: Tool, values: ArgumentGrammar, name: str, schema: Any) -> str:
-    choices = []
-    for each in alternatives(schema, tool.parameters):
-        if "enum" in each:
-            spellings = [[x] if isinstance(x, str) else [quote(x), repr(x)] for x in each["enum"]]
-            choices += [f"{quote(text)} {_END_PARAMETER}" for texts in spellings for text in texts]
-        elif each.get("type") in ("string", None):
-            choices.append(lark.rule(f"{_text_pattern(each, tool.strict)} {_END_PARAMETER}", "[lazy]"))
-        else:
-            choices.append(f"{values.value(each)} {_END_PARAMETER}")
-    opening = quote(f"<parameter={name}>\n")
-    return f"{opening} {lark.either(choices)}"
-
-
-def _text_pattern(schema: Schema, strict: bool) -> str:
-    """A string has no quotes here, so llguidance's JSON grammar cannot hold it."""
-    if not strict:
-        return "/(?s:.*)/"
-    patterns = [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]
-    if isinstance(pattern := schema.get("pattern"), str):
-        before = "" if pattern.startswith("^") else "(?s:.*)"
-        after = "" if pattern.endswith("$") else "(?s:.*)"
-        escaped = re.sub(r"\\.|[/\n]", lambda x: {"/": r"\/", "\n": r"\n"}.get(x[0], x[0]), pattern)
-        patterns.append(f"/{before}(?:{escaped.removeprefix('^').removesuffix('$')}){after}/")
-    return f"({' & '.join(patterns)})"
