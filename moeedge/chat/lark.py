@@ -69,7 +69,12 @@ class Lark:
 
     def json(self, schema: Schema, *, lenient: bool = False) -> str:
         """A lenient rule ignores the keywords that cannot be enforced."""
-        options = {"whitespace_pattern": _SPACE, "lenient": lenient, "coerce_one_of": lenient}
+        options = {
+            "whitespace_pattern": _SPACE,
+            "json_allow_general_unicode_escapes": True,
+            "lenient": lenient,
+            "coerce_one_of": lenient,
+        }
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
     def in_any_order(

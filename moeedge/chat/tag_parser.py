@@ -228,7 +228,9 @@ class TagParser(AnswerParser):
         assert self._syntax
         body = self._body(text)
         try:
-            calls, rest = self._syntax.parse_unclosed(body) if unclosed else self._syntax.parse(body, self._tools)
+            calls, rest = (
+                self._syntax.parse_unclosed(body) if unclosed else self._syntax.parse(body, self._tools)
+            )
             return self._checked(calls), rest.strip().removeprefix(self._syntax.closer)
         except (ValueError, TypeError, RecursionError):
             return [], ""
