@@ -1,6 +1,6 @@
 """Grammars allow what a model would naturally write, and nothing that breaks a schema."""
 
-import datetime
+import uuid
 from typing import Literal
 
 import numpy as np
@@ -77,6 +77,8 @@ def test_arguments_may_be_in_any_order_and_hold_any_text(voice):
         (holding({}), {"k": [False, "a"]}),
         (holding({"enum": ["3.1", "3.10"]}), "3.10"),
         (holding({"type": "integer"}), -10),
+        (holding({"type": "string", "maxLength": 9, "pattern": "^a/"}), "a/b"),
+        (holding({"type": "string", "format": "date-time"}), "2024-05-31T10:00:00Z"),
         (holding({"type": "string"}), "<think> <tool_call>\n</tool_call> </parameter> 'a' \"b\" \\ 🌊\n"),
     ]
     for parameters, value in cases:
@@ -114,6 +116,8 @@ def test_a_tool_that_is_not_strict_works_whatever_its_schema(voice):
 def test_128_tools(voice, is_strict):
     tools = [tool(f"tool_{n}", holding(PAIR | {"title": str(n)}), strict=is_strict) for n in range(128)]
     assert_allowed(voice, tools, ("tool_127", {"x": BACKWARDS}))
+    calls = [("tool_1", {"x": BACKWARDS})] * (1 if voice.format.is_harmony else 2)
+    assert parts(voice.say(voice.format.write(calls=calls), tools=tools, thinking=False)) == {"calls": calls}
 
 
 @each_syntax
@@ -135,7 +139,7 @@ class Place(pydantic.BaseModel, extra="forbid", strict=True):
 class Survey(pydantic.BaseModel, extra="forbid", strict=True):
     code: str = pydantic.Field(pattern=r"^\d[a-c/]\$$")
     note: str = pydantic.Field(min_length=1, max_length=4)
-    day: datetime.date
+    key: uuid.UUID
     wet: bool | None
     version: Literal["3.10", "true"]
     places: list[Place] = pydantic.Field(min_length=1, max_length=2)

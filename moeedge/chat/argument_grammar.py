@@ -6,6 +6,7 @@ So objects, and all that can hold one, are written here. The other values are le
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -22,6 +23,7 @@ from moeedge.chat.schema import (
     required_of,
     resolve,
 )
+from moeedge.chat.text_patterns import text_patterns
 from moeedge.chat.tools import Tool
 from moeedge.errors import import_extra
 
@@ -31,7 +33,9 @@ _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
 _ANY_VALUE = {"type": ["object", "array", "string", "number", "boolean", "null"]}
 _MAX_DEPTH = 32  # Deeper values are left to llguidance whole.
+_SHORT_SCHEMA = 512
 _QUOTED_KEY = r"""([^"'\\\x00-\x1f]|\\["\\bfnrt])*"""
+_UNESCAPED = r"[^'\\\x00]*"
 _PYTHON_STRING = r"""/'([^'\\\x00]|\\[\\'"nrt]|\\x[0-9a-f]{2}|\\u[0-9a-c][0-9a-f]{3})*'/"""
 _PYTHON_LITERALS = {"boolean": '"True" | "False"', "null": '"None"', "string": _PYTHON_STRING}
 
@@ -198,14 +202,26 @@ class ArgumentGrammar:
                 literals.append(quote(repr(each["enum"][0])))
             elif is_free and each.get("type") in _PYTHON_LITERALS:
                 literals.append(_PYTHON_LITERALS[each["type"]])
+            elif each.get("type") == "string":
+                with contextlib.suppress(BadSchema):  # It can still be written as JSON.
+                    patterns = " & ".join(map(self._lark.regex, [_UNESCAPED, *text_patterns(each)]))
+                    literals.append(self._lark.terminal(f""" "'" ({patterns}) "'" """))
         return literals
 
 
-@lru_cache(maxsize=256)
 def _compile_error(schema: str, lenient: bool) -> str:
+    """A client sends the same tools every time. Long schemas are not remembered, to bound the memory."""
+    check = _remembered_check if len(schema) <= _SHORT_SCHEMA else _check
+    return check(schema, lenient)
+
+
+def _check(schema: str, lenient: bool) -> str:
     lark = Lark()
     grammar = lark.grammar(lark.json(json.loads(schema), lenient=lenient))
     llguidance = import_extra("llguidance", "serve", "Holding a tool to its schema")
     error = llguidance.LLMatcher.validate_grammar(grammar)
     reason = error.partition("\n   1 |")[0].rpartition("JSON schema: ")[2]
     return " ".join(reason.split())
+
+
+_remembered_check = lru_cache(maxsize=2048)(_check)

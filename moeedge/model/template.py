@@ -171,7 +171,7 @@ class ChatTemplate:
         ]
         text = self._render(variables | {"messages": marked})
         if variables["tools"] and text == self._render(variables | {"messages": marked, "tools": None}):
-            raise MoeEdgeError("The model's chat template has no place for tools. Leave them out.")
+            raise TemplateFailed("The model's chat template has no place for tools. Leave them out.")
         shown = set(map(int, re.findall(rf"{mark}(\d+)x", text)))
         # Some templates treat the text beside a tool call as reasoning, which they drop from old turns.
         return [

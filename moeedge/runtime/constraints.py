@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -122,6 +123,11 @@ class GrammarConstraint:
         spelling = self._vocabulary.tag_spellings.get(token)
         self._matcher.consume_tokens(spelling if spelling and not self._allows([token]) else [token])
         self._check()
+
+    def copy(self) -> GrammarConstraint:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def accept_text(self, text: str) -> bool:
         """Takes text that was written before the grammar began. Returns False if it does not fit."""

@@ -22,6 +22,8 @@ from moeedge.runtime.constraints import ForcedTokens, GrammarConstraint, Optiona
 from moeedge.runtime.sampling import Sampler
 
 _CHARACTER_TOKENS = 3  # Reasoning may pass its budget by this many tokens, to finish a character.
+# Other answers wait while a call's grammar is compiled. So with more tools, it holds only their names.
+_MOST_GUIDED_TOOLS = 32
 
 
 class ChatParts(NamedTuple):
@@ -44,11 +46,12 @@ class Steering:
         self._has_ended_reasoning = False
         self._call_grammar = partial(parts.grammars.for_call, parallel=prompt.parallel)
         self._answer_grammar: GrammarConstraint | None = None  # It waits here for the reasoning's end.
+        self._strict_grammar: GrammarConstraint | None = None
         strict = [tool for tool in prompt.tools if tool.strict]
         if prompt.is_forced:
             self._answer_grammar = self._compile(partial(parts.grammars.for_answer, prompt), prompt.tools)
         elif strict:
-            self._compile(self._call_grammar, strict)
+            self._strict_grammar = self._compile(self._call_grammar, strict)
         self._must_hold_calls = prompt.is_forced or bool(strict)
         self._guides_calls = self._must_hold_calls or self._can_guide_calls()
         if not parser.is_reasoning:
@@ -100,15 +103,22 @@ class Steering:
         return begun if grammar and grammar.accept_text(begun) else ""
 
     def _start_call(self, call: NewCall) -> None:
-        try:
-            grammar = self._compile(self._call_grammar, call.tools)
-        except MoeEdgeError:
-            if self._must_hold_calls:
-                raise
+        if self._must_hold_calls:
+            grammar = self._required_call_grammar(call.tools)
+            if grammar.accept_text(call.text):
+                self._sampler.constraint = grammar
             return
-        if grammar.accept_text(call.text):
-            optional = OptionalConstraint(grammar, self._parts.vocabulary().size)
-            self._sampler.constraint = grammar if self._must_hold_calls else optional
+        is_quick = len(call.tools) <= _MOST_GUIDED_TOOLS
+        tools = call.tools if is_quick else [tool.without_schema() for tool in call.tools]
+        with contextlib.suppress(MoeEdgeError):
+            grammar = self._compile(self._call_grammar, tools)
+            if grammar.accept_text(call.text):
+                self._sampler.constraint = OptionalConstraint(grammar, self._parts.vocabulary().size)
+
+    def _required_call_grammar(self, tools: list[Tool]) -> GrammarConstraint:
+        if self._strict_grammar and tools == self._prompt.tools and all(tool.strict for tool in tools):
+            return self._strict_grammar.copy()
+        return self._compile(self._call_grammar, tools)
 
     def _end_reasoning(self) -> int:
         """Returns the first of the tokens that are now forced."""
