@@ -18,13 +18,19 @@ from urllib.parse import urlsplit
 
 _BODY = 4_000_000
 
-
-def chat(content: str, **fields: Any) -> bytes:
-    body = {"messages": [{"role": "user", "content": content}], "max_tokens": 24, **fields}
-    return json.dumps(body, ensure_ascii=False).encode()
+Post = tuple[str, bytes]  # A path and a body.
 
 
-def loads() -> Iterator[tuple[str, list[bytes]]]:
+def post_to(path: str, **fields: Any) -> Post:
+    return path, json.dumps(fields, ensure_ascii=False).encode()
+
+
+def chat(content: str, **fields: Any) -> Post:
+    messages = [{"role": "user", "content": content}]
+    return post_to("/v1/chat/completions", messages=messages, max_tokens=24, **fields)
+
+
+def loads() -> Iterator[tuple[str, list[Post]]]:
     def schema(value: dict[str, Any]) -> dict[str, Any]:
         return {"type": "json_schema", "json_schema": {"schema": value}}
 
@@ -37,6 +43,16 @@ def loads() -> Iterator[tuple[str, list[bytes]]]:
     yield "sixteen of 49,000 objects", [chat("Hi", metadata=[{"a": "x" * 60}] * 49_000)] * 16
     yield "a full queue of wide schemas", [chat("Hi", response_format=schema(wide))] * 72
     yield "a full context in every slot", [chat(f"{n} " + "word " * 400) for n in range(8)]
+    scoring = {"echo": True, "logprobs": 20, "max_tokens": 1}
+    yield (
+        "72 prompts with every log-probability",
+        [post_to("/v1/completions", prompt=[[5] * 500] * 72, **scoring)],
+    )
+    yield "72 choices with every log-probability", [chat("Hi", n=72, logprobs=True, top_logprobs=20)]
+    yield (
+        "four long texts to tokenise",
+        [post_to("/tokenize", content="1!" * (32 << 10), with_pieces=True)] * 4,
+    )
 
 
 def measure(bundle: str, options: list[str]) -> Iterator[tuple[str, Counter[int], int]]:
@@ -47,9 +63,9 @@ def measure(bundle: str, options: list[str]) -> Iterator[tuple[str, Counter[int]
         try:
             address = urlsplit(json.loads(server.stdout.readline())["url"]).netloc
 
-            def post(body: bytes) -> int:
+            def post(request: Post) -> int:
                 with contextlib.closing(http.client.HTTPConnection(address)) as connection:
-                    connection.request("POST", "/v1/chat/completions", body)
+                    connection.request("POST", *request)
                     return connection.getresponse().status
 
             for name, bodies in loads():

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import signal
 import threading
 import time
@@ -36,11 +37,23 @@ class Client(openai.OpenAI):
         ) as stream:
             return stream.get_final_completion()
 
-    def raw(self, path, body=None, **headers):
+    def send(self, method, path, body=None, **headers):
+        """Returns the response's status, text and headers."""
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.base_url.port)) as connection:
-            connection.request("GET" if body is None else "POST", path, body, headers)
+            connection.request(method, path, body, headers)
             response = connection.getresponse()
-            return response.status, response.read().decode()
+            return response.status, response.read().decode(), response.headers
+
+    def raw(self, path, body=None, **headers):
+        return self.send("GET" if body is None else "POST", path, body, **headers)[:2]
+
+    def json(self, path, status=200, **fields):
+        given, text = self.raw(path, json.dumps(fields))
+        assert given == status, text
+        return json.loads(text)
+
+    def complete(self, prompt, **fields):
+        return self.completions.create(model="tiny", prompt=prompt, **{"temperature": 0} | fields)
 
     def metric(self, name):
         families = text_string_to_metric_families(self.raw("/metrics")[1])
@@ -57,8 +70,8 @@ class Client(openai.OpenAI):
 def serve():
     running = []
 
-    def start(model, queue=64, key=None):
-        listener, server = listen("127.0.0.1", 0, key), Server(Service(model, "tiny", queue, key))
+    def start(model, queue=64, key=None, **options):
+        listener, server = listen("127.0.0.1", 0, key), Server(Service(model, "tiny", queue, key, **options))
         running.append((server, threading.Thread(target=server.serve_on, args=[listener])))
         running[-1][1].start()
         return Client(base_url=f"{address_of(listener)}/v1", api_key=key or "none", max_retries=0)

@@ -173,10 +173,7 @@ def test_every_message_reaches_the_prompt_or_is_refused(serve):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        (
-            {"messages": [{"role": "assistant", "function_call": {"name": "a", "arguments": "{}"}}]},
-            "function_call",
-        ),
+        ({"functions": [TOOL["function"]]}, "functions"),
         ({"response_format": as_format({}) | {"type": "json_object"}}, "json_schema"),
         ({"extra_body": {"chat_template_kwargs": {"add_generation_prompt": False}}}, "add_generation_prompt"),
         (

@@ -143,7 +143,7 @@ def test_reasoning_is_set_apart_however_the_tokens_fall(serve, monkeypatch, hint
 @pytest.mark.parametrize(
     ("fields", "status", "named"),
     [
-        ({"n": 2}, 400, "'n'"),
+        ({"n": 129}, 400, "'n'"),
         ({"audio": {"voice": "alloy"}}, 400, "'audio'"),
         ({"temperature": "hot"}, 400, "temperature"),
         ({"top_p": 7}, 400, "top_p"),

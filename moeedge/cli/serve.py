@@ -36,9 +36,22 @@ from moeedge.runtime.settings import check_range
     help="The key that clients must send. The default is the variable MOEEDGE_API_KEY, "
     "which is safer because other users can see a command line.",
 )
+@click.option(
+    "--allow-origin",
+    "allowed_origins",
+    multiple=True,
+    metavar="ORIGIN",
+    help="A web page that may use the server, such as http://localhost:3000. Repeat it for more. "
+    "'*' lets in any page, and needs an API key.",
+)
 @click.option("--name", help="The model's name in the API. The default is the name of its folder.")
 @click.option("--sequences", default=8, metavar="N", help="The number of requests to decode together.")
-@click.option("--queue", default=64, metavar="N", help="The number of requests that may wait.")
+@click.option(
+    "--queue",
+    default=64,
+    metavar="N",
+    help="The number of requests that may wait. Each choice counts as one.",
+)
 @context_option
 @memory_option
 @backend_options()
@@ -48,6 +61,7 @@ def serve(
     host: str,
     port: int,
     api_key: str | None,
+    allowed_origins: tuple[str, ...],
     name: str | None,
     sequences: int,
     queue: int,
@@ -63,12 +77,14 @@ def serve(
         import_extra(module, "serve", "Serving")
     from moeedge.loading import load_reserving
     from moeedge.serve.app import Service, serving_bytes
+    from moeedge.serve.origins import read_origins
     from moeedge.serve.server import Server, address_of, listen
 
     check_range("--port", port, Integral, 0, 65535)
     check_range("--queue", queue, Integral, 0, 512)
     # click's `envvar` is not used, because an empty --api-key would then switch off the variable's key.
     key = (api_key or os.environ.get("MOEEDGE_API_KEY", "")).strip() or None
+    origins = read_origins(allowed_origins, key)
     name = name or short_name(model)
     # Loading can take minutes, so a port that is in use must be found first.
     with listen(host, port, key) as listener:
@@ -80,5 +96,6 @@ def serve(
         print_result(
             result, f"Serving '{name}' at {url} on {loaded.backend}, {sequences} at a time.", as_json
         )
-        Server(Service(loaded, name, queue, key)).serve_on(listener)
+        service = Service(loaded, name, queue, key, origins, budgeted=memory is not None)
+        Server(service).serve_on(listener)
     click.echo("Stopped.", err=True)

@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
-import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as Http
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, ExceptionHandler, Receive, Scope, Send
 
 from moeedge.runtime.constraints import grammar_bytes
 from moeedge.runtime.model import Model
-from moeedge.serve.body import SMALL_BODY_BYTES, new_spool, receive_body
+from moeedge.serve.body import SMALL_BODY_BYTES, JsonBody, new_spool, receive_body
 from moeedge.serve.errors import ApiError, from_bad_request, from_failure
 from moeedge.serve.guard import Guard
+from moeedge.serve.logprob_memory import BUDGETED_BYTES, UNBUDGETED_BYTES, LogprobMemory
 from moeedge.serve.metrics import Metrics
+from moeedge.serve.origins import with_cors
+from moeedge.serve.places import Places
 from moeedge.serve.reply import Reply
 from moeedge.serve.requests import parse_request
 from moeedge.serve.routes import POST_ROUTES, reply_class
+from moeedge.serve.tokens import tokenizer_info
 from moeedge.serve.worker import Ticket, Worker
 
 # One wide character makes Python keep a 4 MiB text in 16 MiB, and rendering it takes two more copies.
@@ -36,35 +40,58 @@ _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"
 
 def serving_bytes(vocab: int) -> int:
     """Returns what a memory budget sets aside for the server."""
-    return _REQUESTS_BYTES + grammar_bytes(vocab)
+    return _REQUESTS_BYTES + BUDGETED_BYTES + grammar_bytes(vocab)
 
 
 class Service:
-    def __init__(self, model: Model, name: str, queue: int, api_key: str | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        name: str,
+        queue: int,
+        api_key: str | None,
+        origins: Collection[str] = (),
+        *,
+        budgeted: bool = False,
+    ) -> None:
+        """`budgeted` means that the model has a memory budget, in which `serving_bytes` is set aside."""
         assert model.scheduler.sequences
-        self.worker = Worker(model.scheduler)
+        self._logprob_memory = LogprobMemory(BUDGETED_BYTES if budgeted else UNBUDGETED_BYTES)
+        self.worker = Worker(model.scheduler, self._logprob_memory)
         self._model = model
         self._name = name
         self._started = int(time.time())
-        self._requests = 0
-        self._most_requests = model.scheduler.sequences + queue
+        self._places = Places(model.scheduler.sequences + queue)
         # Large bodies are parsed one at a time, to bound the memory. Small ones do not wait behind them.
         self._small_bodies = ThreadPoolExecutor(4, "moeedge-parser")
         self._large_bodies = ThreadPoolExecutor(1, "moeedge-parser")
-        self._metrics = Metrics(model, self.worker, lambda: self._requests)
-        routes = [
+        self._metrics = Metrics(model, self.worker, self._places)
+        self._routes = [
             *(
                 Route(path, partial(self._post, route), methods=["POST"])
                 for path, route in POST_ROUTES.items()
             ),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
+            Route("/tokenizer_info", self._tokenizer_info),
             Route("/health", self._health),
             Route("/metrics", self._scrape),
         ]
-        self.app = Guard(
-            Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse}), api_key
-        )
+        handlers: dict[Any, ExceptionHandler] = {ApiError: _refuse, HTTPException: self._list_routes}
+        app = Starlette(routes=self._routes, exception_handlers=handlers)
+        self.app = with_cors(Guard(app, api_key, origins), origins)
+
+    async def _list_routes(self, http: Http, error: Exception) -> Response:
+        """Answers an unknown path or a wrong method."""
+        assert isinstance(error, HTTPException)
+        known = [f"{'POST' if x.path in POST_ROUTES else 'GET'} {x.path_format}" for x in self._routes]
+        message = f"There is no route {http.method} {http.url.path:.200}. The routes are: {', '.join(known)}."
+        response = await _refuse(http, ApiError(message, error.status_code, code="unknown_route"))
+        response.headers.update(error.headers or {})
+        return response
+
+    async def _tokenizer_info(self, http: Http) -> Response:
+        return JSONResponse(tokenizer_info(self._model))
 
     async def _health(self, http: Http) -> Response:
         if self._model.scheduler.failure is None:
@@ -89,59 +116,54 @@ class Service:
     async def _post(self, route: type[Reply], http: Http) -> ASGIApp:
         with new_spool() as body:
             await receive_body(http, body)
-            if self._requests >= self._most_requests:
-                message = f"The queue is full, with {self._requests} requests. Try again, or raise --queue."
-                raise ApiError(message, 429, code="queue_full")
             arrived = time.monotonic()
-            place = ExitStack()
-            self._requests += 1
-            place.callback(self._leave_queue)
-            with place:
+            with ExitStack() as places:
+                places.enter_context(self._places.holding(1))
                 parser = self._small_bodies if body.tell() <= SMALL_BODY_BYTES else self._large_bodies
-                started = await asyncio.wrap_future(parser.submit(self._start, body, route))
-                if isinstance(started, Response):
+                started = await asyncio.wrap_future(parser.submit(self._start, body, route, places))
+                if not isinstance(started, Reply):
                     return started
-                return partial(self._answer, started, place.pop_all(), arrived)
+                return partial(self._answer, started, places.pop_all(), arrived)
 
-    def _leave_queue(self) -> None:
-        self._requests -= 1
-
-    def _start(self, body: IO[bytes], route: type[Reply]) -> Reply | Response:
+    def _start(self, body: IO[bytes], route: type[Reply], places: ExitStack) -> Reply | ASGIApp:
         """A refusal is returned and not raised, as its traceback would keep the parsed body alive."""
         try:
             body.seek(0)
             request = parse_request(body.read(), route, self._model.context_length)
             self._check_name(getattr(request, "model", None))
+            self._places.check_choices(choices := route.count_choices(request))
+            places.enter_context(self._places.holding(choices - 1))
             reply = route(self._model, self._name, request)
-            return reply if reply.generations else _json_response(reply)
+            return reply if reply.generations else JsonBody(reply.whole())
         except BaseException as error:  # A panic in a Rust library is not an Exception.
             return route.refusal(from_bad_request(error))
 
     async def _answer(
         self,
         reply: Reply,
-        place: ExitStack,
+        places: ExitStack,
         arrived: float,
         scope: Scope,
         receive: Receive,
         send: Send,
     ) -> None:
-        """The place in the queue is free once the model has finished, however slowly the client reads."""
-        ticket = Ticket(reply.generations, stream=reply.stream, on_end=place.close)
+        """The places in the queue are free once the model has finished, however slowly the client reads."""
+        ticket = Ticket(reply.generations, stream=reply.stream, on_end=places.close)
         watcher = asyncio.create_task(_close_on_disconnect(receive, ticket))
         try:
-            self.worker.add(ticket)
-            await ticket.news.wait()
-            if not any(each.stop_reason == "closed" for each in reply.generations):
-                self._metrics.first_token.observe(time.monotonic() - arrived)
-            if reply.stream and not ticket.error:
-                await _stream(reply, ticket, send)
-            else:
-                await (await _whole(reply, ticket))(scope, receive, send)
+            with self._logprob_memory.counting(reply.generations):
+                self.worker.add(ticket)
+                await ticket.news.wait()
+                if not any(each.stop_reason == "closed" for each in reply.generations):
+                    self._metrics.first_token.observe(time.monotonic() - arrived)
+                if reply.stream and not ticket.error:
+                    await _stream(reply, ticket, send)
+                else:
+                    await (await _whole(reply, ticket))(scope, receive, send)
         finally:
             watcher.cancel()
             ticket.close()
-            place.close()
+            places.close()
 
 
 async def _close_on_disconnect(receive: Receive, ticket: Ticket) -> None:
@@ -151,17 +173,13 @@ async def _close_on_disconnect(receive: Receive, ticket: Ticket) -> None:
     ticket.news.set()
 
 
-async def _whole(reply: Reply, ticket: Ticket) -> Response:
+async def _whole(reply: Reply, ticket: Ticket) -> ASGIApp:
     while not ticket.done:
         ticket.news.clear()
         await ticket.news.wait()
     if error := ticket.error:
-        raise from_failure(error)
-    return _json_response(reply)
-
-
-def _json_response(reply: Reply) -> Response:
-    return Response(msgspec.json.encode(reply.whole()), media_type="application/json")
+        return reply.refusal(from_failure(error))
+    return JsonBody(reply.whole())
 
 
 async def _stream(reply: Reply, ticket: Ticket, send: Send) -> None:
@@ -179,7 +197,5 @@ async def _stream(reply: Reply, ticket: Ticket, send: Send) -> None:
 
 
 async def _refuse(http: Http, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(f"{error.detail}. The API's base URL ends in /v1.", error.status_code)
     assert isinstance(error, ApiError)
     return reply_class(http.url.path).refusal(error)

@@ -29,8 +29,6 @@ def unsupported(field: str, remedy: str = "Leave it out.") -> ApiError:
 
 def from_bad_request(error: BaseException) -> ApiError:
     """Converts the exception that stopped a request from starting."""
-    if isinstance(error, ApiError):
-        return error
     if isinstance(error, RecursionError):
         return ApiError("The request is nested too deeply. Flatten it.")
     if isinstance(error, BadSchema | OutOfGrammarMemory) or not isinstance(error, MoeEdgeError):
@@ -41,6 +39,8 @@ def from_bad_request(error: BaseException) -> ApiError:
 
 def from_failure(error: BaseException) -> ApiError:
     """Converts the exception that ended a request. It is logged if the server is at fault."""
+    if isinstance(error, ApiError):
+        return error
     if isinstance(error, BadSchema):
         return ApiError(str(error), code="invalid_schema")
     if isinstance(error, OutOfGrammarMemory):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Collection
 from ipaddress import ip_address
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moeedge.serve.errors import ApiError
+from moeedge.serve.origins import ANY_ORIGIN
 from moeedge.serve.routes import reply_class
 
 
@@ -26,20 +28,27 @@ def _has_key(headers: Headers, key: str) -> bool:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str]) -> None:
         self._app = app
         self._key = api_key
+        self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope), scope["path"]) if scope["type"] == "http" else None
         await (reply_class(scope["path"]).refusal(refusal) if refusal else self._app)(scope, receive, send)
 
+    def _allows_sender(self, headers: Headers) -> bool:
+        """The server serves no web pages, so every request from a page is cross-origin."""
+        if "origin" in headers:
+            return headers["origin"] in self._origins or ANY_ORIGIN in self._origins
+        return headers.get("sec-fetch-site", "none") == "none"
+
     def _refusal(self, headers: Headers, path: str) -> ApiError | None:
-        # The server serves no web pages, so every request from a page is cross-origin.
-        if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
-            return ApiError(
-                "Web pages may not use this server. Call it from a program.", 403, code="forbidden_origin"
+        if not self._allows_sender(headers):
+            message = (
+                "This web page may not use the server. To let it in, start the server with --allow-origin."
             )
+            return ApiError(message, 403, code="forbidden_origin")
         if self._key:
             if path != "/health" and not _has_key(headers, self._key):
                 message = "Send the API key as 'Authorization: Bearer KEY', or as 'x-api-key: KEY'."

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from moeedge.runtime.model import Model
+from moeedge.serve.places import Places
 from moeedge.serve.worker import Worker
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics(Collector):
-    def __init__(self, model: Model, worker: Worker, requests: Callable[[], int]) -> None:
+    def __init__(self, model: Model, worker: Worker, places: Places) -> None:
         self._scheduler = model.scheduler
         self._worker = worker
-        self._requests = requests
+        self._places = places
         self.registry = registry = CollectorRegistry()
         self.first_token = Histogram(
             "moeedge_time_to_first_token_seconds",
@@ -31,11 +32,12 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         running = self._scheduler.running
+        finished = self._worker.finished_choices
         pool = self._scheduler.backend.pool
         gauges = {
             "tokens_per_second": ("Over the last second", self._worker.tokens_per_second),
             "running_requests": ("Requests with a slot", running),
-            "queue_depth": ("Requests waiting for a slot", max(0, self._requests() - running)),
+            "queue_depth": ("Requests waiting for a slot", max(0, self._places.taken - finished - running)),
             "expert_cache_hit_rate": ("Since the start", pool.traffic.hit_rate if pool else 1),
         }
         counters = {"generated_tokens": ("For all requests", self._worker.generated)}

@@ -30,6 +30,11 @@ class Reply(ABC):
     def __init__(self, model: Model, name: str, request: Any) -> None:
         """Starts the generations. `name` is the model's name, and `request` is a `REQUEST`."""
 
+    @classmethod
+    def count_choices(cls, request: Any) -> int:
+        """Returns how many places in the queue the request takes, before any of its generations starts."""
+        return 1
+
     @abstractmethod
     def whole(self) -> Json:
         """Returns the body of a reply that is not streamed. Every generation has ended without an error."""

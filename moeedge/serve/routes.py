@@ -7,6 +7,7 @@ from moeedge.serve.chat import ChatReply
 from moeedge.serve.completion import CompletionReply
 from moeedge.serve.reply import Reply
 from moeedge.serve.responses import ResponsesReply
+from moeedge.serve.tokens import DetokenizeReply, TokenizeReply
 
 POST_ROUTES: dict[str, type[Reply]] = {
     "/v1/chat/completions": ChatReply,
@@ -14,6 +15,8 @@ POST_ROUTES: dict[str, type[Reply]] = {
     "/v1/responses": ResponsesReply,
     "/v1/messages": AnthropicReply,
     "/v1/messages/count_tokens": TokenCountReply,
+    "/tokenize": TokenizeReply,
+    "/detokenize": DetokenizeReply,
 }
 
 

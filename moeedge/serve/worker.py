@@ -12,6 +12,7 @@ from moeedge.errors import MoeEdgeError
 from moeedge.runtime.generation import Generation
 from moeedge.runtime.scheduler import Scheduler
 from moeedge.serve.expert_counts import ExpertCounts
+from moeedge.serve.logprob_memory import LogprobMemory
 
 # Sending takes cores from the kernels, here and in the client. So tokens this close go out together.
 _GATHER_SECONDS = 0.04
@@ -49,16 +50,22 @@ class Ticket:
 
 
 class Worker(threading.Thread):
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, logprob_memory: LogprobMemory) -> None:
         super().__init__(name="moeedge-worker", daemon=True)
         self.closing = False
         self.generated = 0
         self.tokens_per_second = 0.0
         self.expert_counts = ExpertCounts(scheduler.backend)
         self._scheduler = scheduler
+        self._logprob_memory = logprob_memory
         self._steps = 0
         self._tickets = set[Ticket]()
         self._work = threading.Event()
+
+    @property
+    def finished_choices(self) -> int:
+        """They hold their places in the queue until the rest of their request has finished."""
+        return sum(each.done for ticket in list(self._tickets) for each in ticket.generations)
 
     def add(self, ticket: Ticket) -> None:
         self._tickets.add(ticket)
@@ -82,6 +89,7 @@ class Worker(threading.Thread):
         counted = self.generated
         while (self._tickets or self._scheduler.running) and not self.closing:
             self._step()
+            self._logprob_memory.enforce()
             now = monotonic()
             if due := now - sent >= _GATHER_SECONDS:
                 sent = now
