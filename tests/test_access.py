@@ -9,6 +9,7 @@ from serving import HELLO, parrot, serve  # noqa: F401
 from moeedge import MoeEdgeError
 from moeedge.serve.origins import read_origins
 from moeedge.serve.routes import POST_ROUTES
+from moeedge.serve.server import Server
 
 # ruff: noqa: F811
 
@@ -75,3 +76,12 @@ def test_a_wrong_path_or_method_lists_the_routes(serve, model):
         assert status == expected and f"no route {method} {path}" in message and "GET /v1/models" in message
         assert all(f"POST {each}" in message for each in POST_ROUTES)
     assert headers["Allow"] == "POST"
+
+
+def test_the_command_names_the_sampling_defaults_and_passes_on_the_origins(command, model, monkeypatch):
+    model.text.sampling.update(temperature=0.6, top_k=20)
+    monkeypatch.setattr("moeedge.loading.load_reserving", lambda *_: model)
+    apps = []
+    monkeypatch.setattr(Server, "serve_on", lambda self, listener: apps.append(self.config.app))
+    said = command("serve", ".", "--port", 0, "--allow-origin", PAGE, "--allow-origin", "app://a").err
+    assert "temperature 0.6, top_k 20" in said and apps[0].allow_origins == {PAGE, "app://a"}

@@ -12,6 +12,7 @@ from serving import HELLO, client, parrot, serve  # noqa: F401
 
 import moeedge
 from moeedge.runtime.generation import Generation
+from moeedge.serve.logprob_memory import LogprobMemory
 
 # ruff: noqa: F811
 
@@ -119,8 +120,19 @@ def test_each_choice_takes_a_place_in_the_queue(serve, monkeypatch):
 def test_under_a_budget_log_probabilities_are_bounded(serve, made):
     client = serve(moeedge.load(made("bundle"), threads=1, sequences=4), budgeted=True)
     scoring = {"echo": True, "logprobs": 20, "max_tokens": 0}
-    with pytest.raises(openai.BadRequestError, match=r"can hold [\d,]+ log-probabilities.*fewer"):
+    with pytest.raises(openai.BadRequestError, match=r"MiB for log-probabilities.*fewer"):
         client.complete([[5] * 400] * 6, **scoring)
     for _ in range(2):  # A reply that has been sent no longer counts.
         assert len(client.complete([[5] * 400] * 3, **scoring).choices) == 3
     assert client.ask(HELLO, logprobs=True, top_logprobs=20, max_tokens=None, stop=list("aeiou ")).choices
+
+
+def test_the_request_with_the_most_log_probabilities_gives_way(model):
+    scoring = {"logprobs": 0, "prompt_logprobs": 0, "ignore_eos": True}
+    small, large = ([model.generate([5] * count, 9, **scoring)] for count in (40, 80))
+    memory = LogprobMemory(100_000)
+    with memory.counting(small), memory.counting(large):
+        for [generation] in (large, small):
+            generation.step()
+            memory.enforce()
+    assert small[0].error is None and large[0].error.status == 429

@@ -17,6 +17,7 @@ from moeedge.cli.options import (
     model_argument,
 )
 from moeedge.cli.output import print_result
+from moeedge.cli.sampling import describe_sampling
 from moeedge.errors import import_extra
 from moeedge.runtime.settings import check_range
 
@@ -72,7 +73,7 @@ def serve(
     threads: int | None,
     as_json: bool,
 ) -> None:
-    """Serve a model over HTTP, with an OpenAI-compatible API."""
+    """Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
     for module in ("llguidance", "prometheus_client", "starlette", "uvicorn"):
         import_extra(module, "serve", "Serving")
     from moeedge.loading import load_reserving
@@ -91,6 +92,8 @@ def serve(
         loaded = load_reserving(serving_bytes, model, backend, threads, context, eager, memory, sequences)
         if sequences > 1 and not loaded.scheduler.backend.batches:
             click.echo("This back end cannot batch, so requests take turns at each token.", err=True)
+        if defaults := describe_sampling(loaded.text.sampling):
+            click.echo(defaults, err=True)
         url = f"{address_of(listener)}/v1"
         result = {"url": url, "model": name, "backend": loaded.backend, "sequences": sequences}
         print_result(

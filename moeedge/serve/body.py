@@ -36,6 +36,7 @@ class JsonBody:
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             spool.seek(0)
             while part := spool.read(SMALL_BODY_BYTES):
+                await asyncio.sleep(0)  # Other requests get a turn, and a closed connection is noticed.
                 await send(
                     {"type": "http.response.body", "body": part, "more_body": spool.tell() < self._length}
                 )
