@@ -59,13 +59,13 @@ def test_other_pages_stay_out(serve, model, origins):
     assert client.raw("/v1/models", Origin=PAGE, Host="example.org")[0] == 403
 
 
-def test_origins_are_read_as_a_browser_writes_them(command, made):
+def test_origins_are_read_as_a_browser_writes_them(command):
     given = ["HTTP://LocalHost:3000/", "https://example.org:443", "app://notes.md", "http://[::1]:81"]
     assert read_origins(given, None) == {PAGE, "https://example.org", "app://notes.md", "http://[::1]:81"}
     for bad in ("localhost:3000", "null", "https://*.example.org", f"{PAGE}/chat", ""):
         with pytest.raises(MoeEdgeError, match="is not an origin"):
             read_origins([bad], "sesame")
-    assert "needs an API key" in command("serve", made("bundle"), "--allow-origin", "*", status=1).err
+    assert "needs an API key" in command("serve", ".", "--allow-origin", "*", status=1).err
 
 
 def test_a_wrong_path_or_method_lists_the_routes(serve, model):

@@ -152,7 +152,7 @@ CHOOSY = GRANITE.replace(
 )
 
 
-def test_every_message_reaches_the_prompt_or_is_refused(serve):
+def test_every_message_reaches_the_prompt(serve):
     client = serve(model := parrot(CHOOSY, "Fine.", special=["<|tool_call|>"]))
     call = {"id": "1", "type": "function", "function": {"name": "measure", "arguments": "{}"}}
     messages = [
@@ -165,9 +165,10 @@ def test_every_message_reaches_the_prompt_or_is_refused(serve):
     prompt = model.tokenizer.decode(model.scheduler.backend.prompt)
     assert all(each["content"] in prompt for each in messages)
     assert "tool_response\nSeven" in prompt and '{"name": "measure", "arguments": {}}' in prompt
-    with pytest.raises(openai.BadRequestError, match=r"drop message 1.*narrator"):
-        client.ask([{"role": "narrator", "content": "Later."}, *HELLO])
     assert model.tokenizer.decode(model.chat(messages, tools=[TOOL]).tokens) == prompt
+    model.scheduler.clear_cache()
+    client.ask([{"role": "narrator", "content": "Later."}, *HELLO], max_tokens=1)
+    assert "user\nLater." in model.tokenizer.decode(model.scheduler.backend.prompt)
 
 
 @pytest.mark.parametrize(
@@ -179,10 +180,17 @@ def test_every_message_reaches_the_prompt_or_is_refused(serve):
         (
             {
                 "tools": [
-                    {"type": "function", "function": {"name": "a", "parameters": chain(3000), "strict": True}}
+                    {
+                        "type": "function",
+                        "function": {
+                            "name": "a",
+                            "parameters": optional(1) | {"multipleOf": 999_983},
+                            "strict": True,
+                        },
+                    }
                 ]
             },
-            "refs",
+            "multipleOf",
         ),
     ],
     ids=lambda each: str(each)[:20],
