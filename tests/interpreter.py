@@ -20,7 +20,7 @@ _patch_once = functools.cache(interpreter._patch_lang)
 
 
 def _call(self, *arguments, **keywords):
-    """Triton's own version patches the language at every nested call, which takes most of its time."""
+    """Patches the language only once. Triton does it at every nested call, which takes most of its time."""
     _patch_once(self.fn)
     return self.rewrite()(*arguments, **keywords)
 
@@ -45,7 +45,7 @@ def interpret(kernel, arguments, grid):
 
 
 class GuardedMemory(HostMemory):
-    """Each buffer is followed by NaNs, which spoil a read past its end and show a write."""
+    """Each buffer is followed by NaNs. A read past its end gives NaN, and a write past its end is noticed."""
 
     GUARD = 4096
 
@@ -70,7 +70,8 @@ class Interpreter:
     platform = triton.__version__
 
     def __init__(self, plan):
-        self.memory, self._kernels = GuardedMemory(), plan.kernels
+        self.memory = GuardedMemory()
+        self._kernels = plan.kernels
 
     def another_stream(self):
         return self.memory
@@ -90,8 +91,7 @@ def packer(manifest, read):
 
 def interpreted(quantised, context=700):
     folder = Folder(quantised)
-    manifest, plan = folder.manifest, record_plan(folder.manifest)
-    backend = CudaBackend(
-        manifest.spec, plan, packer(manifest, folder.weight_reader()), Interpreter(plan), context
-    )
-    return Model(backend, folder.read_tokenizer(), manifest.text)
+    plan = record_plan(folder.manifest)
+    read_file = packer(folder.manifest, folder.weight_reader())
+    backend = CudaBackend(folder.manifest.spec, plan, read_file, Interpreter(plan), context)
+    return Model(backend, folder.read_tokenizer(), folder.manifest.text)

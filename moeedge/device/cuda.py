@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,9 @@ _REMEDIES = {
     "CUDA_ERROR_INVALID_IMAGE": "The driver is probably too old for these kernels. Update it.",
     "CUDA_ERROR_NO_DEVICE": "Check CUDA_VISIBLE_DEVICES, or build for --target cpu.",
 }
-# A Jetson can refuse one large allocation while it has the memory, so those are mapped in pieces.
-_LARGEST_ALLOCATION, _PIECE_BYTES = 1 << 30, 128 << 20
+# A Jetson can refuse one large allocation although it has the memory. So we map large ones in pieces.
+_LARGEST_ALLOCATION = 1 << 30
+_PIECE_BYTES = 128 << 20
 
 
 class Cuda:
@@ -33,7 +34,7 @@ class Cuda:
         # The default stream cannot be captured.
         self._stream = self._call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self.stream = int(self._stream)
-        self._allocated: dict[int, ExitStack] = {}  # By address, what gives each back.
+        self._allocated: dict[int, ExitStack] = {}  # For each address, the calls that free it.
         self._modules: list[Any] = []
         weakref.finalize(self, _release, driver, self._context, self._stream, self._allocated, self._modules)
 
@@ -63,8 +64,9 @@ class Cuda:
         self._allocated.pop(tensor.address).close()
 
     def upload(self, tensor: Tensor, array: NDArray[Any]) -> Tensor:
-        # The driver has staged pageable memory by the time it returns, so `source` may then go.
-        part, source = tensor.shaped(*array.shape), np.ascontiguousarray(array, tensor.dtype)
+        part = tensor.shaped(*array.shape)
+        # The driver copies pageable memory before it returns, so `source` need not outlive this call.
+        source = np.ascontiguousarray(array, tensor.dtype)
         self._call(
             self._driver.cuMemcpyHtoDAsync, part.address, source.ctypes.data, part.nbytes, self._stream
         )
@@ -85,7 +87,8 @@ class Cuda:
 
     def copy_positions(self, target: Tensor, start: int, source: Tensor, count: int) -> None:
         heads, _, channels = target.shape
-        row, copy = channels * target.dtype.itemsize, self._driver.CUDA_MEMCPY2D()
+        row = channels * target.dtype.itemsize
+        copy = self._driver.CUDA_MEMCPY2D()
         copy.srcMemoryType = copy.dstMemoryType = self._driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
         copy.srcDevice, copy.srcPitch = source.address, source.shape[1] * row
         copy.dstDevice, copy.dstPitch = target.address + start * row, target.shape[1] * row
@@ -103,7 +106,7 @@ class Cuda:
     def bind(
         self, function: Any, values: NDArray[np.uint64], threads: int, shared_bytes: int, overlaps: bool
     ) -> Callable[[tuple[int, ...]], None]:
-        """A function that queues the kernel on a grid. The driver reads as much of a value as it needs."""
+        """Gives a function that queues the kernel on a grid. The driver reads a small value's low bytes."""
         pointers = np.arange(len(values), dtype=np.uint64) * 8 + np.uint64(values.ctypes.data)
         driver = self._driver
 
@@ -129,23 +132,17 @@ class Cuda:
         return launch
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """Records what `enqueue` puts on the stream, without running it. The result replays that."""
-        driver, call, stream = self._driver, self._call, self._stream
-        call(
-            driver.cuStreamBeginCapture,
-            stream,
-            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
-        )
+        """Records what `enqueue` puts on the stream, without running it. Gives a function that replays it."""
+        driver, call = self._driver, self._call
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        call(driver.cuStreamBeginCapture, self._stream, mode)
         try:
             enqueue()
         finally:
-            graph = call(driver.cuStreamEndCapture, stream)
+            graph = call(driver.cuStreamEndCapture, self._stream)
         executable = call(driver.cuGraphInstantiate, graph, 0)
         call(driver.cuGraphDestroy, graph)
-
-        def replay() -> None:
-            call(driver.cuGraphLaunch, executable, stream)
-
+        replay = partial(call, driver.cuGraphLaunch, executable, self._stream)
         weakref.finalize(replay, driver.cuGraphExecDestroy, executable)
         return replay
 
@@ -154,16 +151,14 @@ class Cuda:
         return bool(self._call(self._driver.cuDeviceGetAttribute, attribute, self._device))
 
     def _map_pieces(self, size: int, undo: ExitStack) -> int:
-        """One range of addresses, backed by many small allocations."""
+        """Maps many small allocations into one range of addresses."""
         driver, call = self._driver, self._call
         properties, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
         properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         for location in (properties.location, access.location):
-            location.type, location.id = (
-                driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE,
-                int(self._device),
-            )
+            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = int(self._device)
         smallest = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         size += -size % call(driver.cuMemGetAllocationGranularity, properties, smallest)
         address = int(call(driver.cuMemAddressReserve, size, 0, 0, 0))
