@@ -9,15 +9,14 @@ from typing import Any
 
 from moeedge.backends.cuda.build import record_plan
 from moeedge.backends.cuda.compiler import compile_kernel, inspect_cubin
-from moeedge.backends.cuda.kernels.matvec import DEPTH
 from moeedge.backends.cuda.plan import Kernel
 from moeedge.measure.random_model import SHAPES, manifest_for
 
-_WEIGHTS_PER_PASS = 32 * DEPTH.value  # For each thread.
-
 
 def count(kernel: Kernel, sm: int) -> dict[str, Any]:
-    image, constants = compile_kernel(kernel, sm)[1], dict(kernel.constants)
+    image = compile_kernel(kernel, sm)[1]
+    constants = dict(kernel.constants)
+    chunks = int(constants["DEPTH"])  # A thread loads these in one pass.
     listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\S+)([^;]*);", inspect_cubin(image, "-sass"))
     code = {int(address, 16): (opcode, operands) for address, opcode, operands in listing if opcode != "NOP"}
     jumps = [
@@ -28,15 +27,14 @@ def count(kernel: Kernel, sm: int) -> dict[str, Any]:
     loop = max(([code[at][0] for at in code if start <= at <= end] for start, end in jumps), key=len)
     # Only the weights are loaded with "evict first".
     loads = [opcode for opcode in loop if opcode.startswith("LDG") and ".EF" in opcode]
-    assert len(loads) >= DEPTH.value, "this is not the loop over the weights"
+    assert len(loads) >= chunks, "this is not the loop over the weights"
     passes = int(constants["INPUTS"]) // (32 * int(constants["CHUNKS"]))
+    executed = len(code) + (passes - 2) * len(loop)  # The first pass comes before the loop.
     usage = dict(re.findall(r"(\w+):(\d+)", inspect_cubin(image, "-res-usage")))
     return {
         "inputs": constants["INPUTS"],
-        "loop_instructions_per_weight": round(len(loop) / _WEIGHTS_PER_PASS, 2),
-        "all_instructions_per_weight": round(
-            (len(loop) + (len(code) - len(loop)) / passes) / _WEIGHTS_PER_PASS, 2
-        ),
+        "loop_instructions_per_weight": round(len(loop) / (32 * chunks), 2),
+        "all_instructions_per_weight": round(executed / (32 * chunks * passes), 2),
         "weight_load_bytes": sorted(
             {16 if ".128" in opcode else 8 if ".64" in opcode else 4 for opcode in loads}
         ),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import subprocess
 import tempfile
+from importlib import import_module
 from typing import Any
 
 import triton
@@ -12,45 +13,36 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
-from moeedge.backends.cuda.kernels import (
-    attention,
-    channels,
-    matmul,
-    matvec,
-    recurrence,
-    route,
-    sampling,
-    tables,
-)
 from moeedge.backends.cuda.plan import Cubin, Kernel
 from moeedge.errors import MoeEdgeError
 
 SMS = (80, 86, 87, 89, 90, 110, 120)
 
 _TYPES = {"float32": "*fp32", "float16": "*fp16", "int32": "*i32", "int8": "*i8", "scalar": "i32"}
-_WARPS = 4
-_MOST_SHARED_BYTES = 99 << 10  # On SM 86, 89 and 120.
+_MODULES = "attention", "channels", "matmul", "matvec", "recurrence", "route", "sampling", "tables"
+_MOST_SHARED_BYTES = 99 << 10  # This is the limit on SM 86, 89 and 120.
 
 
 def find_function(kernel: Kernel) -> Any:
-    modules = attention, channels, matmul, matvec, recurrence, route, sampling, tables
-    return next(vars(module)[kernel.function] for module in modules if kernel.function in vars(module))
+    modules = (vars(import_module(f"moeedge.backends.cuda.kernels.{name}")) for name in _MODULES)
+    return next(module[kernel.function] for module in modules if kernel.function in module)
 
 
 def compile_kernel(kernel: Kernel, sm: int) -> tuple[Cubin, bytes]:
-    function, types, constants = find_function(kernel), dict(kernel.types), dict(kernel.constants)
+    function = find_function(kernel)
+    types, constants = dict(kernel.types), dict(kernel.constants)
     signature = {
         name: "constexpr" if name in constants else _TYPES[types[name]] for name in function.arg_names
     }
     aligned = {
         (at,): [["tt.divisibility", 16]] for at, kind in enumerate(signature.values()) if kind[0] == "*"
     }
-    options = {"num_warps": _WARPS, "num_stages": 2, "enable_fp_fusion": True}
+    options = {"num_warps": constants.get("WARPS", 4), "num_stages": 2, "enable_fp_fusion": True}
     try:
         compiled = triton.compile(
             ASTSource(function, signature, constants, aligned), GPUTarget("cuda", sm, 32), options
         )
-    except Exception as error:  # Its front end, its passes and ptxas each raise their own.
+    except Exception as error:  # Triton's front end, its passes and ptxas each raise their own types.
         raise MoeEdgeError(
             f"Triton could not compile {kernel.function} for SM {sm}: {error}\nUpgrade Triton."
         ) from None

@@ -40,12 +40,12 @@ def _pack(weight: Stored, region: Region, gain: Gain) -> list[NDArray[Any]]:
     scales = _order_rows(scales, region, region.columns // GROUP)
     if weight.bits == 4:
         return [factors, _words(codes), scales]
-    # INT8 is two planes of nibbles, so that one loop serves both widths.
+    # An INT8 matrix is stored as two planes of nibbles, so that one loop serves both widths.
     return [factors, _words(codes >> 4), _words(codes & 15), scales * np.float16(16), scales]
 
 
 def _words(nibbles: NDArray[Any]) -> NDArray[Any]:
-    """Nibble j of a group's word i is input 8j + i, so that neighbouring words meet neighbouring inputs."""
+    """Nibble j of a group's word i is for input 8j + i. So neighbouring words use neighbouring inputs."""
     pairs = nibbles.reshape(-1, 4, 2, 8)
     return np.asarray(pairs[:, :, 0] | pairs[:, :, 1] << 4).swapaxes(1, 2)
 

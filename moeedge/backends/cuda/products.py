@@ -11,11 +11,10 @@ from moeedge.backends.cuda.layout import ROW_MULTIPLE
 from moeedge.backends.cuda.plan import PerTokens, Place
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape, span
 from moeedge.backends.cuda.workspace import CHUNK
+from moeedge.backends.packing import Region
 from moeedge.model.spec import SwiGlu
 
 _TOKEN_TILE = 64
-# A program of `matvec` reads this many chunks of 32 inputs at a time, over all its rows.
-_CHUNKS_AT_ONCE = 1024
 
 
 class Routing(NamedTuple):
@@ -37,24 +36,22 @@ class Product(NamedTuple):
     routing: Routing
     target: Rows
     normalise: bool = False
-    up_at: int = 0  # If not 0, `x` has a row for each choice: gates, and from here on what they gate.
+    up_at: int = 0  # If this is not 0, `x` has a row for each choice, and its up values start here.
     activation: SwiGlu = SwiGlu()
-    add: bool = False  # To the token's row, times the gates. Otherwise each choice has a row.
+    add: bool = False  # The gated results are added to the token's row. Otherwise each choice has a row.
 
     def record(self, tape: Tape) -> None:
-        space, region = tape.space, tape.space.regions[self.matrices[0]]
+        region = tape.space.regions[self.matrices[0]]
         bank: Arguments = {
-            "weights": space.file_of(self.matrices[0]),
-            "bank": space.bank(self.matrices),
+            "weights": tape.space.file_of(self.matrices[0]),
+            "bank": tape.space.bank(self.matrices),
             "INPUTS": region.columns,
         }
-        reading: Arguments = {
+        reading: Arguments = bank | {
             "choices": self.routing.choices,
-            "source": self.x.place,
-            "SOURCE_STRIDE": self.x.stride,
+            "source": self.x,
             "EACH": self.routing.each,
             "WIDTH": region.weight.shape[1],
-            "SPAN": span(region.columns),
             "EPS": tape.eps if self.normalise else 0.0,
             "UP_AT": self.up_at,
             "ALPHA": float(self.activation.alpha),
@@ -62,71 +59,58 @@ class Product(NamedTuple):
             "SHIFT": float(self.activation.shift),
         }
         parts = tape.rows("parts", self.target.width, self.routing.each) if self.add else self.target
-        (self._for_token if tape.decoding else self._for_prompt)(
-            tape, region.columns, bank, reading, parts.place
-        )
+        if tape.decoding:
+            self._decode(tape, region, reading, parts)
+        else:
+            self._prefill(tape, region, bank, reading, parts)
 
-    def _biased(self, tape: Tape) -> bool:
-        return tape.space.regions[self.matrices[0]].weight.biased
-
-    def _for_token(self, tape: Tape, inputs: int, bank: Arguments, reading: Arguments, parts: Place) -> None:
-        space, each = tape.space, self.routing.each
-        # As many side by side as divide a row, up to a warp's worth.
-        chunks = min(32, (inputs & -inputs) // 32)
+    def _decode(self, tape: Tape, region: Region, reading: Arguments, parts: Rows) -> None:
+        space, each, inputs = tape.space, self.routing.each, region.columns
+        routed = self.routing.choices.buffer in space.routes
+        rows = region.rows if routed else sum(space.regions[name].rows for name in self.matrices)
+        slots = each if routed else 1
+        chunks = min(32, (inputs & -inputs) // 32)  # This is a power of two that divides a row.
+        warps, depth = 4, 8
+        programs = slots * rows * chunks // (32 * warps * depth)
+        if tape.spread and programs < 256:  # These few would leave most of the GPU idle.
+            chunks = chunks if inputs % 4096 else 64
+            warps = max(8, chunks // 4)
+            depth = 2 if programs <= 128 else 4
         tape.launch(
             "matvec",
-            [self.target.stride * chunks // _CHUNKS_AT_ONCE, each],
+            [rows * chunks // (32 * warps * depth), slots],
             state=space.state,
             gates=self.routing.gates,
-            target=self.target.place,
-            parts=parts,
+            target=self.target,
+            parts=parts.place,
             counters=space.counters,
-            staging=space.buffer("staging", (each, span(inputs) * 9 // 8)),
-            STRIDE=self.target.stride,
+            staging=space.buffer("staging", (each, 9, span(inputs) // 8 + 8)),
             ADD=self.add,
-            BIAS=self._biased(tape),
+            BIAS=region.weight.biased,
+            ROUTED=routed,
+            WARPS=warps,
             CHUNKS=chunks,
-            JUST_ROUTED=self.routing.choices.buffer in space.routes and not self.up_at,
-            **bank,
+            DEPTH=depth,
             **reading,
         )
 
-    def _for_prompt(self, tape: Tape, inputs: int, bank: Arguments, reading: Arguments, parts: Place) -> None:
-        space, (choices, gates, each), count = tape.space, self.routing, len(self.matrices)
+    def _prefill(self, tape: Tape, region: Region, bank: Arguments, reading: Arguments, parts: Rows) -> None:
+        choices, gates, each = self.routing
+        space, count = tape.space, len(self.matrices)
         prepared: Arguments = {
-            "inputs": space.buffer("inputs", (CHUNK * each, inputs), "float16"),
+            "inputs": space.buffer("inputs", (CHUNK * each, region.columns), "float16"),
             "peaks": space.buffer("peaks", (CHUNK * each,)),
         }
         groups: Arguments = {
             "members": space.buffer("members", (count, CHUNK), "int32"),
             "counts": space.buffer("counts", (count,), "int32"),
-            "MOST": CHUNK,
         }
-        shape: Arguments = {"STRIDE": self.target.stride, "ROWS": ROW_MULTIPLE}
-        blocks = self.target.stride // ROW_MULTIPLE
-        tape.launch("prepare", [PerTokens(), each], **bank, **reading, **prepared)
-        if not self.up_at:  # An expert's second matrix has the groups of its first.
+        tape.launch("prepare", [PerTokens(), each], **reading, **prepared)
+        if not self.up_at:  # An expert's down matrix reuses the groups of its gate and up matrix.
             tape.launch("group", [count], state=space.state, choices=choices, EACH=each, **groups)
-        axes = PerTokens(_TOKEN_TILE), blocks, count
-        tape.launch(
-            "matmul",
-            axes,
-            target=parts,
-            BIAS=self._biased(tape),
-            TILE=_TOKEN_TILE,
-            **bank,
-            **prepared,
-            **groups,
-            **shape,
-        )
+        blocks = self.target.stride // ROW_MULTIPLE
+        operands: Arguments = bank | prepared | groups | {"target": parts, "BIAS": region.weight.biased}
+        tape.launch("matmul", [PerTokens(_TOKEN_TILE), blocks, count], TILE=_TOKEN_TILE, **operands)
         if self.add:
-            axes_of_rows = PerTokens(), blocks
-            tape.launch(
-                "combine",
-                axes_of_rows,
-                parts=parts,
-                gates=gates,
-                target=self.target.place,
-                EACH=each,
-                **shape,
-            )
+            grid = PerTokens(), blocks
+            tape.launch("combine", grid, parts=parts.place, gates=gates, target=self.target, EACH=each)

@@ -11,115 +11,96 @@ from moeedge.backends.cuda.products import Product, Routing, to_all
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape, span
 from moeedge.backends.cuda.workspace import CHUNK
 from moeedge.model.decoder import Activation
-from moeedge.model.spec import (
-    EMBEDDING,
-    UNIT_EPS,
-    Attention,
-    Convolution,
-    DeltaNet,
-    LayerNames,
-    Mlp,
-    bias_of,
-)
+from moeedge.model.spec import EMBEDDING, UNIT_EPS, Attention, Convolution, DeltaNet, LayerNames, Mlp, bias_of
 from moeedge.store.weights import round_up
 
-_SPLITS = 32  # Of the context, while decoding.
-_CHANNELS = 128  # In a program of `convolve`.
+_SPLITS = 32  # Decoding divides the context into this many parts, at most.
+_CHANNELS = 128  # The channels in a program of `convolve`.
 
 
 class Recorder:
-    """Norms' gains are already in the weights."""
+    """The gains of the norms are not applied here, because they are already folded into the weights."""
 
     def __init__(self, tape: Tape) -> None:
-        self._tape, self._space, self._spec = tape, tape.space, tape.space.spec
+        self._tape, self._space = tape, tape.space
 
     def embed(self) -> Rows:
-        x, space = self._tape.rows("residual", self._spec.hidden), self._space
-        table, scale = space.weight(EMBEDDING, "int8"), float(self._spec.embedding_scale)
-        shape = {"VOCAB": self._spec.vocab, "WIDTH": x.width, "SPAN": span(x.width), "STRIDE": x.stride}
-        self._tape.launch(
-            "embed", [PerTokens()], state=space.state, table=table, target=x.place, SCALE=scale, **shape
-        )
+        space, spec = self._space, self._space.spec
+        x = self._tape.rows("residual", spec.hidden)
+        table = space.weight(EMBEDDING, "int8")
+        shape: Arguments = {"VOCAB": spec.vocab, "WIDTH": x.width, "SCALE": float(spec.embedding_scale)}
+        self._tape.launch("embed", [PerTokens()], state=space.state, table=table, target=x, **shape)
         return x
 
     def linear(self, x: Rows, norm: str, matrices: Sequence[str]) -> Sequence[Rows]:
         widths = [self._space.regions[name].weight.shape[0] for name in matrices]
         all_of = self._tape.rows("projected", max(widths), len(matrices))
         Product(x, matrices, to_all(self._tape, len(matrices)), all_of, normalise=True).record(self._tape)
+        buffer, stride = all_of.place.buffer, all_of.stride
         return [
-            Rows(
-                Place(all_of.place.buffer, "float32", 4 * slot * all_of.stride),
-                all_of.stride * len(matrices),
-                width,
-            )
+            Rows(Place(buffer, "float32", 4 * slot * stride), stride * len(matrices), width)
             for slot, width in enumerate(widths)
         ]
 
     def attend(self, query: Rows, key: Rows, value: Rows, mixer: Attention, names: LayerNames) -> Rows:
-        space, gqa_group, channels = self._space, mixer.gqa_group, max(16, span(mixer.head_dim))
-        shared: Arguments = {
+        tape, space = self._tape, self._space
+        angles = space.angles(mixer)
+
+        def weight_if(used: bool, name: str) -> Place:
+            return space.weight(name, "float32") if used else angles  # A kernel ignores an unused pointer.
+
+        caching: Arguments = {
             "state": space.state,
             "queries": query.place,
+            "keys": key.place,
+            "values": value.place,
+            "angles": angles,
+            "query_gains": weight_if(mixer.qk_norm, names.query_norm),
+            "key_gains": weight_if(mixer.qk_norm, names.key_norm),
             "key_cache": space.cache(names.key, mixer),
             "value_cache": space.cache(names.value, mixer),
             "STRIDE": query.stride,
-            "GQA_GROUP": gqa_group,
-            "SIZE": mixer.head_dim,
-            "SPAN": channels,
+            "GQA_GROUP": mixer.gqa_group,
+            "HEAD_DIM": mixer.head_dim,
+            "EPS": tape.eps if mixer.qk_norm else 0.0,
+            "ROTARY_DIM": mixer.rotary_dim,
         }
-        angles = space.angles(mixer)
-        gains = [
-            space.weight(name, "float32") if mixer.qk_norm else angles
-            for name in (names.query_norm, names.key_norm)
-        ]
-        self._tape.launch(
-            "rope_and_cache",
-            [PerTokens(), mixer.heads],
-            keys=key.place,
-            values=value.place,
-            angles=angles,
-            query_gains=gains[0],
-            key_gains=gains[1],
-            ROTARY_DIM=mixer.rotary_dim,
-            EPS=self._tape.eps if mixer.qk_norm else 0.0,
-            **shared,
-        )
-        mixed = self._tape.rows("mixed", query.width)
-        block = max(16, min(64, 8192 // channels))  # To fit shared memory.
-        tile, splits = (max(16, span(gqa_group)), _SPLITS) if self._tape.decoding else (block, 1)
-        self._tape.launch(
+        if not tape.decoding:
+            tape.launch("rope_and_cache", [PerTokens(), mixer.kv_heads], **caching)
+        mixed = tape.rows("mixed", query.width)
+        channels = max(16, span(mixer.head_dim))
+        block = min(64, 8192 // channels)  # More positions would not fit in shared memory.
+        tile = max(16, span(mixer.gqa_group + 1)) if tape.decoding else block
+        splits = _SPLITS if tape.decoding else 1
+        tape.launch(
             "attend",
-            [PerTokens(tile, gqa_group), mixer.kv_heads, splits],
-            target=mixed.place,
+            [PerTokens(tile, mixer.gqa_group), mixer.kv_heads, splits],
+            target=mixed,
             parts=space.buffer("attention", (mixer.heads, _SPLITS, channels + 4)),
             counters=space.counters,
-            sinks=space.weight(names.sinks, "float32") if mixer.sinks else angles,
+            sinks=weight_if(mixer.sinks, names.sinks),
             SINKS=mixer.sinks,
             WINDOW=mixer.window or 0,
-            TARGET_STRIDE=mixed.stride,
             SCALE=float(mixer.scale),
             TILE=tile,
-            BLOCK=block,
+            BLOCK=128 if tape.spread and tile * channels <= 2048 else block,
             SPLITS=splits,
-            GQA_SPAN=span(gqa_group),
-            **shared,
+            **caching,
         )
         return mixed
 
     def convolve(
         self, x: Rows, mixer: Convolution | DeltaNet, names: LayerNames, activation: Activation
     ) -> Rows:
-        space, target = self._space, self._tape.rows("convolved", x.width)
+        target = self._tape.rows("convolved", x.width)
         self._tape.launch(
             "convolve",
             [-(-x.width // _CHANNELS)],
-            state=space.state,
-            source=x.place,
-            target=target.place,
-            taps=space.weight(names.taps, "float32"),
-            history=space.recurrent(names.taps, (mixer.taps - 1) * x.width),
-            STRIDE=x.stride,
-            TARGET_STRIDE=target.stride,
+            state=self._space.state,
+            source=x,
+            target=target,
+            taps=self._space.weight(names.taps, "float32"),
+            history=self._space.recurrent(names.taps, (mixer.taps - 1) * x.width),
             WIDTH=x.width,
             TAPS=mixer.taps,
             TILE=1 if self._tape.decoding else 16,
@@ -129,24 +110,20 @@ class Recorder:
         return target
 
     def delta_rule(self, qkv: Rows, beta_decay: Rows, mixer: DeltaNet, names: LayerNames) -> Rows:
-        space, mixed = self._space, self._tape.rows("mixed", mixer.heads * mixer.value_dim)
+        mixed = self._tape.rows("mixed", mixer.heads * mixer.value_dim)
         strip = min(span(mixer.value_dim), 4096 // span(mixer.key_dim))
         self._tape.launch(
             "delta_rule",
             [mixer.heads, -(-mixer.value_dim // strip)],
-            state=space.state,
-            qkv=qkv.place,
-            beta_decay=beta_decay.place,
-            target=mixed.place,
-            decay=space.weight(names.decay, "float32"),
-            memories=space.recurrent(names.qkv, mixed.width * mixer.key_dim),
-            STRIDE=qkv.stride,
-            BETA_DECAY_STRIDE=beta_decay.stride,
-            TARGET_STRIDE=mixed.stride,
+            state=self._space.state,
+            qkv=qkv,
+            beta_decay=beta_decay,
+            target=mixed,
+            decay=self._space.weight(names.decay, "float32"),
+            states=self._space.recurrent(names.qkv, mixed.width * mixer.key_dim),
             KEY_HEADS=mixer.key_heads,
             HEADS=mixer.heads,
             KEY_DIM=mixer.key_dim,
-            KEY_SPAN=span(mixer.key_dim),
             VALUE_DIM=mixer.value_dim,
             STRIP=strip,
             EPS=UNIT_EPS,
@@ -154,21 +131,15 @@ class Recorder:
         return mixed
 
     def normalise(self, x: Rows, gain: str) -> Rows:
-        gains, (run,) = self._space.weight(gain, "float32"), self._space.regions[gain].weight.shape
-        shape: Arguments = {"STRIDE": x.stride, "RUN": run, "SPAN": span(run), "EPS": self._tape.eps}
-        self._tape.launch("normalise", [PerTokens(), x.width // run], rows=x.place, gains=gains, **shape)
+        (width,) = self._space.regions[gain].weight.shape
+        gains = self._space.weight(gain, "float32")
+        grid = PerTokens(), x.width // width
+        self._tape.launch("normalise", grid, rows=x, gains=gains, WIDTH=width, EPS=self._tape.eps)
         return x
 
     def gate(self, x: Rows, by: Rows, activation: Activation) -> Rows:
-        shape: Arguments = {"STRIDE": x.stride, "BY_STRIDE": by.stride, "WIDTH": x.width, "BLOCK": 512}
-        self._tape.launch(
-            "gate",
-            [PerTokens(), -(-x.width // 512)],
-            rows=x.place,
-            by=by.place,
-            ACTIVATION=activation,
-            **shape,
-        )
+        grid = PerTokens(), -(-x.width // 512)
+        self._tape.launch("gate", grid, rows=x, by=by, WIDTH=x.width, BLOCK=512, ACTIVATION=activation)
         return x
 
     def add_linear(self, residual: Rows, x: Rows, matrix: str) -> Rows:
@@ -176,15 +147,19 @@ class Recorder:
         return residual
 
     def route(self, x: Rows, mlp: Mlp, names: LayerNames) -> Routing:
-        router = mlp.router
+        router, space = mlp.router, self._space
         assert router
         rows = mlp.routed + router.shared_gate
-        space, at_once = self._space, max(1, 8192 // span(max(x.width, 256)))
-        choices, gates = space.choices(names, mlp), space.buffer("gates", (CHUNK, mlp.active))
+        row_span = span(max(x.width, 256))
+        # A small router fits in one program, which then needs no join.
+        alone = self._tape.spread and span(rows) * row_span <= 32768
+        at_once = span(rows) if alone else max(1, 8192 // row_span)
+        choices = space.choices(names, mlp)
+        gates = space.buffer("gates", (CHUNK, mlp.active))
         self._tape.launch(
             "route",
             [PerTokens(), -(-rows // at_once)],
-            source=x.place,
+            source=x,
             router=space.weight(names.router, "float16"),
             scores=space.buffer("scores", (CHUNK, rows)),
             biases=space.weight(bias_of(names.router), "float32") if router.bias else gates,
@@ -192,16 +167,13 @@ class Recorder:
             choices=choices,
             gates=gates,
             WIDTH=x.width,
-            SPAN=span(x.width),
-            STRIDE=x.stride,
             EPS=self._tape.eps,
             ROUTED=mlp.routed,
-            ROUTED_SPAN=span(mlp.routed),
             AT_ONCE=at_once,
+            WARPS=8 if alone else 4,
             TOP_K=router.top_k,
-            SIGMOID=router.score == "sigmoid",
-            LOGIT_BIAS=router.bias == "logit",
-            SELECTION_BIAS=router.bias == "selection",
+            SCORE=router.score,
+            BIAS=router.bias or "",
             RENORMALISE=router.renormalise,
             SUM_EPS=float(router.eps),
             SCALE=float(router.scale),
@@ -211,14 +183,13 @@ class Recorder:
         return Routing(choices, gates, mlp.active)
 
     def add_experts(self, x: Rows, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Rows:
-        routing, experts = routing or to_all(self._tape, 1), range(mlp.experts)
+        tape, experts = self._tape, range(mlp.experts)
+        routing = routing or to_all(tape, 1)
         up_at = round_up(mlp.width, ROW_MULTIPLE)
-        hidden = self._tape.rows("hidden", 2 * up_at, routing.each)
-        gate_ups, downs = ([name(expert) for expert in experts] for name in (names.gate_up, names.down))
-        Product(x, gate_ups, routing, hidden, normalise=True).record(self._tape)
-        Product(hidden, downs, routing, x, up_at=up_at, activation=mlp.activation, add=True).record(
-            self._tape
-        )
+        hidden = tape.rows("hidden", 2 * up_at, routing.each)
+        Product(x, list(map(names.gate_up, experts)), routing, hidden, normalise=True).record(tape)
+        downs = list(map(names.down, experts))
+        Product(hidden, downs, routing, x, up_at=up_at, activation=mlp.activation, add=True).record(tape)
         return x
 
     def logits(self, x: Rows) -> Rows:

@@ -4,11 +4,11 @@ from enum import IntEnum
 
 import numpy as np
 
-# All that changes from one run of the kernels to the next. The tokens follow it.
+# This is all that changes from one run of the kernels to the next. The token ids follow it.
 STATE = np.dtype(
     [
-        ("count", np.int32),  # Tokens in this run.
-        ("position", np.int32),  # Of the first of them.
+        ("count", np.int32),  # The number of tokens in this run.
+        ("position", np.int32),  # The position of the first token.
         ("context", np.int32),
         ("row", np.int32),  # The token that the head scores.
         ("seed", np.int32),
@@ -21,9 +21,9 @@ STATE = np.dtype(
 )
 STATE_WORDS = STATE.itemsize // 4
 
-# A bound on the logits is found five bits at a time. The shortlist need not be exact, and stops early.
+# A bound on the logits is found five bits at a time.
 SHIFTS = (27, 22, 17, 12, 7, 2, 0)
-SHORTLIST_SHIFTS = SHIFTS[:4]
+CLASS_BLOCK = 32  # The classes of tokens in a program of `shortlist`.
 
 
 class Bound(IntEnum):
@@ -31,4 +31,4 @@ class Bound(IntEnum):
     TOP_K = 1
     TOP_P = 2
     PEAK = 3
-    NUCLEUS = 4  # The weight that top-p must reach.
+    NUCLEUS = 4  # The sum of odds that top-p must reach.

@@ -1,5 +1,5 @@
-"""The GPU kernels. Only building a bundle imports them: a device runs their cubins.
+"""The GPU kernels. Only the build imports them, because a device runs their cubins.
 
-They follow no loaded pointer, and only overlap.py has inline assembly, so Triton's interpreter runs them.
-No float is ever summed by atomics, so results repeat.
+They never follow a pointer that they loaded, and only hardware.py has inline assembly, so Triton's
+interpreter can run them. They never add floats with atomics, so their results repeat exactly.
 """

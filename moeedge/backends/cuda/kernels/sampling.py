@@ -3,36 +3,20 @@
 import triton
 import triton.language as tl
 
-from moeedge.backends.cuda.kernels.overlap import wait_for_previous_kernel
-from moeedge.backends.cuda.kernels.shared import (
-    MIN_P,
-    SEED,
-    TEMPERATURE,
-    TOP_K,
-    TOP_P,
-    arrives_last,
-    load_float,
-    load_part,
-)
-from moeedge.backends.cuda.state import SHIFTS, Bound
-from moeedge.store.head import RESCORED_ROWS
+from moeedge.backends.cuda.kernels import fields
+from moeedge.backends.cuda.kernels.fields import LOWEST, load_float, sort_key
+from moeedge.backends.cuda.kernels.hardware import wait_for_previous_kernel
+from moeedge.backends.cuda.kernels.shared import arrives_last, load_part, span
+from moeedge.backends.cuda.state import SHIFTS
 
-SHORTLIST, TOP_K_BOUND, TOP_P_BOUND, PEAK, NUCLEUS = (tl.constexpr(bound.value) for bound in Bound)
-LOWEST = tl.constexpr(-(1 << 31))
-_FIRST_SHIFT, _RESCORED = tl.constexpr(SHIFTS[0]), tl.constexpr(float(RESCORED_ROWS))
-
-
-@triton.jit
-def rank(values: tl.tensor) -> tl.tensor:
-    """An integer that orders as the float does."""
-    bits = values.to(tl.int32, bitcast=True)
-    return bits ^ bits >> 31 & 0x7FFFFFFF
+_FIRST_SHIFT = tl.constexpr(SHIFTS[0])
 
 
 @triton.jit
 def _log_odds(state: tl.tensor, bounds: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """Against the likeliest token."""
-    return (values - load_float(bounds, PEAK)) / tl.maximum(load_float(state, TEMPERATURE), 1e-9)
+    """Gives each token's log-odds against the most likely token."""
+    temperature = tl.maximum(load_float(state, fields.TEMPERATURE), 1e-9)
+    return (values - load_float(bounds, fields.PEAK)) / temperature
 
 
 @triton.jit
@@ -47,38 +31,37 @@ def narrow(
     BLOCK: tl.constexpr,
     BOUND: tl.constexpr,
 ) -> None:
-    """Finds five more bits of the highest rank that enough tokens reach: by count, or for top-p by weight."""
+    """Finds five more bits of a filter's bound, which is the highest sort key that enough tokens reach.
+
+    Top-k counts those tokens, and top-p adds up their odds.
+    """
     wait_for_previous_kernel()
-    program, programs, step = tl.program_id(0), tl.num_programs(0), tl.arange(0, 32)
+    program, programs = tl.program_id(0), tl.num_programs(0)
     token = program * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(logits + token, token < VOCAB, 0.0)
-    ranks, weights = rank(values), tl.where(token < VOCAB, 1.0, 0.0)
-    if BOUND == TOP_P_BOUND:
-        counted = (token < VOCAB) & (ranks >= tl.load(bounds + TOP_K_BOUND))
+    keys = sort_key(values)
+    weights = tl.where(token < VOCAB, 1.0, 0.0)
+    if BOUND == fields.TOP_P_BOUND:
+        counted = (token < VOCAB) & (keys >= tl.load(bounds + fields.TOP_K_BOUND))
         weights = tl.where(counted, tl.exp(_log_odds(state, bounds, values)), 0.0)
+    step = tl.arange(0, 32)
     trials = tl.where(shift == _FIRST_SHIFT, LOWEST, tl.load(bounds + BOUND)) + (step << shift)
-    tl.store(
-        parts + program * 32 + step,
-        tl.sum(tl.where(ranks[None, :] >= trials[:, None], weights[None, :], 0.0), 1),
-    )
+    tl.store(parts + program * 32 + step, tl.sum(tl.where(keys >= trials[:, None], weights, 0.0), 1))
 
     if arrives_last(counters, programs):
         sums = tl.zeros([64, 32], tl.float32)
         for start in range(0, programs, 64):
             each = start + tl.arange(0, 64)[:, None]
-            sums += load_part(parts + each * 32 + step[None, :], each < programs, 0.0)
+            sums += load_part(parts + each * 32 + step, each < programs, 0.0)
         reached = tl.sum(sums, 0)
-        if BOUND == TOP_P_BOUND:
-            enough = tl.where(
-                shift == _FIRST_SHIFT, tl.max(reached) * load_float(state, TOP_P), load_float(bounds, NUCLEUS)
-            )
+        enough = load_float(state, fields.TOP_K)
+        if BOUND == fields.TOP_P_BOUND:
+            nucleus = tl.max(reached) * load_float(state, fields.TOP_P)
+            enough = tl.where(shift == _FIRST_SHIFT, nucleus, load_float(bounds, fields.NUCLEUS))
             tl.debug_barrier()
-            tl.store(bounds + NUCLEUS, enough.to(tl.int32, bitcast=True))
-        else:
-            enough = _RESCORED if BOUND == SHORTLIST else load_float(state, TOP_K)
-        tl.store(
-            bounds + BOUND, tl.max(tl.where((reached >= enough) & (reached > 0), trials, tl.min(trials)))
-        )
+            tl.store(bounds + fields.NUCLEUS, enough.to(tl.int32, bitcast=True))
+        passes = (reached >= enough) & (reached > 0)
+        tl.store(bounds + BOUND, tl.max(tl.where(passes, trials, tl.min(trials))))
 
 
 @triton.jit
@@ -92,26 +75,28 @@ def draw(
     chosen: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    PROGRAM_SPAN: tl.constexpr,
 ) -> None:
-    """The largest of the log-odds plus Gumbel noise is a fair draw. Gives -1 if a logit is not finite."""
-    wait_for_previous_kernel()
-    program, programs = tl.program_id(0), tl.num_programs(0)
+    """Draws the token with the largest log-odds plus Gumbel noise. It gives -1 if a logit is not finite."""
+    PROGRAMS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
+    program = tl.program_id(0)
     token = program * BLOCK + tl.arange(0, BLOCK)
+    noise = -tl.log(-tl.log(tl.clamp(tl.rand(tl.load(state + fields.SEED), token), 1e-10, 1 - 2.0**-20)))
+    wait_for_previous_kernel()
     values = tl.load(logits + token, token < VOCAB, 0.0)
     odds = _log_odds(state, bounds, values)
-    bound = tl.maximum(tl.load(bounds + TOP_K_BOUND), tl.load(bounds + TOP_P_BOUND))
-    allowed = (token < VOCAB) & (rank(values) >= bound) & (tl.exp(odds) >= load_float(state, MIN_P))
-    noise = -tl.log(-tl.log(tl.clamp(tl.rand(tl.load(state + SEED), token), 1e-10, 1 - 2.0**-20)))
-    scores = tl.where(allowed, odds + tl.where(load_float(state, TEMPERATURE) > 0, noise, 0.0), float("-inf"))
+    bound = tl.maximum(tl.load(bounds + fields.TOP_K_BOUND), tl.load(bounds + fields.TOP_P_BOUND))
+    allowed = (token < VOCAB) & (sort_key(values) >= bound)
+    allowed &= tl.exp(odds) >= load_float(state, fields.MIN_P)
+    odds += tl.where(load_float(state, fields.TEMPERATURE) > 0, noise, 0.0)
+    scores = tl.where(allowed, odds, float("-inf"))
     tl.store(parts + 3 * program, tl.max(scores))
     tl.store(parts + 3 * program + 1, (program * BLOCK + tl.argmax(scores, 0)).to(tl.float32))
-    tl.store(parts + 3 * program + 2, tl.sum(values * 0))
+    tl.store(parts + 3 * program + 2, tl.sum(values * 0))  # This is NaN if a logit is not finite.
 
-    if arrives_last(counters, programs):
-        each = tl.arange(0, PROGRAM_SPAN)
-        winner = tl.argmax(load_part(parts + 3 * each, each < programs, float("-inf")), 0)
-        finite = tl.sum(load_part(parts + 3 * each + 2, each < programs, 0.0)) == 0
+    if arrives_last(counters, PROGRAMS):
+        each = tl.arange(0, span(PROGRAMS))
+        winner = tl.argmax(load_part(parts + 3 * each, each < PROGRAMS, float("-inf")), 0)
+        finite = tl.sum(load_part(parts + 3 * each + 2, each < PROGRAMS, 0.0)) == 0
         best = load_part(parts + 3 * winner + 1, finite, -1.0).to(tl.int32)
         tl.store(chosen, best)
         tl.store(seen + best, 1, finite)

@@ -3,29 +3,34 @@
 import triton
 import triton.language as tl
 
-from moeedge.backends.cuda.state import STATE_WORDS
-
-COUNT, POSITION, CONTEXT, ROW, SEED, TOP_K, TOP_P, MIN_P, TEMPERATURE, PENALTY, TOKENS = map(
-    tl.constexpr, range(STATE_WORDS + 1)
-)
+span = triton.next_power_of_2  # The length of a Triton tensor must be a power of two.
 
 
 @triton.jit
-def load_float(state: tl.tensor, field: tl.constexpr) -> tl.tensor:
-    return tl.load(state + field).to(tl.float32, bitcast=True)
+def load_row(start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Loads WIDTH values, and pads them with zeros."""
+    at = tl.arange(0, span(WIDTH))
+    return tl.load(start + at, at < WIDTH, 0)
 
 
 @triton.jit
-def inverse_rms(squares: tl.tensor, width: tl.constexpr, eps: tl.constexpr) -> tl.tensor:
-    # The last term turns an overflow into NaN, so that it cannot pass as zeros.
-    return tl.rsqrt(squares / width + eps) + squares * 0
+def store_row(start: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
+    at = tl.arange(0, span(WIDTH))
+    tl.store(start + at, x, at < WIDTH)
+
+
+@triton.jit
+def rms_scale(x: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+    squares = tl.sum(x * x, -1, keep_dims=len(x.shape) > 1)
+    # The last term turns an overflow into NaN. Without it, the result would be a row of zeros.
+    return tl.rsqrt(squares / WIDTH + EPS) + squares * 0
 
 
 @triton.jit
 def arrives_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
-    """True in just one of the programs that share a counter, once all have stored their parts.
+    """Is true only in the last of the programs that share a counter. It sets the counter back to zero.
 
-    That one joins the parts, in a fixed order, which saves a launch. It leaves the counter at zero.
+    All the programs have then stored their parts. The last joins them in a fixed order, which saves a launch.
     """
     tl.debug_barrier()
     last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == expected - 1
@@ -36,6 +41,6 @@ def arrives_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_part(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr) -> tl.tensor:
-    """What another program of this launch stored, which must not come from this core's cache."""
+def load_part(pointers: tl.tensor, mask: tl.tensor = None, other: tl.constexpr = None) -> tl.tensor:
+    """Loads what another program of this launch stored. It skips the L1 cache, which may be out of date."""
     return tl.load(pointers, mask, other, cache_modifier=".cg")

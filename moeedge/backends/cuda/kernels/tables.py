@@ -3,28 +3,23 @@
 import triton
 import triton.language as tl
 
-from moeedge.backends.cuda.kernels.overlap import wait_for_previous_kernel
-from moeedge.backends.cuda.kernels.sampling import LOWEST, PEAK, SHORTLIST, TOP_K_BOUND, TOP_P_BOUND, rank
-from moeedge.backends.cuda.kernels.shared import (
-    PENALTY,
-    ROW,
-    TOKENS,
-    arrives_last,
-    inverse_rms,
-    load_float,
-    load_part,
-)
+from moeedge.backends.cuda.kernels import fields
+from moeedge.backends.cuda.kernels.fields import LOWEST, load_float, sort_key
+from moeedge.backends.cuda.kernels.hardware import wait_for_previous_kernel
+from moeedge.backends.cuda.kernels.shared import arrives_last, load_part, load_row, rms_scale, span, store_row
+from moeedge.backends.cuda.state import CLASS_BLOCK
+from moeedge.store.head import CLASSES, RESCORED_ROWS
+
+_CLASSES = tl.constexpr(CLASSES)
+_OWN_CLASSES = tl.constexpr(CLASS_BLOCK)
+_RESCORED_ROWS = tl.constexpr(RESCORED_ROWS)
 
 
 @triton.jit
-def _look_up(
-    table: tl.tensor, row: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr
-) -> tl.tensor:
-    """A table is a float32 scale for each row, padded to a multiple of 16, and then the rows."""
-    at, codes = tl.arange(0, SPAN), table + (VOCAB + 15) // 16 * 64 + row.to(tl.int64) * WIDTH
-    return tl.load(codes + at, at < WIDTH, 0).to(tl.float32) * tl.load(
-        table.to(tl.pointer_type(tl.float32)) + row
-    )
+def _look_up(table: tl.tensor, row: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """A table starts with a float32 scale for each row, padded to a multiple of 16. The rows follow."""
+    codes = load_row(table + (VOCAB + 15) // 16 * 64 + row.to(tl.int64) * WIDTH, WIDTH)
+    return codes.to(tl.float32) * tl.load(table.to(tl.pointer_type(tl.float32)) + row)
 
 
 @triton.jit
@@ -34,14 +29,31 @@ def embed(
     target: tl.tensor,
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
-    STRIDE: tl.constexpr,
+    TARGET_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel()
-    token, at = tl.program_id(0), tl.arange(0, SPAN)
-    x = _look_up(table, tl.load(state + TOKENS + token), VOCAB, WIDTH, SPAN)
-    tl.store(target + token * STRIDE + at, x * SCALE, at < WIDTH)
+    token = tl.program_id(0)
+    x = _look_up(table, tl.load(state + fields.TOKENS + token), VOCAB, WIDTH)
+    store_row(target + token * TARGET_STRIDE, x * SCALE, WIDTH)
+
+
+@triton.jit
+def shortlist(
+    logits: tl.tensor, bounds: tl.tensor, parts: tl.tensor, counters: tl.tensor, VOCAB: tl.constexpr
+) -> None:
+    """Finds the threshold of the rule in store/head.py. A program finds the maxima of a few classes."""
+    wait_for_previous_kernel()
+    own_class = tl.program_id(0) * _OWN_CLASSES + tl.arange(0, _OWN_CLASSES)
+    token = own_class + _CLASSES * tl.arange(0, span((VOCAB + _CLASSES - 1) // _CLASSES))[:, None]
+    tl.store(parts + own_class, tl.max(tl.load(logits + token, token < VOCAB, float("-inf")), 0))
+    if arrives_last(counters, tl.num_programs(0)):
+        maxima = sort_key(load_part(parts + tl.arange(0, _CLASSES)))
+        threshold = tl.full([], LOWEST, tl.int32)
+        for bit in range(31, -1, -1):  # This is a binary search, from the top bit down.
+            trial = threshold ^ (tl.cast(1, tl.int32) << bit)
+            threshold = tl.where(tl.sum((maxima >= trial).to(tl.int32)) >= _RESCORED_ROWS, trial, threshold)
+        tl.store(bounds + fields.SHORTLIST, threshold)
 
 
 @triton.jit
@@ -57,33 +69,32 @@ def rescore(
     counters: tl.tensor,
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
-    STRIDE: tl.constexpr,
+    SOURCE_STRIDE: tl.constexpr,
     EPS: tl.constexpr,
     BLOCK: tl.constexpr,
-    PROGRAM_SPAN: tl.constexpr,
 ) -> None:
-    """Also readies the logits for sampling: applies the repetition penalty, and finds their peak."""
-    wait_for_previous_kernel()
-    program, programs, at = tl.program_id(0), tl.num_programs(0), tl.arange(0, SPAN)
-    x = tl.load(source + tl.load(state + ROW) * STRIDE + at, at < WIDTH, 0.0)
-    x *= inverse_rms(tl.sum(x * x), WIDTH, EPS) * tl.load(gains + at, at < WIDTH, 0.0)
-    # Common tokens have neighbouring ids, so rows are dealt out in turn to share the work.
-    token = program + programs * tl.arange(0, BLOCK)
+    """Scores the shortlist again. It then applies the repetition penalty, and finds the largest logit."""
+    PROGRAMS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
+    # The previous kernel only writes the threshold, so everything else is ready.
+    x = load_row(source + tl.load(state + fields.ROW) * SOURCE_STRIDE, WIDTH)
+    x *= rms_scale(x, WIDTH, EPS) * load_row(gains, WIDTH)
+    # Common tokens have neighbouring ids. Programs take tokens in turn, so that they share the work evenly.
+    token = tl.program_id(0) + PROGRAMS * tl.arange(0, BLOCK)
     values = tl.load(logits + token, token < VOCAB, float("-inf"))
-    waiting = (rank(values) >= tl.load(bounds + SHORTLIST)) & (token < VOCAB)
+    penalty = tl.where(tl.load(seen + token, token < VOCAB, 0) != 0, load_float(state, fields.PENALTY), 1.0)
+    wait_for_previous_kernel()
+    waiting = (sort_key(values) >= tl.load(bounds + fields.SHORTLIST)) & (token < VOCAB)
     for _ in range(tl.sum(waiting.to(tl.int32))):
         row = tl.min(tl.where(waiting, token, VOCAB))
-        values = tl.where(token == row, tl.sum(_look_up(table, row, VOCAB, WIDTH, SPAN) * x), values)
+        values = tl.where(token == row, tl.sum(_look_up(table, row, VOCAB, WIDTH) * x), values)
         waiting &= token != row
-    penalty = tl.where(tl.load(seen + token, token < VOCAB, 0) != 0, load_float(state, PENALTY), 1.0)
     values = tl.where(values > 0, values / penalty, values * penalty)
     tl.store(logits + token, values, token < VOCAB)
 
-    tl.store(parts + program, tl.max(values))
-    if arrives_last(counters, programs):
-        each = tl.arange(0, PROGRAM_SPAN)
-        peak = tl.max(load_part(parts + each, each < programs, float("-inf")))
-        tl.store(bounds + PEAK, peak.to(tl.int32, bitcast=True))
-        tl.store(bounds + TOP_K_BOUND, LOWEST)
-        tl.store(bounds + TOP_P_BOUND, LOWEST)
+    tl.store(parts + tl.program_id(0), tl.max(values))
+    if arrives_last(counters, PROGRAMS):
+        each = tl.arange(0, span(PROGRAMS))
+        peak = tl.max(load_part(parts + each, each < PROGRAMS, float("-inf")))
+        tl.store(bounds + fields.PEAK, peak.to(tl.int32, bitcast=True))
+        tl.store(bounds + fields.TOP_K_BOUND, LOWEST)
+        tl.store(bounds + fields.TOP_P_BOUND, LOWEST)

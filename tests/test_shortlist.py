@@ -1,0 +1,42 @@
+"""The cuda back end scores again exactly the tokens that the shared rule picks."""
+
+import numpy as np
+import pytest
+import tiny
+from harnesses import CONTEXT, CudaHarness
+from interpreter import packer
+
+from moeedge.backends.cuda import head
+from moeedge.backends.cuda.backend import CudaBackend
+from moeedge.backends.cuda.plan import Plan
+from moeedge.backends.cuda.tape import Tape
+from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.measure.random_model import RandomModel
+from moeedge.store.head import CLASSES, RESCORED_ROWS, shortlist
+
+
+def rescored(coarse_logits, on_gpu, folder):
+    """Runs the head from these coarse logits on. The residual is zero, so a rescored logit becomes zero."""
+    model = RandomModel(tiny.spec_with_vocab(coarse_logits.shape[1]))
+    space = Workspace(model.manifest)
+    tape = Tape(space, decoding=True)
+    head.logits(tape, tape.rows("residual", space.spec.hidden))
+    _coarse_head, *rest = tape.take_launches()
+    plan = Plan(CHUNK, 0, space.buffers, space.kernels, {"prefill": [], "decode": rest}, [])
+    launcher = CudaHarness(on_gpu).launcher(model.manifest, plan, folder)
+    backend = CudaBackend(space.spec, plan, packer(model.manifest, model.weight_reader()), launcher, CONTEXT)
+    for row in coarse_logits:
+        logits = launcher.memory.upload(backend.buffers["logits"], row)
+        backend.read([0], 0, 0)
+        yield launcher.memory.download(logits) == 0
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("vocab", [RESCORED_ROWS - 56, RESCORED_ROWS + 1, 2 * CLASSES + 77])
+def test_cuda_rescores_the_shared_shortlist(tmp_path, vocab, on_gpu):
+    plain = np.random.default_rng(vocab).standard_normal(vocab, np.float32)
+    negative = plain - 30
+    tied = np.floor(4 * plain) + 0.5
+    best_share_classes = plain + 10 * (np.arange(vocab) % CLASSES < 70)
+    coarse_logits = np.array([plain, negative, tied, best_share_classes], np.float32)
+    np.testing.assert_array_equal(list(rescored(coarse_logits, on_gpu, tmp_path)), shortlist(coarse_logits))
