@@ -1,6 +1,5 @@
 """The tensorrt back end: on stand-ins, and with `make test-gpu` on a real GPU."""
 
-import gc
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +29,7 @@ def on_gpu(request, made):
 
 
 def stepwise(model, ids, start):
-    return np.stack([model.context.next_logits(ids[:end]) for end in range(start + 1, len(ids) + 1)])
+    return np.stack([tiny.next_logits(model, ids[:end]) for end in range(start + 1, len(ids) + 1)])
 
 
 @pytest.mark.parametrize(("family", "bits"), [*((family, 4) for family in tiny.COVERING), ("granitemoe", 8)])
@@ -38,7 +37,7 @@ def test_prompts_and_decoding_follow_the_reference(on_gpu, made, family, bits):
     ids, model = tiny.tokens(300), on_gpu(family, bits)
     # The second passes a point where the cache grows, and the third goes back to a new prompt.
     for length, decoded in [(300, 0), (265, 20), (12, 12)]:
-        ran = parity.run(model.context, ids[:length], decoded)
+        ran = parity.run(model, ids[:length], decoded)
         parity.assert_follows(made("quantised", family, bits), ran, within=0.03)
 
 
@@ -59,8 +58,12 @@ def test_a_token_costs_one_replay_for_each_engine_and_one_read_for_each_layer(pl
     model = moeedge.load(made("quantised"), "tensorrt")
     stepwise(model, ids[:59], 10)
     calls.clear()
-    model.context.next_logits(ids)
-    layers, active, new_cache_bytes = 2, 3, 2 * model.spec.cached_per_position
+    tiny.next_logits(model, ids)
+    layers, active, new_cache_bytes = (
+        2,
+        3,
+        sum(4 * each.kv_heads * each.head_dim for each in model.spec.attentions),
+    )
     assert calls["replay"] == layers * (1 + active) + 1 and calls["enqueue"] == calls["capture"] == 0
     assert calls["download"] == layers + 2 and calls["copied bytes"] == new_cache_bytes
 
@@ -70,7 +73,6 @@ def test_engines_load_on_first_use_and_everything_is_freed(plug_in, made):
     model = moeedge.load(made("quantised"), "tensorrt", context=2)
     assert gpu.calls["load"] < gpu.calls["build"] == 16
     del model
-    gc.collect()
     assert not gpu.driver.blocks and not gpu.driver.graphs
 
 
