@@ -72,7 +72,7 @@ def random_backend(
     def read_file(name: str, buffer: NDArray[np.uint8]) -> None:
         buffer[:] = packed(None if name == LAYOUT.file_name(None) else 0)
 
-    plan = record_plan(manifest)
+    plan = record_plan(manifest, (gpu.sm,) if (gpu := detect.find_gpu()) else ())
     return CudaBackend(spec, plan, read_file, make_launcher(manifest, plan), context)
 
 

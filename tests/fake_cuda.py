@@ -140,7 +140,8 @@ class Driver:
         return OK, {"module": hmod, "shared": 48 << 10}
 
     def cuFuncSetAttribute(self, hfunc, attrib, value):
-        hfunc["shared"] = value
+        if attrib == real.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
+            hfunc["shared"] = value
         return (OK,)
 
     def cuLaunchKernel(

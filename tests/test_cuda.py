@@ -116,9 +116,9 @@ def test_draws_follow_the_distribution(tmp_path, on_gpu):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_layer_takes_at_most_seven_launches(shape):
+def test_a_layer_takes_at_most_six_launches(shape):
     spec = SHAPES[shape]
-    assert len(record_plan(manifest_for(spec, [])).programs["decode"]) <= 1 + 7 * len(spec.layers)
+    assert len(record_plan(manifest_for(spec, [])).programs["decode"]) <= 1 + 6 * len(spec.layers)
 
 
 @pytest.mark.gpu

@@ -30,7 +30,7 @@ def test_it_times_every_kernel(monkeypatch):
     assert list(gpu["time_kernels"](backend, ["head", "draw"], 1, 0, 1)) == [
         "all",
         "matvec draft_head",
-        "narrow",
+        "shortlist",
         "rescore",
         "draw",
     ]

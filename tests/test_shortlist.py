@@ -6,6 +6,7 @@ import tiny
 from harnesses import CONTEXT, CudaHarness
 from interpreter import packer
 
+from moeedge.backends import Segment
 from moeedge.backends.cuda import head
 from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.plan import Plan
@@ -27,7 +28,7 @@ def rescored(coarse_logits, on_gpu, folder):
     backend = CudaBackend(space.spec, plan, packer(model.manifest, model.weight_reader()), launcher, CONTEXT)
     for row in coarse_logits:
         logits = launcher.memory.upload(backend.buffers["logits"], row)
-        backend.read([0], 0, 0)
+        backend.forward([Segment(backend.new_state(), 0, [0])])
         yield launcher.memory.download(logits) == 0
 
 

@@ -22,6 +22,8 @@ _REMEDIES = {
 # A Jetson can refuse one large allocation although it has the memory. So we map large ones in pieces.
 _LARGEST_ALLOCATION = 1 << 30
 _PIECE_BYTES = 128 << 20
+# Kernels that overlap all ask for one split between shared memory and L1, so that they can share an SM.
+_SHARED_PERCENT, _SMALL_SHARED_BYTES = 50, 24 << 10
 
 
 class Cuda:
@@ -95,12 +97,15 @@ class Cuda:
         copy.WidthInBytes, copy.Height = count * row, heads
         self._call(self._driver.cuMemcpy2DAsync, copy, self._stream)
 
-    def load_function(self, cubin: bytes, symbol: str, shared_bytes: int) -> Any:
-        driver = self._driver
+    def load_function(self, cubin: bytes, symbol: str, shared_bytes: int, overlaps: bool) -> Any:
+        driver, attributes = self._driver, self._driver.CUfunction_attribute
         self._modules.append(self._call(driver.cuModuleLoadData, cubin))
         function = self._call(driver.cuModuleGetFunction, self._modules[-1], symbol.encode())
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._call(driver.cuFuncSetAttribute, function, limit, shared_bytes)
+        if overlaps and shared_bytes <= _SMALL_SHARED_BYTES:
+            carve_out = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            self._call(driver.cuFuncSetAttribute, function, carve_out, _SHARED_PERCENT)
         return function
 
     def bind(

@@ -19,15 +19,15 @@ from moeedge.store.output import Output
 
 
 def build_cuda(model: Folder, sms: tuple[int, ...], output: Output) -> None:
-    add_kernels(record_plan(model.manifest), sms, output)
+    add_kernels(record_plan(model.manifest, sms), sms, output)
     LAYOUT.write(model, output)
 
 
-def record_plan(manifest: Manifest) -> Plan:
+def record_plan(manifest: Manifest, sms: tuple[int, ...] = ()) -> Plan:
     space = Workspace(manifest)
     programs = {}
     for name in ("prefill", "decode"):
-        tape = Tape(space, decoding=name == "decode")
+        tape = Tape(space, decoding=name == "decode", sms=sms)
         residual = run_body(Recorder(tape), manifest.spec)
         programs[name] = tape.take_launches()
     Recorder(tape).logits(residual)

@@ -65,7 +65,7 @@ class DriverLauncher:
         self.memory = Cuda("cuda")
         self._functions: dict[str, Any] = {
             key: self.memory.load_function(
-                bundle.read(cubin_file(gpu.sm, key)), cubin.symbol, cubin.shared_bytes
+                bundle.read(cubin_file(gpu.sm, key)), cubin.symbol, cubin.shared_bytes, cubin.overlaps
             )
             for key, cubin in self._cubins.items()
         }

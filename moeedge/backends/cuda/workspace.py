@@ -1,4 +1,4 @@
-"""Naming everything that a model keeps on the GPU: one copy of the weights, the cache, and fixed buffers."""
+"""Naming everything that a model keeps on the GPU: the weights, the KV cache, and fixed buffers."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from moeedge.backends.cuda.plan import RECURRENT, Buffer, Kernel, Place
 from moeedge.backends.cuda.state import STATE_WORDS
 from moeedge.backends.packing import file_size
 from moeedge.model.spec import Attention, LayerNames, Mlp, layer_of
+from moeedge.model.state import model_states
 from moeedge.store.manifest import Manifest
 from moeedge.store.weights import round_up
 
@@ -23,7 +24,9 @@ CHUNK = 512
 
 class Workspace:
     def __init__(self, manifest: Manifest) -> None:
-        self.spec, files = manifest.spec, LAYOUT.files(manifest)
+        self.spec = manifest.spec
+        self._states = model_states(self.spec)
+        files = LAYOUT.files(manifest)
         self.regions = {name: region for in_file in files.values() for name, region in in_file.items()}
         self.buffers: dict[str, Buffer] = {}
         self.kernels: dict[str, Kernel] = {}
@@ -39,7 +42,7 @@ class Workspace:
         self.logits = self._add("logits", Buffer("float32", round_up(self.spec.vocab, ROW_MULTIPLE)))
         self.seen = self._add("seen", Buffer("int8", self.spec.vocab))
         self.chosen = self._add("chosen", Buffer("int32", 1))
-        # Enough for one to each token, each head, or each block of the residual.
+        # There is a counter for each token, each head, or each block of the residual.
         self.counters = self.buffer("counters", (max(2 * CHUNK, self.spec.hidden),), "int32")
 
     def buffer(self, purpose: str, shape: tuple[int, ...], dtype: str = "float32") -> Place:
@@ -49,17 +52,16 @@ class Workspace:
     def constant(self, name: str, array: NDArray[Any]) -> Place:
         return self._add(name, Buffer(array.dtype.name, array.size, data=array.tobytes()))
 
-    def cache(self, name: str, mixer: Attention) -> Place:
-        return self._add(
-            f"{name} cache", Buffer("float16", mixer.kv_heads * mixer.head_dim, per_position=True)
-        )
-
-    def recurrent(self, name: str, values: int) -> Place:
-        """All lie in one buffer, so that one copy saves them."""
+    def sequence_state(self, name: str) -> Place:
+        """Recurrent states all lie in one buffer, so that one copy saves them."""
+        state = self._states[name]
+        values = math.prod(state.shape)
+        if state.per_position:
+            return self._add(name, Buffer(state.dtype, values, per_position=True))
         if name not in self._recurrent:
             used = self.buffers[RECURRENT].count if self._recurrent else 0
-            self._add(RECURRENT, Buffer("float32", round_up(used + values, 64)))
-            self._recurrent[name] = Place(RECURRENT, "float32", 4 * used)
+            self._add(RECURRENT, Buffer(state.dtype, round_up(used + values, 64)))
+            self._recurrent[name] = Place(RECURRENT, state.dtype, 4 * used)
         return self._recurrent[name]
 
     def angles(self, mixer: Attention) -> Place:
@@ -78,7 +80,7 @@ class Workspace:
         return Place(self.file_of(name).buffer, dtype, self.regions[name].offset)
 
     def bank(self, names: Sequence[str]) -> Place:
-        """For each matrix: its first word in its file, its planes of nibbles, and its rows."""
+        """Makes a table with each matrix's first word in its file, its planes of nibbles, and its rows."""
         regions = [self.regions[name] for name in names]
         entries = [(region.offset // 4, region.bits // 4, region.rows) for region in regions]
         return self.constant(f"{names[0]} bank", np.array(entries, np.int32))
