@@ -1,4 +1,4 @@
-"""`moeedge serve` beside the Python API and llama.cpp's batched decode; and a soak."""
+"""Each route of `moeedge serve` beside the Python API; llama.cpp's batched decode; and a soak."""
 
 from __future__ import annotations
 
@@ -8,26 +8,141 @@ import subprocess
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
 
+import anthropic
 import openai
 import psutil
 
 import moeedge
+from moeedge.chat.options import ChatOptions
 from moeedge.device.limits import default_threads
 from moeedge.model.files import read_text
 from moeedge.model.text import encode_start
+from moeedge.runtime.model import Model
+from moeedge.serve.sampling import sampling_keywords
 
 _PROMPT, _TOKENS, _STREAMS, _PAIRS = 32, 128, 8, 7
+_QUESTION: Any = [
+    {"role": "user", "content": "List forty cities, each with its country and a few words about it."}
+]
+_CITY = {name: {"type": "string"} for name in ("city", "country", "remark")}
+# It cannot be met within the answer's length, so the grammar holds every token.
+_CITIES = {
+    "type": "array",
+    "minItems": 40,
+    "items": {"type": "object", "properties": _CITY, "required": list(_CITY), "additionalProperties": False},
+}
+
+
+class Routes:
+    """Streams one answer through each route, with its official client. Each method yields an event's text."""
+
+    def __init__(self, model: Model, url: str, name: str) -> None:
+        self._model, self._name = model, name
+        self._openai: Any = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+        self._anthropic: Any = anthropic.Anthropic(
+            base_url=url.removesuffix("/v1"), api_key="none", max_retries=0
+        )
+        options = ChatOptions(thinking=False)
+        self._prompt = model.prompts.make(_QUESTION, options, None, model.context_length).tokens
+
+    def compare(self, pairs: int) -> dict[str, list[float]]:
+        """Each answer follows Python's on the same tokens, because the host's speed drifts within seconds."""
+        routes = {
+            "Chat": self._chat,
+            "Completions": self._completions,
+            "Responses": self._responses,
+            "Anthropic": self._messages,
+        }
+        figures = defaultdict[str, list[float]](list)
+        for seed in range(1 + pairs):
+            if seed == 1:  # The first pass warms up the clients and the grammar's vocabulary.
+                figures.clear()
+            for name, route in routes.items():
+                rates = []
+                for schema in (None, _CITIES):
+                    python, expected = _timed(self._python(schema, seed, as_chat=name != "Completions"))
+                    http, text = _timed(route(schema, {"seed": seed, "ignore_eos": True}))
+                    assert text == expected, (
+                        f"{name} gave other tokens than Python, so the two do not compare."
+                    )
+                    rates.append((python, http))
+                (python, http), (python_held, http_held) = rates
+                figures["Python, tokens/s"].append(python)
+                figures["Python with a schema, % of Python without"].append(100 * python_held / python)
+                figures[f"{name}, % of Python"].append(100 * http / python)
+                figures[f"{name} with a schema, % of Python with it"].append(100 * http_held / python_held)
+                figures[f"{name} with a schema, % of Python without"].append(100 * http_held / python)
+        return figures
+
+    def _python(self, schema: Any, seed: int, *, as_chat: bool) -> Iterator[str]:
+        settings = sampling_keywords(self._model, seed=seed, ignore_eos=True, json_schema=schema)
+        if as_chat:
+            return (x.text for x in self._model.chat(_QUESTION, 1 + _TOKENS, thinking=False, **settings))
+        return (token.text for token in self._model.generate(self._prompt, 1 + _TOKENS, **settings))
+
+    def _chat(self, schema: Any, extra: dict[str, Any]) -> Iterator[str]:
+        if schema:
+            extra["response_format"] = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        chunks = self._openai.chat.completions.create(
+            model=self._name,
+            messages=_QUESTION,
+            max_tokens=1 + _TOKENS,
+            reasoning_effort="none",
+            stream=True,
+            extra_body=extra,
+        )
+        return (chunk.choices[0].delta.content or "" for chunk in chunks)
+
+    def _completions(self, schema: Any, extra: dict[str, Any]) -> Iterator[str]:
+        extra["json_schema"] = schema
+        chunks = self._openai.completions.create(
+            model=self._name, prompt=self._prompt, max_tokens=1 + _TOKENS, stream=True, extra_body=extra
+        )
+        return (chunk.choices[0].text for chunk in chunks)
+
+    def _responses(self, schema: Any, extra: dict[str, Any]) -> Iterator[str]:
+        if schema:
+            extra["text"] = {"format": {"type": "json_schema", "name": "a", "schema": schema}}
+        events = self._openai.responses.create(
+            model=self._name,
+            input=_QUESTION,
+            max_output_tokens=1 + _TOKENS,
+            reasoning={"effort": "none"},
+            stream=True,
+            extra_body=extra,
+        )
+        return (event.delta if event.type == "response.output_text.delta" else "" for event in events)
+
+    def _messages(self, schema: Any, extra: dict[str, Any]) -> Iterator[str]:
+        if schema:
+            extra["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        events = self._anthropic.messages.create(
+            model=self._name, messages=_QUESTION, max_tokens=1 + _TOKENS, stream=True, extra_body=extra
+        )
+        return (event.delta.text if event.type == "content_block_delta" else "" for event in events)
+
+
+def _timed(texts: Iterable[str]) -> tuple[float, str]:
+    """Returns the tokens a second from the first event to the last, and the text."""
+    timed = [(perf_counter(), text) for text in texts]
+    return _TOKENS / (timed[-1][0] - timed[0][0]), "".join(text for _, text in timed)
+
+
+def _report(name: str, values: list[float]) -> None:
+    print(f"{name}: {median(values):.1f} ({min(values):.1f} to {max(values):.1f})", flush=True)
 
 
 class Caller:
-    def __init__(self, arguments: Namespace, url: str, name: str) -> None:
-        self._model, self._name, self._arguments = moeedge.load(arguments.bundle), name, arguments
+    def __init__(self, model: Model, arguments: Namespace, url: str, name: str) -> None:
+        self._model, self._name, self._arguments = model, name, arguments
         self._client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
         self._random = random.Random(0)
         self._texts = [
@@ -128,7 +243,10 @@ class Caller:
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("bundle")
-    parser.add_argument("--text", type=Path, nargs="+", required=True)
+    parser.add_argument(
+        "--text", type=Path, nargs="+", default=[], help="without it, only the routes are timed"
+    )
+    parser.add_argument("--pairs", type=int, default=_PAIRS, help="how often each route is timed")
     parser.add_argument("--llama-batched-bench", type=Path)
     parser.add_argument("--gguf", type=Path, nargs="+", default=[])
     parser.add_argument("--rounds", type=int, default=5)
@@ -141,11 +259,18 @@ def main() -> None:
         try:
             assert server.stdout
             serving = json.loads(server.stdout.readline())
-            caller = Caller(arguments, serving["url"], serving["model"])
+            model = moeedge.load(arguments.bundle)
+            if arguments.pairs:
+                for key, values in (
+                    Routes(model, serving["url"], serving["model"]).compare(arguments.pairs).items()
+                ):
+                    _report(key, values)
+            if not arguments.text:
+                return
+            caller = Caller(model, arguments, serving["url"], serving["model"])
             rounds = [caller.round() for _ in range(arguments.rounds)]
             for key in rounds[0] if rounds else []:
-                values = [each[key] for each in rounds]
-                print(f"{key}: {median(values):.1f} ({min(values):.1f} to {max(values):.1f})", flush=True)
+                _report(key, [each[key] for each in rounds])
             with ThreadPoolExecutor(12) as pool:
                 for start in range(0, arguments.soak, 200):
                     list(pool.map(caller.mixed_request, range(start, start + 200)))

@@ -16,7 +16,7 @@ from moeedge.serve.sampling import sampling_keywords
 from moeedge.serve.translation import pack_reasoning
 
 # Tokenising takes memory, so a count stops this far past the context.
-MOST_EXCESS_TOKENS = 65_536
+MOST_EXCESS_TOKENS = 32_768
 
 _ERROR_TYPES = {
     401: "authentication_error",
