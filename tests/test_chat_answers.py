@@ -78,7 +78,7 @@ def test_an_answer_is_the_same_whole_streamed_and_by_characters(voice):
 
 
 @voices()
-def test_an_answer_cut_at_any_token_is_a_start_of_the_whole(voice):
+def test_an_answer_cut_at_any_token_leaks_no_marker_and_loses_no_text(voice):
     # Granite spells its markers in ordinary tokens, and the first few of those may be meant as text.
     spelled = (
         [x.strip() for x in (*voice.format.thinks, *voice.format.response)] if voice.format.thinks else []
@@ -97,12 +97,16 @@ def test_an_answer_cut_at_any_token_is_a_start_of_the_whole(voice):
         answer = voice.model.chat(QUESTION, count, **ASK).finish()
         said = voice.decode(script[:count])
         calls = parts(answer).get("calls", [])
-        assert is_start(answer.content, example["content"]), said
+        # A call that is cut short comes back as content, without its markers.
+        content, _, unfinished = answer.content.partition("\n\n")
+        assert is_start(content, example["content"]), said
+        assert unfinished.strip().rstrip("\ufffd") in said.replace("[ARGS]", "")
+        assert not any(marker in unfinished for marker in (*voice.format.special, *voice.format.tags))
         assert is_start(answer.reasoning, example.get("reasoning", "")), said
         assert calls == example["calls"][: len(calls)]
         assert ("Let me" in said) == ("Let me" in answer.content)
         assert ("I should" in said) == ("I should" in answer.reasoning)
-        assert ("Ouse" in said) == (bool(calls) or "Ouse" in answer.unfinished_call)
+        assert ("Ouse" in said) == (bool(calls) or "Ouse" in unfinished)
         assert calls or "clock" not in said
 
 

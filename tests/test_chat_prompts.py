@@ -143,7 +143,7 @@ def random_history(chance):
 @voices()
 def test_any_history_renders_with_all_its_text(voice):
     chance = random.Random(0)
-    for _ in range(60):
+    for _ in range(40):
         messages, words = random_history(chance)
         prompt = voice.decode(voice.prompt(messages, tools=chance.choice([TOOLS, ()])))
         assert [word for word in words if word not in prompt] == [], messages

@@ -77,7 +77,4 @@ class HarmonyParser(AnswerParser):
             calls, _ = HARMONY_CALL.parse(text if text or cut_short else "{}", recipient)
             self._output.delta.tool_calls += self._checked(calls)
         except (ValueError, RecursionError):
-            if cut_short:
-                self.unfinished_call = text
-            else:
-                self._output.write("content", text)
+            self._output.write("content", text)

@@ -47,7 +47,6 @@ class AnswerParser(ABC):
     ) -> None:
         """`inner_markers` end no section, but are needed to read a header or a call."""
         self.section = section
-        self.unfinished_call = ""
         self._tools = {tool.name: tool for tool in tools}
         self._output = ParsedOutput(inside_text=section == "content")
         self._pending = ""  # Text that could be the start of a marker.

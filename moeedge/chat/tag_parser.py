@@ -77,13 +77,12 @@ class TagParser(AnswerParser):
         while self.section == "call":
             self._finish_call(cut_short=cut_short)
         if self.section == "opened" and cut_short:
-            self.unfinished_call = self.tokens.spelled_out(self._opener)
+            self._enter("between")
         elif self.section == "opened":
             self._open_as_text()
         elif self.section == "between" and self._pending.strip():
             self.section = "content"
-        if self.section != "opened":
-            self._read_pending()
+        self._read_pending()
         if self.section == "draft":
             self._drafts.append(self._collected)
         if self.section in ("content", "response"):
@@ -179,12 +178,12 @@ class TagParser(AnswerParser):
         text = self._collected
         calls, rest = self._parse(text, unclosed=True)
         self._output.delta.tool_calls += calls
-        if calls or cut_short:
-            self.unfinished_call = rest if calls else self.tokens.spelled_out(text)
-            self._enter("between")
-            return
-        # It is no call, so it is content. A good call may still come after it.
         body = text.removeprefix(self._opener).lstrip()
+        if calls or cut_short:  # An unfinished call is content, less its marker.
+            self._enter("content")
+            self._read(rest if calls else body)
+            return
+        # It is no call, so all of it is content. A good call may still come after it.
         self.section = "content"
         self._collected = ""
         self._read(text.removesuffix(body) + body[:1])

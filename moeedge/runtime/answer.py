@@ -58,11 +58,6 @@ class Answer(Generation[ChatToken]):
         return message
 
     @property
-    def unfinished_call(self) -> str:
-        """The text of a call that a limit cut short. It is neither content nor a call."""
-        return self._parser.unfinished_call
-
-    @property
     def parsed(self) -> Any:
         """Finishes the answer, and returns its JSON, as an instance if `json_schema` was a Pydantic class."""
         self.finish()

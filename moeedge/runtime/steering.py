@@ -44,6 +44,7 @@ class Steering:
         self._parser = parser
         self._sampler = sampler
         self._has_ended_reasoning = False
+        self._ends_with_grammar = False  # Once that is finished, it allows only a stop token.
         self._call_grammar = partial(parts.grammars.for_call, parallel=prompt.parallel)
         self._answer_grammar: GrammarConstraint | None = None  # It waits here for the reasoning's end.
         self._strict_grammar: GrammarConstraint | None = None
@@ -54,7 +55,7 @@ class Steering:
             self._strict_grammar = self._compile(self._call_grammar, strict)
         self._must_hold_calls = prompt.is_forced or bool(strict)
         self._guides_calls = self._must_hold_calls or self._can_guide_calls()
-        if not parser.is_reasoning:
+        if prompt.is_forced and not parser.is_reasoning:
             self._start_answer("")
 
     def feed(self, text: str) -> None:
@@ -69,7 +70,7 @@ class Steering:
 
     def update(self, reasoning_tokens: int, *, inside_character: bool) -> None:
         call = self._parser.take_new_call()
-        if self._prompt.is_forced and not self._answer_grammar:
+        if self._ends_with_grammar:
             return
         if self._sampler.constraint and not self._sampler.constraint.finished:
             return
@@ -78,6 +79,7 @@ class Steering:
         spent = reasoning_tokens - (_CHARACTER_TOKENS if inside_character else 0)
         if call and (self._must_hold_calls if self._parser.is_reasoning else self._guides_calls):
             self._start_call(call)
+            self._ends_with_grammar = bool(self._sampler.constraint) and not self._prompt.parallel
         elif self._parser.is_reasoning and budget is not None and spent >= budget:
             self._end_reasoning()
 
@@ -98,9 +100,11 @@ class Steering:
     def _start_answer(self, begun: str) -> str:
         """Returns the text that was begun, or nothing if the grammar does not allow it."""
         grammar = self._answer_grammar
-        self._sampler.constraint = grammar
+        assert grammar
         self._answer_grammar = None
-        return begun if grammar and grammar.accept_text(begun) else ""
+        self._sampler.constraint = grammar
+        self._ends_with_grammar = True
+        return begun if grammar.accept_text(begun) else ""
 
     def _start_call(self, call: NewCall) -> None:
         if self._must_hold_calls:

@@ -36,7 +36,8 @@ class StopStrings:
         return any(stop in self.held + text for stop in self._stops)
 
     def flush(self) -> str:
-        text, self.held = self.held, ""
+        text = self.held
+        self.held = ""
         return text
 
 
@@ -72,12 +73,15 @@ class TextStream:
     def flush(self) -> str:
         """Returns what was held back. An unfinished character becomes a replacement character."""
         self._started = self._started or self.holding
-        text, self.held, self._undecoded = self.held, "", []
+        text = self.held
+        self.held = ""
+        self._undecoded = []
         return text
 
     def _decode(self) -> str:
         before = self._anchor if self._started else []
-        return str(self._tokenizer.decode(before + self._undecoded)[len(self._tokenizer.decode(before)) :])
+        start = len(self._tokenizer.decode(before))
+        return str(self._tokenizer.decode(before + self._undecoded)[start:])
 
     def _is_text(self, token: int) -> bool:
         """Decoding skips control tokens, and ids that the tokenizer does not have."""
