@@ -2,16 +2,20 @@ import functools
 import os
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import tiny
 
 import moeedge
+from moeedge import stages
 from moeedge.backends.engines import trt_library
 from moeedge.backends.engines.ort_runner import OrtRunner
 from moeedge.cli.main import main, show_log
 from moeedge.device import detect
+from moeedge.device.target import find_target
+from moeedge.store.folder import Folder
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
 
@@ -134,3 +138,19 @@ def overflowing(tmp_path_factory):
 def voice(request):
     """A scripted model in one chat format. `chat_formats.voices` chooses which."""
     return request.param()
+
+
+@pytest.fixture(scope="session")
+def granite(tmp_path_factory):
+    """With the default settings. MOEEDGE_TEST_GRANITE may name one that is already quantised."""
+    given = os.environ.get("MOEEDGE_TEST_GRANITE")
+    return (
+        Folder(Path(given))
+        if given
+        else tiny.quantize(tiny.GRANITE, tmp_path_factory.mktemp("real") / "granite")
+    )
+
+
+@pytest.fixture(scope="session")
+def on_cpu(granite, tmp_path_factory):
+    return stages.build(granite, tmp_path_factory.mktemp("real") / "cpu", find_target("cpu"), ["cpu"])

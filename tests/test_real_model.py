@@ -1,6 +1,5 @@
 """Real weights, which take a download: `make test-real`."""
 
-import os
 from pathlib import Path
 
 import msgspec
@@ -30,11 +29,10 @@ from moeedge.runtime.model import Model
 from moeedge.runtime.self_check import check_bundle
 from moeedge.store.folder import Folder
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 pytestmark = pytest.mark.real
 
 
-@pytest.mark.parametrize("name", [GRANITE, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", [tiny.GRANITE, "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_template_and_logits_match_transformers(name):
     messages = [{"role": "user", "content": tiny.TEXT}]
     ids = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(
@@ -51,20 +49,6 @@ def test_template_and_logits_match_transformers(name):
     answer = ours.chat(messages, max_tokens=1)
     assert next(answer).id == expected[-1].argmax()
     assert answer.timing.prefill_tokens == len(expected)
-
-
-@pytest.fixture(scope="module")
-def granite(tmp_path_factory):
-    """With the default settings. MOEEDGE_TEST_GRANITE may name one that is already quantised."""
-    given = os.environ.get("MOEEDGE_TEST_GRANITE")
-    return (
-        Folder(Path(given)) if given else tiny.quantize(GRANITE, tmp_path_factory.mktemp("real") / "granite")
-    )
-
-
-@pytest.fixture(scope="module")
-def on_cpu(granite, tmp_path_factory):
-    return stages.build(granite, tmp_path_factory.mktemp("real") / "cpu", find_target("cpu"), ["cpu"])
 
 
 @pytest.fixture(scope="module")

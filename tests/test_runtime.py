@@ -13,7 +13,7 @@ import moeedge
 from moeedge import MoeEdgeError
 from moeedge.model.layout import CheckpointFiles
 from moeedge.model.template import ChatTemplate
-from moeedge.model.text import TextSettings
+from moeedge.model.text import TextSettings, encode_start
 from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.runtime.model import Model
 from moeedge.runtime.sampling import Sampler
@@ -178,3 +178,11 @@ def test_generations_may_overlap(model):
 def test_bad_requests_are_refused_at_once(model, prompt, settings, named):
     with pytest.raises(MoeEdgeError, match=named):
         model.generate(prompt, **settings)
+
+
+def test_a_long_text_that_makes_few_tokens_is_refused_before_it_is_all_read():
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens([" " * 32])
+    assert len(encode_start(tokenizer, " " * 320_000, 16_384)) == 10_000
+    with pytest.raises(MoeEdgeError, match="first 327,680 characters"):
+        encode_start(tokenizer, " " * 4_000_000, 16_384)

@@ -249,3 +249,19 @@ def test_the_command_logs_no_prompt_and_stops_cleanly(made):
             list(stream)
         said = "".join(server.communicate(timeout=30))
     assert server.returncode == 0 and "take turns" in said and "Traceback" not in said and "Where" not in said
+
+
+def test_a_stream_is_kept_alive_while_its_prompt_waits(serve, made, monkeypatch):
+    monkeypatch.setattr("moeedge.serve.app._KEEP_ALIVE_SECONDS", 0.01)
+    model, may_step = moeedge.load(made("bundle"), threads=1, sequences=1), threading.Event()
+    step = model.scheduler.step
+    monkeypatch.setattr(model.scheduler, "step", lambda routes: (may_step.wait(20), step(routes))[1])
+    client = serve(model)
+    with client.chat.completions.with_streaming_response.create(
+        model="tiny", messages=HELLO, max_tokens=3, temperature=0, stream=True
+    ) as response:
+        lines = response.iter_lines()
+        assert next(lines) == ": keep-alive"
+        may_step.set()
+        assert "data: [DONE]" in list(lines)
+    assert client.metric("time_to_first_token_seconds_count") == 1

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 from api_clients import EVERYTHING, LOOPS, last_prompt, say_next, thinker
 from serving import CALLERS, TOOL, parrot, serve  # noqa: F401
-from test_real_model import granite, on_cpu  # noqa: F401
 
 import moeedge
 

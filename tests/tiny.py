@@ -24,6 +24,7 @@ from moeedge.store.sizes import model_size
 SEED = int(os.environ.get("MOEEDGE_TEST_SEED", 0))
 VOCAB = 333
 SPECIAL = ["<|end|>", "<|turn|>", "<|done|>"]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEMPLATE = (
     "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|done|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"

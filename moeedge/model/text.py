@@ -8,10 +8,12 @@ from typing import Annotated, Any
 from msgspec import Meta, ValidationError, convert, field
 from tokenizers import Tokenizer
 
-from moeedge.errors import MoeEdgeError
+from moeedge.errors import MoeEdgeError, TooLong
 from moeedge.model.spec import Frozen
 
 TOKENIZER = "tokenizer.json"
+# The tokenizer takes 100 bytes for each character, even in a run of spaces that makes few tokens.
+MAX_CHARACTERS_PER_TOKEN, _SPARE_CHARACTERS = 16, 1 << 16
 
 # The settings for which a model may give defaults, with the names and ranges of the runtime's `Settings`.
 SAMPLING_TYPES: dict[str, Any] = {
@@ -58,9 +60,15 @@ def encode_start(
 ) -> list[int]:
     """Returns the first `count` tokens. Time and memory depend on `count`, not on the text's length."""
     length = 4 * count + 1024
+    longest = MAX_CHARACTERS_PER_TOKEN * count + _SPARE_CHARACTERS
     while True:
         ids: list[int] = tokenizer.encode(text[:length], add_special_tokens=add_special_tokens).ids
         # Cutting the text may change its last tokens, so a margin of them is left unused.
         if length >= len(text) or len(ids) > count + 64:
             return ids[:count]
-        length *= 2
+        if length == longest:
+            raise TooLong(
+                f"The text is too long: its first {longest:,} characters make only {len(ids):,} tokens. "
+                "Shorten it, or remove its long runs of white space."
+            )
+        length = min(2 * length, longest)

@@ -44,9 +44,8 @@ class _AnthropicRoute(Reply):
         kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": error.message}}
 
-    @classmethod
-    def error_event(cls, error: ApiError) -> bytes:
-        return server_sent_event(cls.error_body(error), "error")
+    def error_event(self, error: ApiError) -> bytes:
+        return server_sent_event(self.error_body(error), "error")
 
 
 class TokenCountReply(_AnthropicRoute):

@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO, Any
 
@@ -35,6 +35,8 @@ from moeedge.serve.worker import Ticket, Worker
 
 # One wide character makes Python keep a 4 MiB text in 16 MiB, and rendering it takes two more copies.
 _REQUESTS_BYTES = 56 << 20
+# A long prompt can take minutes, and clients and proxies give up on a stream that stays silent.
+_KEEP_ALIVE_SECONDS = 10.0
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -150,20 +152,32 @@ class Service:
         """The places in the queue are free once the model has finished, however slowly the client reads."""
         ticket = Ticket(reply.generations, stream=reply.stream, on_end=places.close)
         watcher = asyncio.create_task(_close_on_disconnect(receive, ticket))
+        timer = asyncio.create_task(self._time_first_token(ticket, arrived))
         try:
             with self._logprob_memory.counting(reply.generations):
                 self.worker.add(ticket)
-                await ticket.news.wait()
-                if not any(each.stop_reason == "closed" for each in reply.generations):
-                    self._metrics.first_token.observe(time.monotonic() - arrived)
+                # A stream's headers wait a little, so that an early failure can have its own status.
+                await _has_news(ticket, _KEEP_ALIVE_SECONDS if reply.stream else None)
                 if reply.stream and not ticket.error:
                     await _stream(reply, ticket, send)
                 else:
                     await (await _whole(reply, ticket))(scope, receive, send)
         finally:
             watcher.cancel()
+            timer.cancel()
             ticket.close()
             places.close()
+
+    async def _time_first_token(self, ticket: Ticket, arrived: float) -> None:
+        await ticket.news.wait()
+        if not any(each.stop_reason == "closed" for each in ticket.generations):
+            self._metrics.first_token.observe(time.monotonic() - arrived)
+
+
+async def _has_news(ticket: Ticket, seconds: float | None) -> bool:
+    with suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(ticket.news.wait(), seconds)
+    return ticket.news.is_set()
 
 
 async def _close_on_disconnect(receive: Receive, ticket: Ticket) -> None:
@@ -186,7 +200,9 @@ async def _stream(reply: Reply, ticket: Ticket, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
     last = False
     while not last:
-        await ticket.news.wait()
+        if not await _has_news(ticket, _KEEP_ALIVE_SECONDS):
+            await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+            continue
         ticket.news.clear()
         last = ticket.done  # Before taking the tokens, or one could come between the two.
         if last and (error := ticket.error):

@@ -94,8 +94,7 @@ class ChoicesReply(Reply):
             chunks.append({"choices": [], "usage": self._usage()} | self._timings())
         return b"".join(server_sent_event(self._envelope | chunk) for chunk in chunks) + _DONE * last
 
-    @classmethod
-    def error_event(cls, error: ApiError) -> bytes:
+    def error_event(self, error: ApiError) -> bytes:
         return super().error_event(error) + _DONE
 
     def _next_parts(self) -> list[Json]:

@@ -54,10 +54,9 @@ class Reply(ABC):
         kind = "server_error" if error.status >= 500 else kind
         return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
-    @classmethod
-    def error_event(cls, error: ApiError) -> bytes:
+    def error_event(self, error: ApiError) -> bytes:
         """Returns what ends a stream that has failed, in place of `events(last=True)`."""
-        return server_sent_event(cls.error_body(error))
+        return server_sent_event(self.error_body(error))
 
     @classmethod
     def refusal(cls, error: ApiError) -> JSONResponse:

@@ -54,7 +54,7 @@ class ResponsesReply(BlockReply):
         }
         self._follow(model.chat(chat.messages, limit, **chat.keywords, **sampling), stream=request.stream)
 
-    def error_event(self, error: ApiError) -> bytes:  # type: ignore[override]
+    def error_event(self, error: ApiError) -> bytes:
         """OpenAI's SDK raises only for an event with `error`, and Codex reads only `response.failed`."""
         failure = {"code": "server_error", "message": error.message}
         if self._open:

@@ -18,8 +18,6 @@ from moeedge.serve.requests import Strict
 
 # A text may be longer than the context, so that a client can learn by how much. This bounds the memory.
 MAX_TEXT_BYTES = 128 << 10
-# The tokenizer takes 100 bytes for each character, even in a run of spaces that makes few tokens.
-_MAX_CHARACTERS_PER_TOKEN = 16
 
 
 class TokenizeRequest(ChatRequest, kw_only=True):
@@ -90,8 +88,6 @@ def _text_tokens(model: Model, request: TokenizeRequest) -> list[int]:
     add_special = next(each for each in said if each is not None)
     if len(text) <= MAX_TEXT_BYTES and len(text.encode()) <= MAX_TEXT_BYTES:
         return list(model.tokenizer.encode(text, add_special_tokens=add_special).ids)
-    if len(text) > _MAX_CHARACTERS_PER_TOKEN * model.context_length:
-        raise _too_long(model)
     ids = encode_start(model.tokenizer, text, model.context_length + 1, add_special_tokens=add_special)
     if len(ids) > model.context_length:
         raise _too_long(model)
