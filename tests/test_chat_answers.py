@@ -229,6 +229,8 @@ def test_xml_calls_may_lack_their_opener_or_be_broken(voice):
     for text in (bare, bare.removesuffix("\n</tool_call>")):
         answer = voice.say(f"Sure.\n\n{text}", tools=TOOLS, thinking=False)
         assert parts(answer) == {"content": "Sure.", "calls": [CALL]}
+    unclosed = call.replace("\n</parameter>", "")
+    assert parts(voice.say(f"{unclosed}\n{call}", tools=TOOLS, thinking=False)) == {"calls": [CALL, CALL]}
     unknown = voice.format.write_calls([("other", {})])
     answer = voice.say(f"{unknown}\n{call}", tools=TOOLS, thinking=False)
     assert parts(answer) == {"content": unknown, "calls": [CALL]}

@@ -61,6 +61,20 @@ def test_a_call_in_its_natural_tokens_is_never_masked(voice, choice):
             assert answer.is_as_scripted and parts(answer) == {"calls": calls} | reasoning, answer.text
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("granite3", "<|tool_call|>" + as_json([{"arguments": CALL[1], "name": CALL[0]}])),
+        ("qwen3", json_objects([CALL]) + "\n"),
+        ("qwen3-coder", xml([CALL]) + "\n"),
+    ],
+    ids=["name last", "newline after JSON", "newline after XML"],
+)
+def test_other_natural_forms_of_a_call(name, text):
+    answer = FORMATS[name].voice().say(text, tools=strict(TOOLS), tool_choice="required")
+    assert answer.is_as_scripted and parts(answer) == {"calls": [CALL]}
+
+
 @each_syntax
 def test_arguments_may_be_in_any_order_and_hold_any_text(voice):
     other = {"type": "object", "properties": {"c": {"type": "null"}}, "required": ["c"]}

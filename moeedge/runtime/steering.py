@@ -89,7 +89,7 @@ class Steering:
         return self._end_reasoning() if self._answer_grammar and not has_called else token
 
     def _can_guide_calls(self) -> bool:
-        """Small models make far fewer bad calls under a grammar, so one is used wherever it costs nothing."""
+        """A grammar keeps a small model from writing a broken call, so one is used even if not asked for."""
         syntax = self._parts.prompts.format.calls
         if self._prompt.tools and syntax and syntax.is_json and find_spec("llguidance"):
             with contextlib.suppress(MoeEdgeError):

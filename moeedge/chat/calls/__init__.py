@@ -71,7 +71,9 @@ class CallSyntax(ABC):
         call = lark.rule(f"{lark.literal(self.start)} {self.grammar(lark, tools, parallel)}")
         if not parallel or self.between is None:
             return call
-        return f"{call} ({lark.literal(self.between)} {call})*"
+        between = lark.literal(self.between)
+        # It may come after the last call too. Otherwise, writing it would force one more.
+        return f"{call} ({between} {call})* {between}?" if self.between else f"{call}+"
 
 
 def as_list(item: str, parallel: bool, end: str = "") -> str:

@@ -12,6 +12,8 @@ from moeedge.chat.calls import JSON, Call, CallSyntax, as_list
 from moeedge.chat.lark import Lark, quote
 from moeedge.chat.tools import TOOL_NAME, Tool
 
+# Until the name comes, the grammar must follow every tool's arguments at once.
+_MOST_TOOLS_NAMED_LAST = 8
 _BEFORE_ITEM = re.compile(r"\s*[\[,]\s*")
 
 
@@ -134,9 +136,12 @@ def _call_object(lark: Lark, tools: Sequence[Tool]) -> str:
     def key(name: str) -> str:
         return f'{quote(quote(name))} ":" SPACE?'
 
-    between = f'"," SPACE? {key("arguments")}'
-    calls = lark.either(
-        f"{quote(quote(x.name))} {between} {ArgumentGrammar(lark, x).as_object()}" for x in tools
-    )
+    choices = []
+    for tool in tools:
+        name = f"{key('name')} {quote(quote(tool.name))}"
+        arguments = f"{key('arguments')} {ArgumentGrammar(lark, tool).as_object()}"
+        choices.append(f'{name} "," SPACE? {arguments}')
+        if len(tools) <= _MOST_TOOLS_NAMED_LAST:
+            choices.append(f'{arguments} "," SPACE? {name}')
     call_id = rf'"," SPACE? {key("id")} /"[a-zA-Z0-9]{{9}}"/'  # Mistral's models add one.
-    return lark.rule(f'"{{" SPACE? {key("name")} {calls} ({call_id})? SPACE? "}}"')
+    return lark.rule(f'"{{" SPACE? {lark.either(choices)} ({call_id})? SPACE? "}}"')

@@ -15,8 +15,9 @@ from moeedge.chat.schema import JSON_TYPES, Schema, alternatives, properties_of
 from moeedge.chat.tools import TOOL_NAME, Tool
 
 _FUNCTION = re.compile(rf"\s*<function=({TOOL_NAME})>")
+_PARAMETER = re.compile(rf"\s*<parameter=({KEY})>")
 # A value may hold the closing tag itself, so that counts only where the next tag follows it.
-_PARAMETER = re.compile(rf"\s*<parameter=({KEY})>(.*?)</parameter>(?=\s*(<parameter=|</function>))", re.S)
+_END_PARAMETER = r"</parameter>(?=\s*(?:<parameter=|</function>))"
 _END_FUNCTION = re.compile(r"\s*</function>")
 
 
@@ -40,8 +41,8 @@ class Xml(CallSyntax):
         calls = []
         at = 0
         while function := _FUNCTION.match(text, at):
-            root = tools[function[1]].parameters if function[1] in tools else {}
-            arguments, at = _read_arguments(text, function.end(), root)
+            tool = tools.get(function[1]) or Tool(function[1], {}, strict=False, definition={})
+            arguments, at = _read_arguments(text, function.end(), tool)
             if not (end := _END_FUNCTION.match(text, at)):
                 raise ValueError("a call is not closed")
             calls.append((function[1], arguments))
@@ -64,17 +65,35 @@ class Xml(CallSyntax):
         return f"{function} {lark.literal(self.end)}"
 
 
-def _read_arguments(text: str, at: int, root: Schema) -> tuple[dict[str, Any], int]:
-    arguments = {}
-    objects = alternatives(root, root)
+def _read_arguments(text: str, at: int, tool: Tool) -> tuple[dict[str, Any], int]:
+    root = tool.parameters
+    schemas: dict[str, list[Any]] = {}
+    for each in alternatives(root, root):
+        for name, schema in properties_of(each).items():
+            schemas.setdefault(name, []).append(schema)
+    arguments: dict[str, Any] = {}
     while parameter := _PARAMETER.match(text, at):
         name = parameter[1]
-        listed = [properties_of(each)[name] for each in objects if name in properties_of(each)]
-        schema = {"anyOf": listed} if listed else root.get("additionalProperties")
-        value = parameter[2].removeprefix("\n").removesuffix("\n")
+        to_come = [other for other in schemas if other != name and other not in arguments]
+        if not (end := _end_of_value(tool, to_come).search(text, parameter.end())):
+            raise ValueError("a parameter is not closed")
+        value = text[parameter.end() : end.start()].removeprefix("\n").removesuffix("\n")
+        schema = {"anyOf": schemas[name]} if name in schemas else root.get("additionalProperties")
         arguments[name] = _read_value(value, alternatives(schema, root))
-        at = parameter.end()
+        at = end.end()
     return arguments, at
+
+
+def _end_of_value(tool: Tool, to_come: Sequence[str]) -> re.Pattern[str]:
+    """Where no grammar holds it, a model sometimes goes on to the next tag without closing a parameter."""
+    if tool.strict:
+        return re.compile(_END_PARAMETER)
+    next_tags = ["</function>\n</tool_call>"]
+    for name in to_come:
+        tag = re.escape(f"<parameter={name}>")
+        # If the same tag comes again in this call, the first was only text.
+        next_tags.append(rf"{tag}\n(?!(?:(?!</function>).)*{tag})")
+    return re.compile(rf"{_END_PARAMETER}|(?<=\n)(?={'|'.join(next_tags)})", re.S)
 
 
 def _read_value(text: str, schemas: list[Schema]) -> Any:
