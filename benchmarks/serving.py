@@ -23,9 +23,9 @@ import psutil
 import moeedge
 from moeedge.chat.options import ChatOptions
 from moeedge.device.limits import default_threads
+from moeedge.language_model import Model
 from moeedge.model.files import read_text
 from moeedge.model.text import encode_start
-from moeedge.runtime.model import Model
 from moeedge.serve.sampling import sampling_keywords
 
 _PROMPT, _TOKENS, _STREAMS, _PAIRS = 32, 128, 8, 7

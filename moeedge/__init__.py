@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from moeedge.api.evaluate import evaluate
     from moeedge.api.plan import plan
     from moeedge.api.quantize import quantize
+    from moeedge.chat.answer import Answer
     from moeedge.chat.tools import ToolCall
+    from moeedge.language_model import Model
     from moeedge.loading import load
-    from moeedge.runtime.answer import Answer
     from moeedge.runtime.generation import Generation, Token
-    from moeedge.runtime.model import Model
 
 __all__ = [
     "Answer",
@@ -44,11 +44,11 @@ _MODULES = {
     "build": "api.build",
     "evaluate": "api.evaluate",
     "load": "loading",
-    "Answer": "runtime.answer",
+    "Answer": "chat.answer",
     "ToolCall": "chat.tools",
     "Generation": "runtime.generation",
     "Token": "runtime.generation",
-    "Model": "runtime.model",
+    "Model": "language_model",
 }
 
 

@@ -14,11 +14,11 @@ from moeedge.arguments import AnyPath, as_path, one_of
 from moeedge.backends import Backend
 from moeedge.backends.engines.index import MAX_CAPACITY
 from moeedge.backends.experts.budget import MemoryLimits
+from moeedge.chat.constraints import MemoryCap, grammar_bytes
 from moeedge.device.detect import find_gpu
 from moeedge.errors import MoeEdgeError, explaining_os_errors, require_torch
+from moeedge.language_model import Model
 from moeedge.model.tokenizer_reader import read_text_parts
-from moeedge.runtime.constraints import MemoryCap, grammar_bytes
-from moeedge.runtime.model import Model
 from moeedge.runtime.passes import check_unless_passed
 from moeedge.runtime.settings import BACKENDS, MAX_SEQUENCES, MAX_THREADS, check_range, parse_size
 from moeedge.store.folder import Folder

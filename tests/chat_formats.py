@@ -18,8 +18,8 @@ import tiny
 from stand_ins import Scripted
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from moeedge.language_model import Model
 from moeedge.model.text import TextSettings
-from moeedge.runtime.model import Model
 
 QUESTION = [{"role": "user", "content": "How deep is the river?"}]
 THOUGHT = "The user asks about 河流 🌊.\nI should look."

@@ -13,7 +13,7 @@ from moeedge.backends.cuda.build import record_plan
 from moeedge.backends.cuda.compiler import find_function
 from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.device.memory import HostMemory, Tensor, host_view
-from moeedge.runtime.model import Model
+from moeedge.language_model import Model
 from moeedge.store.folder import Folder
 
 _patch_once = functools.cache(interpreter._patch_lang)

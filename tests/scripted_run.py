@@ -10,7 +10,7 @@ from stand_ins import Scripted
 
 from moeedge import loading
 from moeedge.cli.main import main
-from moeedge.runtime.model import Model
+from moeedge.language_model import Model
 
 HANG = "<|hang|>"
 

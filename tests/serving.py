@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from stand_ins import Scripted
 
 import moeedge
+from moeedge.language_model import Model
 from moeedge.model.text import TextSettings
-from moeedge.runtime.model import Model
 from moeedge.serve.app import Service
 from moeedge.serve.server import Server, address_of, listen
 

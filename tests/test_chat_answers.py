@@ -22,8 +22,8 @@ from chat_formats import (
     xml,
 )
 
+from moeedge.chat.answer import parser_for
 from moeedge.chat.options import ChatOptions
-from moeedge.runtime.answer import parser_for
 
 ASK = {"tools": TOOLS, "thinking": True}
 thinkers = voices(lambda each: each.thinks)

@@ -26,9 +26,9 @@ from moeedge.backends.experts.policy import ABSENT, LfuPolicy, smallest_pool
 from moeedge.backends.experts.usage import MemoryUse
 from moeedge.bundling import build
 from moeedge.device.target import find_target
+from moeedge.language_model import Model
 from moeedge.measure.random_model import RandomModel
 from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
-from moeedge.runtime.model import Model
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output
 

@@ -25,7 +25,7 @@ from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference
 from moeedge.device import detect
 from moeedge.device.target import find_target
-from moeedge.runtime.model import Model
+from moeedge.language_model import Model
 from moeedge.runtime.self_check import check_bundle
 from moeedge.store.folder import Folder
 

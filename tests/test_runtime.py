@@ -11,11 +11,11 @@ from stand_ins import Scripted
 
 import moeedge
 from moeedge import MoeEdgeError
+from moeedge.language_model import Model
 from moeedge.model.layout import CheckpointFiles
 from moeedge.model.template import ChatTemplate
 from moeedge.model.text import TextSettings, encode_start
 from moeedge.model.tokenizer_reader import read_text_parts
-from moeedge.runtime.model import Model
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.settings import Settings
 

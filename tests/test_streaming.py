@@ -7,8 +7,8 @@ import tiny
 from stand_ins import Scripted
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from moeedge.language_model import Model
 from moeedge.model.text import TextSettings
-from moeedge.runtime.model import Model
 from moeedge.runtime.streaming import TextStream
 
 

@@ -18,9 +18,9 @@ import tiny
 from scripted_run import HANG
 
 from moeedge import loading
+from moeedge.chat.constraints import grammar_bytes
 from moeedge.cli.input_history import MAX_FILE_BYTES, InputHistory
 from moeedge.model.text import TextSettings
-from moeedge.runtime.constraints import grammar_bytes
 
 RUN = [sys.executable, scripted_run.__file__, "run", "model"]
 THINKER = (

@@ -11,12 +11,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from moeedge import bundling, stages
 from moeedge.device.target import find_target
+from moeedge.language_model import Model
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.spec import Attention, Layer, Mlp, Spec
 from moeedge.model.text import TextSettings
 from moeedge.quant.settings import QuantSettings
-from moeedge.runtime.model import Model
 from moeedge.store.folder import Folder
 from moeedge.store.sizes import model_size
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from moeedge.chat.answer import Answer, ChatToken
 from moeedge.chat.tools import ToolCall
 from moeedge.cli.output import megabytes, print_result
 from moeedge.cli.terminal import is_terminal, notify, write
-from moeedge.runtime.answer import Answer, ChatToken
+from moeedge.language_model import Model
 from moeedge.runtime.generation import Generation, Token
-from moeedge.runtime.model import Model
 
 
 class AnswerPrinter:

@@ -6,13 +6,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from moeedge.chat.answer import Answer
 from moeedge.cli.answer_printer import AnswerPrinter
 from moeedge.cli.conversation import ChatMessage, Conversation
 from moeedge.cli.piped import read_piped_line
 from moeedge.errors import MoeEdgeError, TooLong
-from moeedge.runtime.answer import Answer
+from moeedge.language_model import Model
 from moeedge.runtime.generation import Token
-from moeedge.runtime.model import Model
 from moeedge.runtime.settings import Settings
 
 CANNOT_THINK = "This model has no reasoning mode, so it answers without thinking."

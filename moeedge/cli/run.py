@@ -95,11 +95,11 @@ def run(
     **sampling: Any,
 ) -> None:
     """Answer a prompt, or chat."""
+    from moeedge.chat.constraints import grammar_bytes
     from moeedge.cli.answer_printer import AnswerPrinter
     from moeedge.cli.chat import CANNOT_THINK, Chat
     from moeedge.cli.piped import read_piped_text
     from moeedge.loading import load_reserving
-    from moeedge.runtime.constraints import grammar_bytes
 
     # Bad values are refused now, before the wait for the model.
     settings = _read_settings(sampling, schema)

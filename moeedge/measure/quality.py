@@ -13,11 +13,11 @@ from torch import Tensor
 
 from moeedge.backends.reference.operations import Reader, Reference
 from moeedge.errors import MoeEdgeError
+from moeedge.language_model import Model
 from moeedge.model.decoder import run_layer
 from moeedge.model.spec import Spec
 from moeedge.model.text import encode_start
 from moeedge.progress import progress_bar
-from moeedge.runtime.model import Model
 
 WINDOW = 512
 _SHORTEST = 16

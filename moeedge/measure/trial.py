@@ -11,12 +11,12 @@ import numpy as np
 
 from moeedge.device.limits import default_threads
 from moeedge.errors import MoeEdgeError
+from moeedge.language_model import Model
 from moeedge.loading import load_reserving
 from moeedge.measure.bandwidth import BandwidthProbe, gpu_bandwidth
 from moeedge.measure.sensors import Sensors, find_sensors, peak_resident_bytes
 from moeedge.model.text import encode_start
 from moeedge.runtime.generation import Generation
-from moeedge.runtime.model import Model
 
 SHORT_PROMPT = 32
 _PASSAGES, _PASSAGE_CHARACTERS = 12, 2048

@@ -11,13 +11,13 @@ from msgspec import Struct
 
 from moeedge.backends.tracing import Floats
 from moeedge.errors import MoeEdgeError
+from moeedge.language_model import Model
 from moeedge.loading import open_backend
 from moeedge.measure.bench import runs_on_gpu
 from moeedge.measure.doctor import Diagnosis, diagnose
 from moeedge.measure.sensors import Sensors
 from moeedge.measure.trial import Setup, Workload, measure_bandwidth, time_model
 from moeedge.quant.corpus import default_prose
-from moeedge.runtime.model import Model
 from moeedge.runtime.passes import check_and_remember
 from moeedge.runtime.self_check import CheckFailed, same_logits
 from moeedge.store.folder import Folder

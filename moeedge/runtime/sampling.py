@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import Draw
-from moeedge.runtime.constraints import Constraint
 from moeedge.runtime.settings import Settings, check_range
 
 _BLOCK = 256
@@ -21,6 +20,16 @@ class Logprobs(NamedTuple):
 
     chosen: float
     likeliest: dict[int, float]
+
+
+class Constraint(Protocol):
+    @property
+    def finished(self) -> bool:
+        """Nothing more can follow."""
+
+    def allowed(self) -> NDArray[np.intp]: ...
+
+    def accept(self, token: int) -> None: ...
 
 
 class Sampler:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from moeedge.chat.options import ChatOptions
 from moeedge.errors import TooLong
-from moeedge.runtime.model import Model
+from moeedge.language_model import Model
 from moeedge.serve.anthropic_request import AnthropicChat, AnthropicRequest
 from moeedge.serve.blocks import AnswerBlock, BlockReply
 from moeedge.serve.errors import ApiError

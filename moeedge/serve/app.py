@@ -18,8 +18,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, ExceptionHandler, Receive, Scope, Send
 
-from moeedge.runtime.constraints import grammar_bytes
-from moeedge.runtime.model import Model
+from moeedge.chat.constraints import grammar_bytes
+from moeedge.language_model import Model
 from moeedge.serve.body import SMALL_BODY_BYTES, JsonBody, new_spool, receive_body
 from moeedge.serve.errors import ApiError, from_bad_request, from_failure
 from moeedge.serve.guard import Guard

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
+from moeedge.chat.answer import Answer, ChatToken
 from moeedge.chat.tools import ToolCall
-from moeedge.runtime.answer import Answer, ChatToken
 from moeedge.serve.reply import Json, Reply, server_sent_event
 
 BlockKind = Literal["reasoning", "text", "call"]

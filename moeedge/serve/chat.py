@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from moeedge.runtime.answer import Answer, ChatToken
-from moeedge.runtime.constraints import Vocabulary
-from moeedge.runtime.model import Model
+from moeedge.chat.answer import Answer, ChatToken
+from moeedge.chat.constraints import Vocabulary
+from moeedge.language_model import Model
 from moeedge.runtime.sampling import Logprobs
 from moeedge.serve.choices import Choice, ChoicesReply
 from moeedge.serve.errors import ApiError, unsupported

@@ -6,8 +6,8 @@ import codecs
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from moeedge.language_model import Model
 from moeedge.runtime.generation import Generation, Token
-from moeedge.runtime.model import Model
 from moeedge.runtime.sampling import Logprobs
 from moeedge.serve.choices import Choice, ChoicesReply
 from moeedge.serve.fields import CompletionRequest

@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 import traceback
 
+from moeedge.chat.constraints import OutOfGrammarMemory
 from moeedge.chat.schema import BadSchema
 from moeedge.errors import BadArgument, MoeEdgeError, TooLong
-from moeedge.runtime.constraints import OutOfGrammarMemory
 
 logger = logging.getLogger(__name__)
 

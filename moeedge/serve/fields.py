@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from moeedge.runtime.model import Model
+from moeedge.language_model import Model
 from moeedge.serve.errors import ApiError, unsupported
 from moeedge.serve.history import plain_message, plain_tool
 from moeedge.serve.requests import MAX_MESSAGES, Strict

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessColle
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from moeedge.runtime.model import Model
+from moeedge.language_model import Model
 from moeedge.serve.places import Places
 from moeedge.serve.worker import Worker
 

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import msgspec
 from starlette.responses import JSONResponse
 
+from moeedge.language_model import Model
 from moeedge.runtime.generation import Generation
-from moeedge.runtime.model import Model
 from moeedge.serve.errors import ApiError
 
 Json = dict[str, Any]

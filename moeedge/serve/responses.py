@@ -10,7 +10,7 @@ from itertools import count
 import msgspec
 
 from moeedge.chat.tools import ToolCall
-from moeedge.runtime.model import Model
+from moeedge.language_model import Model
 from moeedge.serve.blocks import AnswerBlock, BlockReply
 from moeedge.serve.errors import ApiError
 from moeedge.serve.reply import Json

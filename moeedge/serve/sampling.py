@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from moeedge.runtime.model import Model
+from moeedge.language_model import Model
 
 # OpenAI's other defaults are also those of `Settings`.
 _OPENAI_DEFAULTS = {"temperature": 1.0}

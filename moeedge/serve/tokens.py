@@ -9,8 +9,8 @@ from msgspec import Meta
 
 from moeedge.chat.options import ChatOptions
 from moeedge.errors import TooLong
+from moeedge.language_model import Model
 from moeedge.model.text import encode_start
-from moeedge.runtime.model import Model
 from moeedge.serve.errors import ApiError, unsupported
 from moeedge.serve.fields import IGNORED, NEUTRAL_VALUES, ChatRequest, Messages
 from moeedge.serve.reply import Json, Reply

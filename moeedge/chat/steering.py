@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from moeedge.chat.constraints import ForcedTokens, GrammarConstraint, OptionalConstraint, Vocabulary
 from moeedge.chat.formats import FINAL_HEADER, NEXT_MESSAGE
 from moeedge.chat.grammars import Grammars
 from moeedge.chat.parser import AnswerParser, NewCall
@@ -18,7 +19,6 @@ from moeedge.chat.prompt import Prompt, PromptMaker
 from moeedge.chat.schema import BadSchema
 from moeedge.chat.tools import Tool
 from moeedge.errors import MoeEdgeError
-from moeedge.runtime.constraints import ForcedTokens, GrammarConstraint, OptionalConstraint, Vocabulary
 from moeedge.runtime.sampling import Sampler
 
 _CHARACTER_TOKENS = 3  # Reasoning may pass its budget by this many tokens, to finish a character.

@@ -14,21 +14,21 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from moeedge.backends import Backend
+from moeedge.chat.answer import Answer
+from moeedge.chat.constraints import GrammarConstraint, MemoryCap, Vocabulary
 from moeedge.chat.grammars import Grammars, json_grammar
 from moeedge.chat.options import ChatOptions
 from moeedge.chat.prompt import PromptMaker
 from moeedge.chat.schema import as_schema
+from moeedge.chat.steering import ChatParts
 from moeedge.errors import MoeEdgeError, TooLong
 from moeedge.model.template import Message, check_unicode
 from moeedge.model.text import TextSettings, encode_start
-from moeedge.runtime.answer import Answer
-from moeedge.runtime.constraints import GrammarConstraint, MemoryCap, Vocabulary
 from moeedge.runtime.generation import Generation, Token
 from moeedge.runtime.request import Scoring
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.scheduler import Scheduler
 from moeedge.runtime.settings import Settings
-from moeedge.runtime.steering import ChatParts
 from moeedge.runtime.streaming import TextStream
 
 

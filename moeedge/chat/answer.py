@@ -10,13 +10,13 @@ from moeedge.chat.harmony_parser import HarmonyParser
 from moeedge.chat.output import Delta
 from moeedge.chat.parser import AnswerParser
 from moeedge.chat.prompt import Prompt, PromptMaker
+from moeedge.chat.steering import ChatParts, Steering
 from moeedge.chat.tag_parser import TagParser
 from moeedge.chat.tools import ToolCall
 from moeedge.errors import MoeEdgeError
 from moeedge.runtime.generation import Generation, StopReason, Token
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.scheduler import Scheduler
-from moeedge.runtime.steering import ChatParts, Steering
 from moeedge.runtime.streaming import TextStream
 
 

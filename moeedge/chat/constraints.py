@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from moeedge.chat.grammars import control_tokens
 from moeedge.chat.schema import BadSchema
 from moeedge.device.limits import resident_bytes, return_freed_memory
 from moeedge.errors import MoeEdgeError, import_extra
+from moeedge.runtime.sampling import Constraint
 
 # With llguidance 1.9, making its tables takes about 900 bytes for each token, and a wide grammar 1 MiB.
 _BYTES_PER_TOKEN = 900
@@ -69,16 +70,6 @@ class Vocabulary:
 
     def bytes_of(self, token: int) -> bytes:
         return bytes(self.tokens.decode_bytes([token]))
-
-
-class Constraint(Protocol):
-    @property
-    def finished(self) -> bool:
-        """Nothing more can follow."""
-
-    def allowed(self) -> NDArray[np.intp]: ...
-
-    def accept(self, token: int) -> None: ...
 
 
 class ForcedTokens:
