@@ -9,7 +9,6 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -33,6 +32,7 @@ from moeedge.store.folder import Folder, weights_file
 from moeedge.store.manifest import Origin, encode_manifest
 from moeedge.store.models import cached_folder, models_folder, open_if_intact
 from moeedge.store.trace import TRACE, Trace
+from moeedge.version import VERSION
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ def cached_bundle(quantised: Folder, model: str, target: Target, backend: str) -
         for stale in set(parent.glob("[!.]*")) - {out}:
             shutil.rmtree(stale, ignore_errors=True)
 
-    found = cached_folder(f"bundle of {model}", parent / digest([version("moeedge"), contents, target]), make)
+    found = cached_folder(f"bundle of {model}", parent / digest([VERSION, contents, target]), make)
     return Folder(found.path, replace(found.manifest, origin=origin))
 
 

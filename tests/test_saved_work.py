@@ -46,7 +46,7 @@ def test_only_what_decides_the_weights_makes_them_again(copied, layers, monkeypa
     (folder / "eval_results.json").write_text("{}")
     tiny.edit_json(folder / "config.json", use_cache=False, transformers_version="9")
     tiny.edit_json(folder / "generation_config.json", eos_token_id=7)
-    monkeypatch.setattr(stages, "version", lambda _: "99")
+    monkeypatch.setattr(stages, "VERSION", "99")
     folder = folder.rename(folder.with_name("renamed"))
     again = stages.as_quantised(str(folder), RTN)
     assert again.path == first.path and len(layers) == 2

@@ -78,7 +78,7 @@ def test_a_pass_is_remembered_until_something_changes(made, copied, checks, monk
     assert checks == [20, 700]
     for change in (
         lambda: monkeypatch.setenv("MOEEDGE_CPU_ISA", "portable"),
-        lambda: monkeypatch.setattr(passes, "version", lambda _: "99"),
+        lambda: monkeypatch.setattr(passes, "VERSION", "99"),
         lambda: monkeypatch.setattr("moeedge.backends.cpu.backend.describe_platform", lambda: "another"),
     ):
         checks.clear()

@@ -32,6 +32,9 @@ class Region(NamedTuple):
     size: int
 
 
+Files = dict[int | None, dict[str, Region]]  # By layer. None is the file of the embedding and the head.
+
+
 @dataclass(frozen=True)
 class Layout:
     """Offsets are not stored: they follow from the manifest."""
@@ -66,7 +69,7 @@ class Layout:
             offset += found[name].size
         return found
 
-    def files(self, manifest: Manifest) -> dict[int | None, dict[str, Region]]:
+    def files(self, manifest: Manifest) -> Files:
         return {layer: self.regions(manifest, layer) for layer in [None, *range(len(manifest.spec.layers))]}
 
     def pack_file(
@@ -87,7 +90,7 @@ class Layout:
         for layer in progress_bar(self.files(model.manifest), "Packing", unit="file"):
             output.write(self.file_name(layer), self.pack_file(model.manifest, layer, read).data)
 
-    def bytes_per_token(self, manifest: Manifest) -> int:
+    def bytes_per_token(self, manifest: Manifest, files: Files | None = None) -> int:
         """Returns the bytes of weights that a token reads, if routing is as in calibration or else even."""
         shares = {
             name_of(expert): share
@@ -97,7 +100,7 @@ class Layout:
         }
         streamed = sum(
             region.size * shares.get(name, 1)
-            for in_file in self.files(manifest).values()
+            for in_file in (files or self.files(manifest)).values()
             for name, region in in_file.items()
             if region.weight.role != "table"
         )

@@ -25,6 +25,7 @@ from moeedge.cli.serve import serve
 from moeedge.cli.verify import verify
 from moeedge.errors import MoeEdgeError, explaining_os_errors
 from moeedge.logs import log_to_stderr
+from moeedge.version import VERSION
 
 _PROGRAM = "moeedge"
 # The completion script sets this variable when it calls the program for suggestions.
@@ -58,7 +59,7 @@ def _print_completion_script(ctx: click.Context, _: click.Parameter, shell: str 
     commands=[plan, quantize, export, build, run, serve, verify, bench, evaluate, report, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
 )
-@click.version_option(package_name="moeedge", message="%(prog)s %(version)s")
+@click.version_option(VERSION, message="%(prog)s %(version)s")
 @click.option(
     "--completion",
     type=click.Choice(["bash", "zsh", "tcsh"]),

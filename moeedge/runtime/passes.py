@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from importlib.metadata import version
 from pathlib import Path
 
 from moeedge.backends import Backend
@@ -14,6 +13,7 @@ from moeedge.store.cache import cache_folder, digest, read_cached, write_cached
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import encode_manifest
 from moeedge.store.trace import TRACE, TRACE_TOKENS
+from moeedge.version import VERSION
 
 logger = logging.getLogger(__name__)
 
@@ -45,4 +45,4 @@ def check_and_remember(bundle: Folder, backend: Backend) -> Check:
 def _record(bundle: Folder, backend: Backend) -> Path:
     model = encode_manifest(bundle.manifest)  # It has the checksum of every file.
     setting = backend.description, backend.platform, backend.pool is not None
-    return cache_folder() / "passes" / digest([version("moeedge"), model, setting])
+    return cache_folder() / "passes" / digest([VERSION, model, setting])

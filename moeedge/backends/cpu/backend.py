@@ -45,11 +45,12 @@ class CpuBackend(RecordedBackend):
         self.spec = bundle.manifest.spec
         self.description = f"cpu ({isa.name}, {describe_threads(threads)})"
         self.platform = describe_platform()
-        self.weight_bytes = LAYOUT.bytes_per_token(bundle.manifest)
         self.memory = HostMemory()
 
         kernels = load_kernels(isa)  # First, so that a budget counts what the compiler has taken.
-        files, use = LayerFiles(LAYOUT, bundle.manifest), host_memory_use()
+        files = LayerFiles(LAYOUT, bundle.manifest)
+        self.weight_bytes = LAYOUT.bytes_per_token(bundle.manifest, files.regions)
+        use = host_memory_use()
         needs = cpu_needs(files, use.taken_with(limits.reserved), threads)
         self.context, pool_bytes, self.spare_bytes = fit_budget(needs, limits, use.free)
         weights = Weights(bundle, files, threads, with_experts=pool_bytes is None)
