@@ -15,7 +15,7 @@ from moeedge.serve.expert_counts import ExpertCounts
 from moeedge.serve.logprob_memory import LogprobMemory
 
 # Sending takes cores from the kernels, here and in the client. So tokens this close go out together.
-_GATHER_SECONDS = 0.04
+_GATHER_SECONDS = 1 / 15
 
 
 class Ticket:
