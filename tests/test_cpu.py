@@ -2,6 +2,8 @@
 
 import gc
 import re
+import subprocess
+import sys
 import threading
 
 import llvmlite.binding as llvm
@@ -113,6 +115,14 @@ def test_a_damaged_kernel_cache_is_replaced(tmp_path, monkeypatch):
     cached.write_bytes(whole[:-1000])
     compiler.load_kernels(Isa())
     assert cached.read_bytes() == whole
+
+
+def test_the_kernel_cache_s_key_does_not_depend_on_the_order_of_imports():
+    script = "from moeedge.backends.cpu import {}, compiler; print(compiler._fingerprint())"
+    printed = {
+        subprocess.check_output([sys.executable, "-c", script.format(x)]) for x in ("needs", "compiler")
+    }
+    assert printed == {f"{compiler._fingerprint()}\n".encode()}
 
 
 def test_threads_end_with_the_model(made):

@@ -59,7 +59,8 @@ class BatchInputs:
 
     def set(self, segments: Sequence[Segment]) -> list[slice]:
         """Lays the segments' tokens out one after another, and returns the wanted rows of each."""
-        wanted_rows, stop, longest, longest_wanted = [], 0, 0, 0
+        wanted_rows = []
+        stop = longest = longest_wanted = 0
         first_wanted = None
         for number, (state, position, tokens, wanted, _) in enumerate(segments):
             first, stop = stop, stop + len(tokens)

@@ -65,7 +65,9 @@ class Product(NamedTuple):
             self._prefill(tape, region, bank, reading, parts)
 
     def _decode(self, tape: Tape, region: Region, reading: Arguments, parts: Rows) -> None:
-        space, each, inputs = tape.space, self.routing.each, region.columns
+        space = tape.space
+        each = self.routing.each
+        inputs = region.columns
         routed = self.routing.choices.buffer in space.routes
         rows = region.rows if routed else sum(space.regions[name].rows for name in self.matrices)
         slots = each if routed else 1

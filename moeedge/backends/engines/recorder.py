@@ -26,7 +26,10 @@ class Recorder:
     def __init__(
         self, spec: Spec, read: Callable[[str], Stored], dtype: str, save: Callable[[Graph], None]
     ) -> None:
-        self._spec, self._read, self._dtype, self._save = spec, read, dtype, save
+        self._spec = spec
+        self._read = read
+        self._dtype = dtype
+        self._save = save
         self._hidden = round_up(spec.hidden, GROUP)
         self._weights = spec.weights() | coarse_head_weight(spec)
         self._start_trunk(0)

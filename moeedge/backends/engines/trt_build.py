@@ -52,7 +52,9 @@ def engine_reader(trt: TensorRt, bundle: Folder, index: Index) -> Callable[[str]
 
 class EngineCache:
     def __init__(self, trt: TensorRt, bundle: Folder, index: Index) -> None:
-        self._trt, self._bundle, self._index = trt, bundle, index
+        self._trt = trt
+        self._bundle = bundle
+        self._index = index
         self.folder = cache_folder() / "engines" / digest(trt.stamp)
         self._builder: Any = None
         self._timings: Any = None

@@ -25,7 +25,10 @@ class TrtRunner:
     def __init__(
         self, trt: TensorRt, cuda: Cuda, read_engine: Callable[[str], bytes], gpu: Gpu, *, eager: bool
     ) -> None:
-        self.memory, self._trt, self._read_engine, self._eager = cuda, trt, read_engine, eager
+        self.memory = cuda
+        self._trt = trt
+        self._read_engine = read_engine
+        self._eager = eager
         mode = "eager" if eager else "CUDA graphs"
         self.description = f"{trt.stamp.library} {trt.stamp.version} ({gpu.name}, {mode})"
         self.platform = describe_platform(gpu)

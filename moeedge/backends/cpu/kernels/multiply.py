@@ -53,7 +53,11 @@ class _Block:
     """
 
     def __init__(self, isa: Isa, bits: int, slots: range, codes: list[Pointer], inputs: InputGroup) -> None:
-        self._isa, self._bits, self._slots, self._codes, self._inputs = isa, bits, slots, codes, inputs
+        self._isa = isa
+        self._bits = bits
+        self._slots = slots
+        self._codes = codes
+        self._inputs = inputs
         self._whole_bytes = bits == 8 and isa.wide_sums
         self._split_bytes = bits == 8 and not isa.wide_sums  # Narrow sums cannot hold INT8's products.
 
