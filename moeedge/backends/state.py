@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.device.memory import Memory, Tensor
-from moeedge.model.state import PAGE, States, sequence_bytes
+from moeedge.model.state import PAGE, States, bytes_per_position, sequence_bytes
 from moeedge.store.weights import round_up
 
 Snapshot = dict[str, NDArray[Any]]
@@ -34,13 +34,16 @@ class SequenceState:
         self._positions_for = positions_for
         self._reserved = reserved
         self.recurrent = [name for name, state in states.items() if not state.per_position]
+        # The scheduler asks for the size at every step, and a GPU's state has two tensors for each layer.
+        self._fixed_bytes = sequence_bytes(states, 0)
+        self._position_bytes = bytes_per_position(states)
         self.capacity = 0
         self.tensors: dict[str, Tensor] = {}
         # A back end keeps here what it has bound to these tensors' addresses, such as CUDA graphs.
         self.bound: dict[Hashable, Any] = {}
 
     def nbytes(self, length: int) -> int:
-        return sequence_bytes(self._states, self._positions_for(length))
+        return self._fixed_bytes + self._positions_for(length) * self._position_bytes
 
     def prepare(self, start: int, stop: int) -> None:
         """Keeps the positions before `start`, and makes room for those before `stop`."""
