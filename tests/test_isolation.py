@@ -12,6 +12,7 @@ from pathlib import Path
 import openai
 import pytest
 from serving import ENDLESS, GRANITE, HELLO, TOOL, client, parrot, serve  # noqa: F401
+from stand_ins import Scripted
 from test_expert_cache import squeeze  # noqa: F401
 
 import moeedge
@@ -198,3 +199,14 @@ def test_every_message_reaches_the_prompt(serve):
 def test_a_field_that_would_be_ignored_is_refused(serve, fields, named):
     with pytest.raises(openai.BadRequestError, match=named):
         serve(parrot(GRANITE, "Fine.", special=["<|tool_call|>"])).ask(**fields)
+
+
+def test_a_long_chain_of_refs_is_refused_only_in_a_strict_tool(serve, monkeypatch):
+    # The schema is also in the prompt, whose length is checked first.
+    monkeypatch.setattr(Scripted, "context", 1 << 20)
+    client = serve(parrot(GRANITE, "Fine.", special=["<|tool_call|>"]))
+    function = {"name": "a", "parameters": chain(3000)}
+    with pytest.raises(openai.BadRequestError, match="refs"):
+        client.ask(tools=[{"type": "function", "function": function | {"strict": True}}])
+    answer = client.ask(tools=[{"type": "function", "function": function}])
+    assert answer.choices[0].message.content == "Fine."

@@ -55,9 +55,12 @@ def test_a_batch_changes_no_token(made, family, memory):
             list(pool.map(lambda each: ids_of(batched.generate(each[0], **each[1])), requests(24)))
             == expected
         )
-    assert not memory or sum(map(held_bytes, slots := batched.scheduler._cache.slots)) <= slots[
-        0
-    ].state.nbytes(768)
+    if memory:
+        slots = batched.scheduler._cache.slots
+        one_context = slots[0].state.nbytes(768)
+        assert sum(map(held_bytes, slots)) <= one_context
+        # A slot's memory follows the most tokens that it has held, which can be more than it holds now.
+        assert sum(slot.nbytes for slot in slots) <= one_context
 
 
 def test_open_answers_and_part_of_a_long_prompt_share_each_step(made, monkeypatch):
