@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import mmap
 import os
 import subprocess
 import sys
@@ -19,11 +18,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import moeedge
-from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.usage import MemoryUse
 from moeedge.measure.sensors import peak_resident_bytes
 from moeedge.model.files import read_text
+from moeedge.model.spec import layer_of
 from moeedge.model.text import encode_start
 from moeedge.runtime.settings import parse_size
 from moeedge.store.folder import Folder
@@ -36,17 +35,14 @@ class MappedWeights:
     """The same kernels on mapped files, with the paging left to the system."""
 
     def __init__(self, bundle: Folder, split: LayerFiles, *_: object, **__: object) -> None:
-        self.regions = {
-            name: region for in_file in split.regions.values() for name, region in in_file.items()
+        self.regions = bundle.manifest.all_regions()
+        self._entries = bundle.manifest.weights
+        self._files = {
+            layer: np.memmap(bundle.location / name, mode="r") for layer, name in split.names.items()
         }
-        self._files: dict[str, NDArray[np.uint8]] = {}
-        for layer, in_file in split.regions.items():
-            with (bundle.path / LAYOUT.file_name(layer)).open("rb") as file:
-                mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-            self._files |= dict.fromkeys(in_file, mapped)
 
     def __getitem__(self, name: str) -> NDArray[np.uint8]:
-        return self._files[name][self.regions[name].offset :]
+        return self._files[layer_of(name)][self._entries[name].offset :]
 
 
 def decode(bundle: Path, text: Path, way: str, memory: int) -> dict[str, Any]:
@@ -107,7 +103,7 @@ def main() -> None:
         )
 
     bundle = Folder(arguments.bundle)
-    size = int(np.median(np.concatenate(LayerFiles(LAYOUT, bundle.manifest).sizes)))
+    size = int(np.median(np.concatenate(LayerFiles(bundle.manifest).sizes)))
     for text in arguments.text:
         rounds: list[dict[str, float]] = []
         for _ in range(arguments.rounds):

@@ -22,18 +22,16 @@ from moeedge.backends import Draw, Segment
 from moeedge.backends.cuda.backend import CudaBackend, Launcher
 from moeedge.backends.cuda.build import add_kernels, record_plan
 from moeedge.backends.cuda.driver import DriverLauncher
-from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.backends.cuda.plan import Launch, Place, Plan
 from moeedge.backends.experts.usage import memory_use
-from moeedge.backends.packing import file_size
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
 from moeedge.errors import MoeEdgeError
 from moeedge.measure.bandwidth import gpu_bandwidth
 from moeedge.measure.plan import count_parameters
-from moeedge.measure.random_model import SHAPES, manifest_for, random_weight
-from moeedge.model.spec import LayerNames, Spec
-from moeedge.store.head import COARSE_HEAD
+from moeedge.measure.random_model import SHAPES, RandomModel, manifest_for
+from moeedge.model.spec import Spec
+from moeedge.store.layout import weights_file
 from moeedge.store.manifest import Manifest
 from moeedge.store.output import Output
 
@@ -56,21 +54,19 @@ def seconds(work: Callable[[], object]) -> float:
 def random_backend(
     spec: Spec, make_launcher: Callable[[Manifest, Plan], Launcher], context: int
 ) -> CudaBackend:
-    """As the quantiser would leave it. Layers have the same values, each at its own address."""
-    manifest = manifest_for(spec, (LayerNames(index).value for index in range(len(spec.layers))))
-    weights, random = spec.layer_weights(0) | spec.outer_weights(), np.random.default_rng(0)
-    weights[COARSE_HEAD] = weights[spec.head]._replace(role="output")
+    """Every matrix has 4 bits. Layers have the same values, each at its own address."""
+    model = RandomModel(spec)
+    manifest = model.manifest
 
     @cache
     def packed(layer: int | None) -> NDArray[np.uint8]:
-        return LAYOUT.pack_file(
-            manifest,
-            layer,
-            lambda name: random_weight(weights[name], 8 if name in manifest.int8 else 4, random),
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            output = Output(Path(folder))
+            output.pack_weights(manifest, layer, model.weight_reader())
+            return np.fromfile(output.staging / weights_file(layer), np.uint8)
 
     def read_file(name: str, buffer: NDArray[np.uint8]) -> None:
-        buffer[:] = packed(None if name == LAYOUT.file_name(None) else 0)
+        buffer[:] = packed(None if name == weights_file(None) else 0)
 
     plan = record_plan(manifest, (gpu.sm,) if (gpu := detect.find_gpu()) else ())
     return CudaBackend(spec, plan, read_file, make_launcher(manifest, plan), context)
@@ -158,8 +154,8 @@ def time_transformers(shape: str, limit: float) -> dict[str, Any]:
 
 
 def report(shape: str, bandwidth: float, free_bytes: int) -> dict[str, float]:
-    spec, manifest = SHAPES[shape], manifest_for(SHAPES[shape], [])
-    if (needed := sum(map(file_size, LAYOUT.files(manifest).values())) + WORKING_BYTES) > free_bytes:
+    spec, manifest = SHAPES[shape], manifest_for(SHAPES[shape])
+    if (needed := sum(entry.size for entry in manifest.weights.values()) + WORKING_BYTES) > free_bytes:
         print(f"\n{shape} is left out: it needs {needed / 1e9:.1f} GB, and {free_bytes / 1e9:.1f} are free.")
         return {}
     backend = random_backend(spec, compiled_launcher, 2 * PROMPT)

@@ -1,6 +1,7 @@
-"""KL from the original: bundles beside llama.cpp's Q4_K_M, with an importance matrix from the same text.
+"""KL from the original against size, for moeedge's models and for llama.cpp's types or a fork's.
 
-Both are scored on the same tokens against the same float32 logits, each by its own program and kernels.
+All are scored on the same tokens against the same float32 logits, each by its own program and kernels. The
+importance matrix comes from moeedge's default calibration text, with the part that the model samples.
 """
 
 from __future__ import annotations
@@ -8,21 +9,39 @@ from __future__ import annotations
 import re
 import subprocess
 from argparse import ArgumentParser
+from io import StringIO
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from safetensors.torch import load_file, save_file
 
 import moeedge
 from moeedge import sources
+from moeedge.device.limits import default_threads
 from moeedge.measure.quality import WINDOW, Original, Truth, compare, read_windows, run_original
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.files import read_text
 from moeedge.quant.corpus import read_corpus
+from moeedge.quant.sampled_text import missing_tokens, sample_text
+from moeedge.quant.settings import QuantSettings
+from moeedge.quant.workers import start_workers
+from moeedge.store.cache import digest
 from moeedge.store.folder import Folder
+from moeedge.store.migration import open_folder
+from moeedge.store.output import Output
 
 # llama-perplexity stores log-probabilities in 16 bits, down to this far below the likeliest.
 _DEPTH = 16.0
+
+
+class Point(NamedTuple):
+    label: str
+    megabytes: float
+    kl: float
 
 
 def run(*command: object) -> str:
@@ -32,13 +51,36 @@ def run(*command: object) -> str:
     return done.stdout
 
 
-def make_peer(programs: Path, f16: Path, bundle: Folder, peer: Path, work: Path) -> None:
-    tokenizer, text, matrix = bundle.read_tokenizer(), work / "calibration.txt", work / "imatrix.gguf"
-    sequences = read_corpus([], tokenizer, bundle.manifest.text).sequences
-    text.write_text("\n".join(tokenizer.decode_batch(sequences, skip_special_tokens=False)), "utf-8")
-    options = ["-c", WINDOW, "--parse-special", "--no-escape", "--no-ppl"]
-    run(programs / "llama-imatrix", "-m", f16, "-f", text, "-o", matrix, *options)
-    run(programs / "llama-quantize", "--imatrix", matrix, f16, peer, "Q4_K_M")
+def calibration_text(model: Folder, checkpoint: Checkpoint, work: Path) -> str:
+    tokenizer, manifest = model.read_tokenizer(), model.manifest
+    corpus = read_corpus([], tokenizer, manifest.text)
+    missing = missing_tokens(manifest.spec, QuantSettings(), sum(map(len, corpus.sequences)))
+    with start_workers("cpu") as workers:
+        sampled = sample_text(manifest, checkpoint.read, corpus, missing, workers, Output(work))
+    sequences = corpus.sequences + sampled["tokens"].tolist()
+    return "\n".join(tokenizer.decode_batch(sequences, skip_special_tokens=False))
+
+
+def make_peer(programs: Path, f16: Path, kind: str, peer: Path) -> None:
+    """The first program makes the importance matrix, and all use it."""
+    matrix, partial = peer.with_name("imatrix.dat"), peer.with_suffix(".partial")
+    if not matrix.exists():
+        text = peer.with_name("calibration.txt")
+        run(
+            programs / "llama-imatrix",
+            "-m",
+            f16,
+            "-f",
+            text,
+            "-o",
+            matrix,
+            "-c",
+            WINDOW,
+            "--no-escape",
+            "--no-ppl",
+        )
+    run(programs / "llama-quantize", "--imatrix", matrix, f16, partial, kind)
+    partial.rename(peer)
 
 
 def write_truths(path: Path, windows: list[list[int]], truths: list[Truth]) -> None:
@@ -62,34 +104,86 @@ def score_peer(programs: Path, peer: Path, truths: Path) -> float:
     )
 
 
+def draw(series: dict[str, list[Point]], title: str) -> str:
+    """Returns an SVG chart, with KL on a log scale."""
+    figure = Figure(figsize=(7.5, 4.6), layout="constrained")
+    axes = figure.subplots()
+    for program, points in series.items():
+        _, sizes, kls = zip(*sorted(points, key=lambda point: point.megabytes), strict=True)
+        [line] = axes.plot(sizes, kls, "o-", label=program)
+        for label, size, kl in points:
+            axes.annotate(
+                label, (size, kl), (5, 4), textcoords="offset points", size=8, color=line.get_color()
+            )
+    axes.set(
+        title=title, xlabel="Size, MB", ylabel="Mean KL from the original (lower is better)", yscale="log"
+    )
+    axes.set_yticks(ticks := [0.02, 0.03, 0.05, 0.07, 0.1, 0.15], map(str, ticks))
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
+        figure.savefig(svg := StringIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return svg.getvalue()
+
+
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("bundles", type=Path, nargs="+", help="of one model, on the default calibration set")
-    parser.add_argument("--llama-bin", type=Path, required=True, help="the folder of llama.cpp's programs")
+    parser.add_argument(
+        "models", type=Path, nargs="+", help="of one checkpoint, on the default calibration set"
+    )
+    parser.add_argument(
+        "--peer",
+        nargs="+",
+        action="append",
+        required=True,
+        metavar="NAME BIN TYPE",
+        help="a program's name, the folder of its executables, and the types to make",
+    )
     parser.add_argument("--gguf", type=Path, required=True, help="the model in F16")
-    parser.add_argument("--peer", type=Path, required=True, help="the Q4_K_M file, which is made if missing")
+    parser.add_argument(
+        "--work", type=Path, required=True, help="keeps the peers' files and scores between runs"
+    )
     parser.add_argument("--text", type=Path, nargs="+", required=True)
     parser.add_argument("--windows", type=int, default=12)
+    parser.add_argument("--chart", type=Path, help="an SVG file to write, for the first text")
     arguments = parser.parse_args()
 
-    bundles, models = [Folder(path) for path in arguments.bundles], list(map(moeedge.load, arguments.bundles))
-    origin = bundles[0].manifest.origin
+    work, folders = arguments.work, [open_folder(path) for path in arguments.models]
+    work.mkdir(exist_ok=True)
+    origin = folders[0].manifest.origin
     checkpoint = Checkpoint(sources.find_checkpoint(origin.model, origin.revision)[0])
     original = Original(origin.model, checkpoint.spec, checkpoint.read, quantised=False)
-    with TemporaryDirectory() as folder:
-        if not arguments.peer.exists():
-            make_peer(arguments.llama_bin, arguments.gguf, bundles[0], arguments.peer, Path(folder))
-        sizes = [arguments.peer.stat().st_size, *(bundle.size() for bundle in bundles)]
-        print("", "llama.cpp", *arguments.bundles, sep=" | ")
-        print("MB", *(f"{size / 1e6:.1f}" for size in sizes), sep=" | ")
-        for text in arguments.text:
-            windows = read_windows(models[0], read_text(text), arguments.windows)
-            truths = list(run_original(original, windows))
-            write_truths(Path(folder) / "truths", windows, truths)
-            theirs = score_peer(arguments.llama_bin, arguments.peer, Path(folder) / "truths")
-            ours = [compare(model, windows, truths).kl for model in models]
-            cells = [f"{kl:.4f} ({kl / theirs:.3f}x)" for kl in ours]
-            print(text.stem, f"{theirs:.4f}", *cells, sep=" | ", flush=True)
+    if not (work / "calibration.txt").exists():
+        (work / "calibration.txt").write_text(calibration_text(folders[0], checkpoint, work), "utf-8")
+
+    for text in arguments.text:
+        windows = read_windows(moeedge.load(folders[0].path), read_text(text), arguments.windows)
+        if not (saved := work / f"{digest(windows)}.safetensors").exists():
+            with start_workers("cpu"):
+                torch.set_num_threads(default_threads())
+                save_file({str(at): x.logits for at, x in enumerate(run_original(original, windows))}, saved)
+        logits = load_file(saved)
+        truths = [Truth(logits[str(at)], []) for at in range(len(windows))]
+        write_truths(work / "truths", windows, truths)
+        series: dict[str, list[Point]] = {"moeedge": []}
+        for folder in folders:
+            kl = compare(moeedge.load(folder.path), windows, truths).kl
+            series["moeedge"].append(Point(folder.path.name, folder.size() / 1e6, kl))
+        for name, programs, *kinds in arguments.peer:
+            for kind in kinds:
+                if not (peer := work / f"{name}-{kind}.gguf").exists():
+                    make_peer(Path(programs), arguments.gguf, kind, peer)
+                if not (score := work / f"{name}-{kind}-{saved.stem}.txt").exists():
+                    score.write_text(str(score_peer(Path(programs), peer, work / "truths")))
+                series.setdefault(name, []).append(
+                    Point(kind, peer.stat().st_size / 1e6, float(score.read_text()))
+                )
+        for name, points in series.items():
+            for label, size, kl in points:
+                print(f"{text.stem} | {name} | {label} | {size:.1f} MB | {kl:.4f}", flush=True)
+        if arguments.chart and text == arguments.text[0]:
+            arguments.chart.write_text(draw(series, f"{origin.model} on {text.stem}"), "utf-8")
 
 
 if __name__ == "__main__":

@@ -13,10 +13,15 @@ from moeedge.backends.cuda.plan import Kernel
 from moeedge.measure.random_model import SHAPES, manifest_for
 
 
+def _weight_loads(opcodes: list[str]) -> list[str]:
+    """Only the weights are loaded with "evict first"."""
+    return [opcode for opcode in opcodes if opcode.startswith("LDG") and ".EF" in opcode]
+
+
 def count(kernel: Kernel, sm: int) -> dict[str, Any]:
     image = compile_kernel(kernel, sm)[1]
     constants = dict(kernel.constants)
-    chunks = int(constants["DEPTH"])  # A thread loads these in one pass.
+    chunks = 4 * int(constants["DEPTH"])  # A thread loads these in one pass. Each has 32 weights.
     listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\S+)([^;]*);", inspect_cubin(image, "-sass"))
     code = {int(address, 16): (opcode, operands) for address, opcode, operands in listing if opcode != "NOP"}
     jumps = [
@@ -24,11 +29,17 @@ def count(kernel: Kernel, sm: int) -> dict[str, Any]:
         for at, (opcode, operands) in code.items()
         if opcode.startswith("BRA")
     ]
-    loop = max(([code[at][0] for at in code if start <= at <= end] for start, end in jumps), key=len)
-    # Only the weights are loaded with "evict first".
-    loads = [opcode for opcode in loop if opcode.startswith("LDG") and ".EF" in opcode]
-    assert len(loads) >= chunks, "this is not the loop over the weights"
-    passes = int(constants["INPUTS"]) // (32 * int(constants["CHUNKS"]))
+    # A loop that runs at most once, for a second plane, is compiled as a jump over its body.
+    bodies = [[code[at][0] for at in code if min(jump) <= at <= max(jump)] for jump in jumps]
+    loop = min((body for body in bodies if _weight_loads(body)), key=len)
+    loads = _weight_loads(loop)
+    assert len(loads) == chunks, "this is not the loop over the weights"
+    passes = -(
+        -int(constants["INPUTS"])
+        * 8
+        * int(constants["PANELS"])
+        // (8 * int(constants["WARPS"]) * 32 * chunks)
+    )
     executed = len(code) + (passes - 2) * len(loop)  # The first pass comes before the loop.
     usage = dict(re.findall(r"(\w+):(\d+)", inspect_cubin(image, "-res-usage")))
     return {
@@ -50,7 +61,7 @@ def main() -> None:
     arguments = parser.parse_args()
     rows = []
     for name, spec in SHAPES.items():
-        kernels = record_plan(manifest_for(spec, [])).kernels.values()
+        kernels = record_plan(manifest_for(spec)).kernels.values()
         products = zip(
             ("query, key, value", "output", "gate, up", "down", "head"),
             (each for each in kernels if each.function == "matvec"),

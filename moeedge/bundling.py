@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
@@ -15,7 +16,10 @@ from moeedge.device import detect
 from moeedge.device.target import Target
 from moeedge.errors import MoeEdgeError, import_extra
 from moeedge.model.text import TOKENIZER
+from moeedge.progress import progress_bar
 from moeedge.store.folder import SELF_CHECK, Folder
+from moeedge.store.layout import WEIGHTS, file_layers
+from moeedge.store.migration import CUDA_WEIGHTS
 from moeedge.store.output import Output, new_output
 from moeedge.store.record import RECORD
 from moeedge.store.trace import TRACE, Trace
@@ -29,11 +33,10 @@ MOST_ENGINES = 2048
 def default_backends(source: Folder, target: Target) -> list[str]:
     if not target.engines:
         return ["cpu"]
-    if source.manifest.kind == "bundle":
-        if "cuda" not in _reusable(source, target):
-            return ["tensorrt"]
-    elif target.engines == "tensorrt":
-        # Only the device itself can build these engines, and it can make their graphs from the cuda weights.
+    if not source.manifest.has_weights:
+        return ["tensorrt"]
+    if target.engines == "tensorrt" and not _is_for(source, target):
+        # Only the device itself can build these engines, and it can make their graphs from the weights.
         return ["cuda"]
     experts = sum(layer.mlp.experts for layer in source.manifest.spec.layers)
     if experts <= MOST_ENGINES:
@@ -53,25 +56,24 @@ def build(
     precision: Precision | None = None,
     make_trace: Callable[[], Trace] | None = None,
 ) -> Folder:
-    """Builds a bundle from a quantised model.
-
-    To build engines, the source may also be a bundle that has FP16 graphs or the cuda back end's weights.
-    """
+    """Builds a bundle from a quantised model, or from another bundle. Shared files are linked."""
     stored = source.manifest
-    if stored.kind == "bundle" and not set(backends) <= _reusable(source, target):
-        raise MoeEdgeError(f"{source.path} is a bundle. Give the quantised model that it was built from.")
+    precision = precision or ("fp16" if target.engines else "fp32")
     trt = check_backends(target, backends)
     with new_output(out, "bundle") as output:
-        # Each back end has its own copy of the weights, and TensorRT's engines are one more.
-        output.require_disk_space(source.size() // max(1, len(stored.backends)) * (len(backends) + bool(trt)))
-        for name in (TOKENIZER, SELF_CHECK, *stored.files.keys() & {RECORD, TRACE}):
-            output.write(name, source.read(name))
+        _add_weights(source, output)
+        for name in stored.files.keys() & {RECORD, SELF_CHECK, TOKENIZER, TRACE}:
+            output.link(source, name)
         if make_trace:
             output.write_tensors(TRACE, make_trace()._asdict())
-        for backend in backends:
-            if backend == "onnxruntime" and "tensorrt" in backends:
-                continue  # These two back ends use the same graphs.
-            _add_weights(source, output, target, backend, precision or ("fp16" if target.engines else "fp32"))
+        if "cpu" in backends:
+            _prepare_cpu(source)
+        if "cuda" in backends:
+            _add_cuda(source, output, target)
+        if {"onnxruntime", "tensorrt"} & set(backends):  # These two back ends use the same graphs.
+            # The graphs hold a copy of the weights, and TensorRT's engines hold one more.
+            output.require_disk_space(_weights_size(source) * (2 + bool(trt)))
+            _add_graphs(source, output, target, precision)
         if trt:
             add_engines(trt, output.so_far(stored), output)
         usable = tuple(backends)
@@ -98,39 +100,63 @@ def check_backends(target: Target, backends: Sequence[str]) -> TensorRt | None:
         raise MoeEdgeError(f"{error}\nOr build without TensorRT: --backend cuda") from None
 
 
-def _reusable(bundle: Folder, target: Target) -> set[str]:
-    """Returns the back ends that can be made for this target from the bundle alone."""
-    stored = bundle.manifest
-    found = set()
-    if "cuda" in stored.backends or (INDEX in stored.files and read_index(bundle).precision == "fp16"):
-        found |= {"tensorrt", "onnxruntime"}
-    if "cuda" in stored.backends and set(target.sm) <= set(stored.target.sm):
-        found.add("cuda")
-    return found
+def _is_for(source: Folder, target: Target) -> bool:
+    """Whether the source already has the cuda back end's kernels for this target."""
+    return "cuda" in source.manifest.backends and set(target.sm) <= set(source.manifest.target.sm)
 
 
-def _add_weights(source: Folder, output: Output, target: Target, backend: str, precision: Precision) -> None:
-    stored = source.manifest
-    if backend in stored.backends or (backend == "tensorrt" and INDEX in stored.files):
-        for name in stored.files:
-            if name.startswith("cuda/" if backend == "cuda" else FOLDER):
-                output.write(name, source.read(name))
-    elif backend == "cpu":
-        from moeedge.backends.cpu.build import build_cpu
+def _weights_size(source: Folder) -> int:
+    return sum(entry.size for entry in source.manifest.weights.values())
 
-        build_cpu(source, output)
-    elif backend == "cuda":
-        from moeedge.backends.cuda.build import build_cuda
 
-        build_cuda(source, target.sm, output)
+def _link_folder(source: Folder, output: Output, folder: str) -> None:
+    for name in source.manifest.files:
+        if name.startswith(folder):
+            output.link(source, name)
+
+
+def _add_weights(source: Folder, output: Output) -> None:
+    if source.manifest.files:
+        _link_folder(source, output, f"{WEIGHTS}/")
+        return
+    output.require_disk_space(_weights_size(source))  # This source makes its weights as they are read.
+    for layer in progress_bar(file_layers(source.manifest.spec), "Packing", unit="file"):
+        output.pack_weights(source.manifest, layer, source.weight_reader())
+    for name in (SELF_CHECK, TOKENIZER):
+        output.write(name, source.read(name))
+
+
+def _prepare_cpu(source: Folder) -> None:
+    """The CPU's kernels are never in a bundle. They are cached now, so that the first run need not wait."""
+    from moeedge.backends.cpu.compiler import load_kernels
+    from moeedge.backends.cpu.isa import choose_isa
+
+    source.require_weights()
+    load_kernels(choose_isa())
+
+
+def _add_cuda(source: Folder, output: Output, target: Target) -> None:
+    from moeedge.backends.cuda.build import add_kernels, record_plan
+
+    # A migrated bundle's kernels need a second copy of the weights, so they are replaced if possible.
+    outdated = CUDA_WEIGHTS in source.manifest.files and find_spec("triton")
+    if _is_for(source, target) and not outdated:
+        _link_folder(source, output, "cuda/")
     else:
-        unpack = stored.kind == "bundle"
-        # A bundle is unpacked on its device, so the message names the device's extra and not `convert`.
-        import_extra("onnx", (target.engines or "convert") if unpack else "convert", "Exporting to ONNX")
-        from moeedge.backends.cuda.unpacking import UnpackedBundle
-        from moeedge.backends.engines.export import export_graphs
+        source.require_weights()
+        add_kernels(record_plan(source.manifest, target.sm), target.sm, output)
 
-        export_graphs(UnpackedBundle(source.path) if unpack else source, output, precision)
+
+def _add_graphs(source: Folder, output: Output, target: Target, precision: Precision) -> None:
+    if INDEX in source.manifest.files and read_index(source).precision == precision:
+        _link_folder(source, output, FOLDER)
+        return
+    # A bundle is finished on its device, so the message names the device's extra and not `convert`.
+    on_device = source.manifest.kind == "bundle" and target.engines
+    import_extra("onnx", on_device or "convert", "Exporting to ONNX")
+    from moeedge.backends.engines.export import export_graphs
+
+    export_graphs(source, output, precision)
 
 
 def _tensorrt_for(target: Target) -> TensorRt | None:

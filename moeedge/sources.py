@@ -25,13 +25,14 @@ from moeedge.model.layout import (
 )
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import MANIFEST, Origin
+from moeedge.store.migration import open_folder
 
 _CHECKPOINT_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, "model*.safetensors", ADAPTER_WEIGHTS)
 
 
 def open_stored(model: str) -> Folder | None:
     """Opens the quantised model or the bundle that `model` names. Returns None if it names neither."""
-    return Folder(Path(model)) if (Path(model) / MANIFEST).exists() else None
+    return open_folder(Path(model)) if (Path(model) / MANIFEST).exists() else None
 
 
 def find_checkpoint(

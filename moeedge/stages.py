@@ -18,7 +18,6 @@ from moeedge import bundling
 from moeedge.backends.engines.index import Precision
 from moeedge.device.detect import detect_target
 from moeedge.device.target import Target, find_target
-from moeedge.errors import MoeEdgeError
 from moeedge.model.architecture import read_config, read_spec
 from moeedge.model.layout import CheckpointFiles
 from moeedge.model.text import TextSettings
@@ -28,8 +27,10 @@ from moeedge.quant.identity import text_identity, weights_identity
 from moeedge.quant.settings import QuantSettings
 from moeedge.sources import find_checkpoint, open_stored
 from moeedge.store.cache import digest
-from moeedge.store.folder import Folder, weights_file
+from moeedge.store.folder import Folder
+from moeedge.store.layout import weights_file
 from moeedge.store.manifest import Origin, encode_manifest
+from moeedge.store.migration import open_folder
 from moeedge.store.models import cached_folder, models_folder, open_if_intact
 from moeedge.store.trace import TRACE, Trace
 from moeedge.version import VERSION
@@ -68,12 +69,9 @@ def as_stored(model: str) -> Folder:
 
 
 def as_quantised(model: str, settings: QuantSettings = _DEFAULTS) -> Folder:
-    """Opens a quantised model. A checkpoint is first quantised in the cache, with these settings."""
-    stored = open_stored(model)
-    if stored is None:
-        return _cached_quantised(model, settings)
-    if stored.manifest.kind == "bundle":
-        raise MoeEdgeError(f"{model} is a bundle. Give the quantised model that it was built from.")
+    """Opens a folder that has weights. A checkpoint is first quantised in the cache, with these settings."""
+    stored = open_stored(model) or _cached_quantised(model, settings)
+    stored.require_weights()
     return stored
 
 
@@ -86,29 +84,32 @@ def build(
         from moeedge.quant.trace import record_trace
 
         logger.info(f"{source.path} has no trace for the self-check, so the bundle gets a new one.")
-        return record_trace(source, source.read_tokenizer())[0]
+        return record_trace(source, source.read_tokenizer())
 
-    files = source.manifest.files
-    traceable = TRACE not in files and weights_file(None) in files and find_spec("torch")
+    traceable = _lacks_trace(source) and find_spec("torch")
     return bundling.build(source, out, target, backends, precision, make_trace if traceable else None)
 
 
 def as_bundle(model: str, backend: str | None = None) -> Folder:
     """Opens a bundle that has this back end, and builds one in the cache if needed."""
-    stored = open_stored(model)
-    if stored and stored.manifest.kind == "bundle":
-        if backend and backend not in stored.manifest.backends:
-            if backend != "cpu" and "cuda" in stored.manifest.backends:
-                # The ONNX graphs of the other back ends can be made from the cuda weights.
-                return cached_bundle(stored, model, stored.manifest.target, backend)
-            raise MoeEdgeError(
-                f"{model} was built for {' and '.join(stored.manifest.backends)}, not {backend}. "
-                f"Build it again with --backend {backend}."
-            )
+    stored = as_stored(model)
+    manifest = stored.manifest
+    if manifest.kind == "bundle" and (not backend or backend in manifest.backends):
         return stored
-    backend = backend or "cpu"
-    target = find_target("cpu") if backend == "cpu" else detect_target()
-    return cached_bundle(as_quantised(model), model, target, backend)
+    stored.require_weights()
+    if backend in (None, "cpu") and not _lacks_trace(stored):  # The CPU needs nothing but the weights.
+        return stored.with_manifest(
+            replace(manifest, kind="bundle", backends=("cpu",), target=find_target("cpu"))
+        )
+    if backend in (None, "cpu"):
+        return cached_bundle(stored, model, find_target("cpu"), "cpu")
+    return cached_bundle(
+        stored, model, manifest.target if manifest.target.sm else detect_target(), str(backend)
+    )
+
+
+def _lacks_trace(folder: Folder) -> bool:
+    return TRACE not in folder.manifest.files and weights_file(None) in folder.manifest.files
 
 
 def cached_bundle(quantised: Folder, model: str, target: Target, backend: str) -> Folder:
@@ -126,7 +127,7 @@ def cached_bundle(quantised: Folder, model: str, target: Target, backend: str) -
             shutil.rmtree(stale, ignore_errors=True)
 
     found = cached_folder(f"bundle of {model}", parent / digest([VERSION, contents, target]), make)
-    return Folder(found.path, replace(found.manifest, origin=origin))
+    return found.with_manifest(replace(found.manifest, origin=origin))
 
 
 def _cached_quantised(model: str, settings: QuantSettings) -> Folder:
@@ -135,7 +136,7 @@ def _cached_quantised(model: str, settings: QuantSettings) -> Folder:
     tokenizer, text = text_identity(files)
     # The chat template affects the weights, because calibration formats conversations with it.
     prompts = None if settings.method == "rtn" else (text.chat_template, text.template_tokens)
-    key = digest([weights_identity(files), tokenizer, prompts, settings.method, settings.bits])
+    key = digest([weights_identity(files), tokenizer, prompts, settings.method, _bits_key(settings)])
 
     def make(out: Path) -> None:
         if earlier := _entry_of_version_0_2(files, origin, settings, text):
@@ -143,8 +144,17 @@ def _cached_quantised(model: str, settings: QuantSettings) -> Folder:
         else:
             quantize(model, out, settings)
 
-    found = cached_folder(f"quantised model of {model}", models_folder() / "quantised" / key, make)
-    return Folder(found.path, replace(found.manifest, origin=origin, text=text))
+    found = cached_folder(
+        f"quantised model of {model}", models_folder() / "quantised" / key, make, open_folder
+    )
+    return found.with_manifest(replace(found.manifest, origin=origin, text=text))
+
+
+def _bits_key(settings: QuantSettings) -> float:
+    """Earlier releases cached their default under 4. It is still found, so that it is not quantised again."""
+    return (
+        4 if settings.average_bits == QuantSettings(settings.method).average_bits else settings.average_bits
+    )
 
 
 def _entry_of_version_0_2(
@@ -156,9 +166,11 @@ def _entry_of_version_0_2(
     """
     stored = (path for suffix in ("json", "jinja", "safetensors") for path in files.base.glob(f"*.{suffix}"))
     dates = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in stored)
-    parent = models_folder() / digest(["quantised model", (origin.model, settings.method, settings.bits)])
+    parent = models_folder() / digest(
+        ["quantised model", (origin.model, settings.method, _bits_key(settings))]
+    )
     path = parent / digest(["0.2.0", origin.revision or dates])
-    if files.adapter or not (entry := open_if_intact(path)):
+    if files.adapter or not (entry := open_if_intact(path, open_folder)):
         return None
     tokenizers = entry.read_tokenizer(), read_text_parts(files)[0]
     old, new = ((each.get_vocab(), each.encode(default_prose()).ids) for each in tokenizers)

@@ -56,11 +56,9 @@ def made(tmp_path_factory, calibration):
         if stage == "checkpoint":
             return tiny.save(tiny.make_model(family), out)
         if stage == "quantised":
-            # About half of the matrices fit in INT8, so every back end is tested on both widths.
-            limit = {"max_size": tiny.half_int8(make("checkpoint", family))} if bits == 4 else {}
-            return tiny.quantize(
-                make("checkpoint", family), out, bits=bits, calibration=calibration, **limit
-            ).path
+            # The matrices get several widths, so every back end is tested on a mix.
+            limit = {"max_size": tiny.roomy_size(make("checkpoint", family))} if bits == 4 else {"bits": bits}
+            return tiny.quantize(make("checkpoint", family), out, calibration=calibration, **limit).path
         if stage == "bundle":
             return tiny.build(make("quantised", family, bits), out)
         return tiny.build(make("quantised", family, bits), out, "onnxruntime", precision=stage)

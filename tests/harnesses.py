@@ -1,14 +1,13 @@
 """Running one of the decoder's operations alone, on each back end that has kernels of its own."""
 
 import numpy as np
-from interpreter import Interpreter, packer
+from interpreter import Interpreter
 from stand_ins import runnable
 
 from moeedge.backends import Segment
 from moeedge.backends.cpu import recorder as cpu
 from moeedge.backends.cpu.compiler import load_kernels
 from moeedge.backends.cpu.kernels.attention import scratch_floats
-from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.backends.cpu.threads import Threads
 from moeedge.backends.cpu.weights import Weights
 from moeedge.backends.cuda import recorder as cuda
@@ -22,9 +21,17 @@ from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.state import SequenceState, whole_pages
 from moeedge.device import detect
 from moeedge.device.memory import HostMemory
+from moeedge.store.layout import file_layers
 from moeedge.store.output import Output
 
 CONTEXT = 512
+
+
+def stored(manifest, read, folder):
+    output = Output(folder)
+    for layer in file_layers(manifest.spec):
+        output.pack_weights(manifest, layer, read)
+    return output.so_far(manifest)
 
 
 class CpuHarness:
@@ -35,11 +42,9 @@ class CpuHarness:
 
     def run(self, manifest, read, folder, operation, inputs, head=False):
         """The operation's rows, and the experts chosen."""
-        isa, output, count = runnable(self._isa), Output(folder), len(inputs[0])
-        for layer in LAYOUT.files(manifest):
-            output.write(LAYOUT.file_name(layer), LAYOUT.pack_file(manifest, layer, read).data)
+        isa, count = runnable(self._isa), len(inputs[0])
         ops = cpu.Recorder(
-            manifest.spec, Weights(output.so_far(manifest), LayerFiles(LAYOUT, manifest), 1), isa, CONTEXT, 2
+            manifest.spec, Weights(stored(manifest, read, folder), LayerFiles(manifest), 1), isa, CONTEXT, 2
         )
         rows = [ops.rows(str(number), array.shape[1]) for number, array in enumerate(inputs)]
         result = operation(ops, *rows)
@@ -58,13 +63,14 @@ class CudaHarness:
 
     tolerance = 0.002
 
-    def __init__(self, on_gpu):
-        self.name, self._on_gpu = "gpu" if on_gpu else "interpreter", on_gpu
+    def __init__(self, on_gpu, sms=()):
+        self.name = ("gpu" if on_gpu else "interpreter") + "".join(f"-sm{sm}" for sm in sms)
+        self._on_gpu, self._sms = on_gpu, sms
 
     def run(self, manifest, read, folder, operation, inputs, head=False):
         space, programs, count = Workspace(manifest), {"prefill": [], "head": []}, len(inputs[0])
         for name in ["decode"] if head else ["prefill", "decode"]:
-            tape = Tape(space, decoding=name == "decode")
+            tape = Tape(space, decoding=name == "decode", sms=self._sms)
             # Attention's three inputs share a stride.
             stride = max(array.shape[1] for array in inputs) if len(inputs) == 3 else 0
             rows = [
@@ -74,7 +80,11 @@ class CudaHarness:
             result, programs[name] = operation(cuda.Recorder(tape), *rows), tape.take_launches()
         plan = Plan(CHUNK, 0, space.buffers, space.kernels, programs, list(space.routes.items()))
         backend = CudaBackend(
-            manifest.spec, plan, packer(manifest, read), self.launcher(manifest, plan, folder), CONTEXT
+            manifest.spec,
+            plan,
+            stored(manifest, read, folder).read_into,
+            self.launcher(manifest, plan, folder),
+            CONTEXT,
         )
         memory, state = backend.memory, backend.new_state()
 

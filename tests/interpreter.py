@@ -11,7 +11,6 @@ from triton.runtime import interpreter
 from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.build import record_plan
 from moeedge.backends.cuda.compiler import find_function
-from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.device.memory import HostMemory, Tensor, host_view
 from moeedge.language_model import Model
 from moeedge.store.folder import Folder
@@ -87,15 +86,8 @@ class Interpreter:
         return enqueue
 
 
-def packer(manifest, read):
-    """Stands in for a bundle's files."""
-    layers = {LAYOUT.file_name(layer): layer for layer in LAYOUT.files(manifest)}
-    return lambda name, buffer: np.copyto(buffer, LAYOUT.pack_file(manifest, layers[name], read))
-
-
 def interpreted(quantised, context=700):
     folder = Folder(quantised)
     plan = record_plan(folder.manifest)
-    read_file = packer(folder.manifest, folder.weight_reader())
-    backend = CudaBackend(folder.manifest.spec, plan, read_file, Interpreter(plan), context)
+    backend = CudaBackend(folder.manifest.spec, plan, folder.read_into, Interpreter(plan), context)
     return Model(backend, folder.read_tokenizer(), folder.manifest.text)

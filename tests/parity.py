@@ -18,6 +18,7 @@ from moeedge.model.decoder import run_body
 from moeedge.model.spec import FINAL_NORM
 from moeedge.store.folder import Folder
 from moeedge.store.head import COARSE_HEAD, RESCORED_ROWS
+from moeedge.store.migration import open_folder
 
 
 class Run(NamedTuple):
@@ -73,7 +74,7 @@ def assert_follows(quantised, ran, *, within=None, slack=1):
     INT8 inputs cost a random DeltaNet ten times what they cost gpt-oss. So without `within`, the bounds come
     from rounding the reference's own inputs in the same way, on the same tokens and routes.
     """
-    folder = quantised if isinstance(quantised, Folder) else Folder(quantised)
+    folder = quantised if isinstance(quantised, Folder) else open_folder(quantised)
     spec, read = folder.manifest.spec, folder.weight_reader()
     [exact, coarse], keys = follow(Reference(spec, dequantising(read), [ran.ids]), ran.routes, [COARSE_HEAD])
     errors = token_errors(ran.logits, exact, coarse)

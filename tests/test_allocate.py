@@ -5,12 +5,12 @@ import json
 import random
 import re
 
+import parity
 import pytest
 import tiny
 import torch
 
 from moeedge import MoeEdgeError
-from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.backends.reference.operations import Reference
 from moeedge.cli.options import byte_size
 from moeedge.measure.random_model import manifest_for
@@ -22,8 +22,10 @@ from moeedge.quant.saved_work import SavedWork
 from moeedge.quant.survey import survey
 from moeedge.quant.workers import start_workers
 from moeedge.store.folder import Folder
+from moeedge.store.layout import stored_matrices
 from moeedge.store.output import Output
-from moeedge.store.sizes import read_per_token
+from moeedge.store.sizes import average_bits, bytes_per_token
+from moeedge.store.weights import WIDTHS
 
 
 def test_sensitivity_predicts_the_kl_of_noise_in_a_matrix(made, tmp_path, monkeypatch):
@@ -32,7 +34,9 @@ def test_sensitivity_predicts_the_kl_of_noise_in_a_matrix(made, tmp_path, monkey
     sequences = [tiny.tokens(64, seed) for seed in range(16)]
     spec = checkpoint.spec
     with start_workers("cpu") as workers:
-        layers = survey(spec, checkpoint.read, sequences, workers, SavedWork(Output(tmp_path), workers))
+        layers = survey(
+            spec, checkpoint.read, sequences, workers, SavedWork(Output(tmp_path), workers)
+        ).layers
 
     def logits(noisy=None):
         def read(name):
@@ -54,7 +58,7 @@ def test_sensitivity_predicts_the_kl_of_noise_in_a_matrix(made, tmp_path, monkey
 def test_the_choice_fits_both_budgets_and_is_near_the_best(seed):
     draw = random.Random(seed)
     upgrades = [
-        Upgrade(str(n), draw.expovariate(1), draw.choice([2, 4]), draw.random() * 4) for n in range(14)
+        Upgrade(str(n), 5, draw.expovariate(1), draw.choice([2, 4]), draw.random() * 4) for n in range(14)
     ]
 
     def gain(chosen):
@@ -69,20 +73,20 @@ def test_the_choice_fits_both_budgets_and_is_near_the_best(seed):
 
 
 def test_a_rare_expert_is_cheap_to_read():
-    upgrades = [Upgrade("attention", 3, 100, 100), *(Upgrade(f"rare {n}", 1, 100, 5) for n in range(4))]
-    assert best_upgrades(upgrades, 100, 1000) == {"attention"}
-    assert best_upgrades(upgrades, 1000, 100) == {f"rare {n}" for n in range(4)}
+    upgrades = [Upgrade("attention", 5, 3, 100, 100), *(Upgrade(f"rare {n}", 5, 1, 100, 5) for n in range(4))]
+    assert best_upgrades(upgrades, 100, 1000) == {"attention": 5}
+    assert best_upgrades(upgrades, 1000, 100) == {f"rare {n}": 5 for n in range(4)}
 
 
 @pytest.mark.parametrize("family", tiny.COVERING)
 def test_a_size_limit_is_kept_and_used(made, family):
     folder = Folder(made("quantised", family))
     assert (
-        0.9 * tiny.half_int8(made("checkpoint", family))
+        0.9 * tiny.roomy_size(made("checkpoint", family))
         < sum(map(len, tiny.contents(folder.path).values()))
-        <= tiny.half_int8(made("checkpoint", family))
+        <= tiny.roomy_size(made("checkpoint", family))
     )
-    assert 3 < len(folder.manifest.int8) < len(Folder(made("quantised", family, 8)).manifest.int8) - 3
+    assert len(set(map(folder.manifest.bits, stored_matrices(folder.manifest.spec)))) >= 3
 
 
 @pytest.mark.parametrize(("option", "figure"), [("--max-size", "bytes"), ("--max-read", "bytes_per_token")])
@@ -95,21 +99,75 @@ def test_a_limit_that_is_too_small_names_one_that_works(command, made, calibrati
     assert tight[figure] <= least < loose[figure] <= least + 30_000
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_budget_counts_the_reads_of_a_cpu_bundle(made, family):
-    spec = Checkpoint(made("checkpoint", family)).spec
-    names = list(spec.weights())
-    for int8 in ([], names[::3], names):
-        manifest = manifest_for(spec, int8)
-        assert read_per_token(manifest) == LAYOUT.bytes_per_token(manifest)
+def test_a_width_is_never_skipped():
+    upgrades = [Upgrade("m", 3, 9, 10, 0), Upgrade("m", 4, 1, 2, 0)]
+    assert best_upgrades(upgrades, 9, 1) == {} and best_upgrades(upgrades, 11, 1) == {"m": 3}
+
+
+@pytest.fixture(scope="module")
+def unpadded(tmp_path_factory):
+    """Its shapes are whole groups, so that a bit costs the same everywhere."""
+    model = tiny.make_model("granitemoe", hidden_size=256, intermediate_size=128, num_local_experts=8)
+    return tiny.save(model, tmp_path_factory.mktemp("unpadded"))
+
+
+def test_an_average_width_is_met_and_more_bits_give_less_error(unpadded, calibration, tmp_path):
+    errors = []
+    for bits in (2.5, 3.25, 4, 5.5):
+        folder = tiny.quantize(unpadded, tmp_path / str(bits), bits=bits, calibration=calibration)
+        assert bits - 0.12 < average_bits(folder.manifest) < bits + 0.05
+        assert bytes_per_token(folder.manifest) < 1.03 * bytes_per_token(
+            manifest_for(folder.manifest.spec, bits)
+        )
+        errors.append(parity.quantisation_error(unpadded, folder.path, tiny.tokens(100)).mean())
+    assert all(wide < narrow / 2 for narrow, wide in itertools.pairwise(errors))
 
 
 def test_the_most_sensitive_matrices_get_the_room(made):
     folder = Folder(made("quantised"))
     matrices = json.loads(folder.read("calibration.json"))["matrices"]
     downs = sorted((m["sensitivity"], name) for name, m in matrices.items() if name.endswith("down"))
-    assert folder.manifest.bits(downs[0][1]) == 4 and folder.manifest.bits(downs[-1][1]) == 8
-    assert all((m["error"] < 0.02) == (name in folder.manifest.int8) for name, m in matrices.items())
+    assert folder.manifest.bits(downs[0][1]) < folder.manifest.bits(downs[-1][1])
+    errors = [
+        [matrices[name]["error"] for _, name in downs if folder.manifest.bits(name) == n] for n in WIDTHS
+    ]
+    assert all(max(wide) < min(narrow) for narrow, wide in itertools.pairwise(filter(None, errors)))
+
+
+def test_a_target_gets_the_most_bits_that_fit(command, unpadded, calibration, tmp_path):
+    (tmp_path / "robot.toml").write_text("memory_gb = 1")
+    device = "--target", "robot.toml", "--context", 256
+
+    def planned(model, reserve):
+        return json.loads(command("plan", model, *device, "--reserve", f"{reserve}B", "--json").out)[
+            "targets"
+        ][0]
+
+    roomy = planned(unpadded, 0)
+    reserve = roomy["available_bytes"] - roomy["needed_bytes"] + 200_000
+    tight = planned(unpadded, reserve)
+    assert roomy["best"]["bits"] == 4.2 and not tight["fits"] and 3 < tight["best"]["bits"] < 3.7
+    words = "quantize", unpadded, "--calibration", calibration, *device, "-o", "out", "--json", "--reserve"
+    written = json.loads(command(*words, f"{reserve}B").out)
+    assert written["bits"] == tight["best"]["bits"] and planned("out", reserve)["fits"]
+    assert written["bytes"] == pytest.approx(tight["best"]["bytes"], rel=0.03)
+    assert "does not fit 'robot' at any width" in command(*words, "1GiB", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["--bits", "1.9"], "from 2 to 8"),
+        (["--bits", "nan"], "from 2 to 8"),
+        (["--rtn", "--bits", "3.25"], "one of 2, 3, 4, 5, 6, 8"),
+        (["--rtn", "--effort", "high"], "--rtn or --effort"),
+        (["--rtn", "--target", "orin"], "Leave out --rtn"),
+        (["--reserve", "1GB"], "Name it with --target"),
+        (["--expert-tokens", "-1"], "from 0 to"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(command, made, words, named):
+    assert named in command("quantize", made("checkpoint"), *words, status=1).err
 
 
 def test_sizes_need_their_unit():

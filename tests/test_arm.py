@@ -11,7 +11,8 @@ from moeedge.backends.cpu import compiler
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import NeonDot, runs_here
 from moeedge.backends.experts.budget import MemoryLimits
-from moeedge.store.folder import Folder
+from moeedge.store.migration import open_folder
+from moeedge.store.weights import WIDTHS
 
 pytestmark = pytest.mark.skipif(not runs_here(NeonDot()), reason="needs Arm's dot product")
 
@@ -20,7 +21,7 @@ def test_products_use_sdot_and_keep_their_sums_in_registers():
     machine = compiler.target_machine(NeonDot())
     assembly = machine.emit_assembly(compiler.optimise(compiler.emit_kernels(NeonDot()), machine))
     products = [function for function in assembly.split(".Lfunc_end") if "sdot" in function]
-    assert len(products) == 2 * len(NeonDot.tile_sizes)
+    assert len(products) == len(WIDTHS) * len(NeonDot.tile_sizes)
     assert not any(re.search(r"str\s+q\d+, \[sp", function) for function in products)
     assert not re.search(r"\b(usdot|smmla|z\d+\.)", assembly)  # Orin has neither i8mm nor SVE.
 
@@ -28,7 +29,7 @@ def test_products_use_sdot_and_keep_their_sums_in_registers():
 def test_a_bundle_built_on_x86_gives_its_logits(tmp_path):
     with tarfile.open(Path(__file__).parent / "released/0.1.0.tar.xz") as archive:
         archive.extractall(tmp_path)
-    bundle = Folder(tmp_path / "cpu")
+    bundle = open_folder(tmp_path / "cpu")
     check, backend = (
         bundle.read_tensors("self-check.safetensors"),
         CpuBackend(bundle, MemoryLimits(64), threads=2),

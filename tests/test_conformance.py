@@ -23,7 +23,7 @@ from moeedge.model.spec import (
     Weight,
 )
 from moeedge.store.head import COARSE_HEAD, RESCORED_ROWS
-from moeedge.store.weights import GROUP, HADAMARD, dequantise
+from moeedge.store.weights import GROUP, HADAMARD, WIDTHS, code_range, dequantise
 
 HARNESSES = [
     *map(CpuHarness, ISAS),
@@ -55,7 +55,7 @@ ROUTERS = [
 class Bench:
     """One random layer."""
 
-    def __init__(self, harness, number, folder, mixer=None):
+    def __init__(self, harness, number, folder, mixer=None, output_bits=None):
         self.harness, self.folder, self.random = harness, folder, np.random.default_rng(number)
         kv_heads, sharing, size, experts, active, width, hidden, self.count = SHAPES[number]
         self.mixer = mixer or Attention(kv_heads * sharing, kv_heads, size, 0.3, 900.0, **ATTENTIONS[number])
@@ -65,11 +65,10 @@ class Bench:
         self.spec = Spec(30 + 1500 * number, hidden, 512, 1e-5, True, (Layer(self.mixer, self.mlp),))
         shapes = self.spec.layer_weights(0) | self.spec.outer_weights()
         shapes[COARSE_HEAD] = Weight("output", (self.spec.vocab, hidden))
-        self.int8 = {name for at, name in enumerate(shapes) if (at + number) % 3 == 0}
-        self.stored = {
-            name: random_weight(each, 8 if name in self.int8 else 4, self.random)
-            for name, each in shapes.items()
-        }
+        widths = {name: WIDTHS[(at + number) % len(WIDTHS)] for at, name in enumerate(shapes)}
+        widths |= {NAMES.output: output_bits} if output_bits else {}
+        self.manifest = manifest_for(self.spec, scale_bits=16 if number == 2 else 8).with_widths(widths)
+        self.stored = {name: random_weight(each, widths[name], self.random) for name, each in shapes.items()}
         self.reference = Reference(
             self.spec, lambda name: torch.tensor(dequantise(self.stored[name])), [[0] * self.count]
         )
@@ -82,8 +81,7 @@ class Bench:
         return *self.run(operation, *inputs), operation(self.reference, *map(torch.tensor, inputs)).numpy()
 
     def run(self, operation, *inputs, head=False):
-        manifest = manifest_for(self.spec, self.int8)
-        return self.harness.run(manifest, self.stored.__getitem__, self.folder, operation, inputs, head)
+        return self.harness.run(self.manifest, self.stored.__getitem__, self.folder, operation, inputs, head)
 
     def experts(self, ops, x):
         return ops.add_experts(x, ops.route(x, self.mlp, NAMES), self.mlp, NAMES)
@@ -103,11 +101,23 @@ def worst_error(ours, expected):
     return float(np.abs(ours - expected).max() / np.sqrt(np.square(expected).mean()))
 
 
-def test_linear_is_exact_on_inputs_that_int8_holds(bench):
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("number", range(len(SHAPES)))
+def test_linear_is_exact_on_inputs_that_int8_holds(harness, number, bits, tmp_path):
+    check_linear(Bench(harness, number, tmp_path, output_bits=bits))
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_an_h100_s_tiling_is_exact_too(bits, tmp_path):
+    check_linear(Bench(CudaHarness(on_gpu=False, sms=(90,)), 1, tmp_path, output_bits=bits))
+
+
+def check_linear(bench):
     width, matrix = bench.mixer.heads * bench.mixer.head_dim, bench.stored[NAMES.output]
-    whole, lowest = width // GROUP * GROUP, -8 if matrix.bits == 4 else -127
+    whole, possible = width // GROUP * GROUP, code_range(matrix.bits)
     codes = bench.random.integers(-127, 128, (bench.count, whole // GROUP, GROUP))
-    codes[-1], codes[:, :, 0], matrix.codes[0] = -127, -127, lowest  # The largest sums that there can be.
+    codes[-1] = codes[:, :, 0] = -127
+    matrix.codes[0], matrix.codes[1] = possible[0], possible[-1]  # The largest sums that there can be.
     x = np.zeros((bench.count, width), np.float32)
     x[:, :whole] = (codes @ HADAMARD).reshape(bench.count, -1) * matrix.input_scale[:whole] / 127
     ours, _, expected = bench.compare(

@@ -18,12 +18,11 @@ from moeedge import MoeEdgeError
 from moeedge.backends.cpu import compiler
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import Avx512Vnni, Isa
-from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.backends.experts.budget import MemoryLimits
-from moeedge.backends.packing import PAGE_BYTES
 from moeedge.device import limits
 from moeedge.model.spec import LayerNames
 from moeedge.store.folder import Folder
+from moeedge.store.layout import PAGE_BYTES
 
 
 def on_cpu(bundle, isa=None, threads=2):
@@ -100,11 +99,11 @@ def test_vnni_compiles_to_its_own_instruction():
 
 def test_an_expert_is_one_aligned_run_of_bytes(made):
     manifest, names = Folder(made("bundle")).manifest, LayerNames(1)
-    in_file = LAYOUT.regions(manifest, 1)
+    in_file, regions = manifest.weights, manifest.regions(1)
     for expert in range(manifest.spec.layers[1].mlp.experts):
         gate_up, down = in_file[names.gate_up(expert)], in_file[names.down(expert)]
         assert gate_up.offset % PAGE_BYTES == 0
-        assert 0 <= down.offset - gate_up.offset - gate_up.size < 256
+        assert 0 <= down.offset - gate_up.offset - regions[names.gate_up(expert)].size < 256
 
 
 def test_a_damaged_kernel_cache_is_replaced(tmp_path, monkeypatch):

@@ -9,23 +9,27 @@ import sys
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import parity
 import pytest
 import tiny
 from conftest import ORIN
+from interpreter import Interpreter
 
 import moeedge
 from moeedge import MoeEdgeError, bundling
-from moeedge.backends.cuda.layout import LAYOUT
+from moeedge.backends.cuda import driver
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Plan, cubin_file
-from moeedge.backends.cuda.unpacking import UnpackedBundle
-from moeedge.backends.reference.backend import ReferenceBackend, dequantising
+from moeedge.backends.experts.budget import MemoryLimits
+from moeedge.backends.experts.policy import smallest_pool
+from moeedge.backends.experts.usage import MemoryUse
 from moeedge.cli.main import main
 from moeedge.device import detect
 from moeedge.device.target import find_target
 from moeedge.measure.random_model import SHAPES, manifest_for
+from moeedge.sources import open_stored
 from moeedge.store.folder import Folder
-from moeedge.store.output import Output
+from moeedge.store.pieces import page_aligned
 
 
 def compiling(*words):
@@ -91,18 +95,6 @@ def test_an_orin_s_bundle_holds_the_weights_once_and_the_device_makes_the_rest(
         parity.assert_follows(made("quantised"), ran, within=0.03)
 
 
-@pytest.mark.parametrize("family", tiny.COVERING)
-def test_unpacked_weights_give_the_same_logits(made, tmp_path, family):
-    source, output, ids = Folder(made("quantised", family)), Output(tmp_path), tiny.tokens(30)
-    LAYOUT.write(source, output)
-    packed = output.so_far(source.manifest)
-    read = dequantising(UnpackedBundle(packed.path, packed.manifest).weight_reader())
-    backend = ReferenceBackend(source.manifest.spec, read, quantised=True, context=30, threads=None)
-    parity.assert_follows(
-        source.path, parity.run(tiny.on_backend(backend), ids), within=0.005
-    )  # Routers are FP16.
-
-
 def test_run_starts_on_cuda_and_a_failure_is_named_and_not_remembered(orin, finished, capsys):
     orin.driver.skipped = "route"
     assert moeedge.load(finished, context=4).backend.startswith("tensorrt")
@@ -132,10 +124,31 @@ def test_a_graph_that_differs_from_its_kernels_fails_the_check(orin, for_orin, m
         moeedge.load(for_orin, context=4)
 
 
-def test_a_bundle_is_not_reused_where_it_does_not_fit(orin, for_orin, made, tmp_path):
-    for source, backend, target in [(for_orin, "cuda", "thor"), (made("fp32"), "tensorrt", "orin")]:
-        with pytest.raises(MoeEdgeError, match="Give the quantised model"):
-            tiny.build(source, tmp_path / "out", backend, target)
+def test_any_bundle_can_be_built_for_another_target(orin, for_orin, made, tmp_path):
+    compiling("-m", "moeedge", "build", made("fp32"), "--target", "orin", "-o", tmp_path / "orin")
+    assert tiny.contents(tmp_path / "orin") == tiny.contents(for_orin)
+    assert tiny.contents(tiny.build(for_orin, tmp_path / "cpu")) == tiny.contents(made("bundle"))
+    assert moeedge.load(for_orin, "cpu").backend.startswith("cpu")
+
+
+def test_a_released_bundle_s_own_kernels_find_their_own_weights(tmp_path, monkeypatch):
+    """The kernels are those of format 1, which cannot run here. So this follows the bytes that they get."""
+    monkeypatch.setitem(sys.modules, "triton", None)
+    bundle = open_stored(str(tiny.released("0.2.0", tmp_path) / "orin"))
+    plan = msgspec.json.decode(bundle.read(PLAN), type=Plan)
+    for name in bundle.manifest.files:
+        assert not name.startswith("cuda/s") or bundle.read(name) == (bundle.path / name).read_bytes()
+    monkeypatch.setattr(driver, "memory_use", lambda memory: MemoryUse(0, 0, discrete=True))
+    monkeypatch.setattr(driver, "fit_budget", lambda needs, *_: (64, smallest_pool(needs.experts), 0))
+    pager = driver.open_plan(bundle, plan, Interpreter(plan), MemoryLimits(64))._pager
+    stored = (bundle.path / "cuda/layer-001.bin").read_bytes()
+    gate_ups, downs = (
+        4 * np.frombuffer(plan.buffers[f"layers.1.experts.0.{kind} bank"].data, np.int32)[::3]
+        for kind in ("gate_up", "down")
+    )
+    assert pager.read_trunk("cuda/layer-001.bin").tobytes() == stored[: gate_ups[0]]
+    assert (pager._down_offsets[1] == downs - gate_ups).all()
+    assert pager._pieces[1].read(2, page_aligned(1 << 20)).tobytes() == stored[gate_ups[1] : gate_ups[2]]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +168,7 @@ def test_a_device_that_cannot_run_the_bundle_is_told_why(orin, for_orin, monkeyp
 
 def test_tensorrt_is_left_out_for_thousands_of_experts(capsys, tmp_path):
     def chosen(shape):
-        manifest = msgspec.structs.replace(manifest_for(SHAPES[shape], []), kind="quantised model")
+        manifest = manifest_for(SHAPES[shape])
         return bundling.default_backends(Folder(tmp_path, manifest), find_target("rtx"))
 
     assert chosen("granite") == ["cuda", "tensorrt"] and chosen("qwen3-30b-a3b") == ["cuda"]

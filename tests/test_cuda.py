@@ -67,7 +67,7 @@ class Sampling:
     """The sampling kernels alone, on given logits."""
 
     def __init__(self, logits, on_gpu, folder):
-        manifest = manifest_for(tiny.spec_with_vocab(len(logits)), [])
+        manifest = manifest_for(tiny.spec_with_vocab(len(logits)))
         space = Workspace(manifest)
         programs = {"prefill": [], "decode": [], "head": []} | sampling_programs(Tape(space, decoding=True))
         plan = Plan(CHUNK, 0, space.buffers, space.kernels, programs, [])
@@ -118,7 +118,7 @@ def test_draws_follow_the_distribution(tmp_path, on_gpu):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_layer_takes_at_most_six_launches(shape):
     spec = SHAPES[shape]
-    assert len(record_plan(manifest_for(spec, [])).programs["decode"]) <= 1 + 6 * len(spec.layers)
+    assert len(record_plan(manifest_for(spec)).programs["decode"]) <= 1 + 6 * len(spec.layers)
 
 
 @pytest.mark.gpu

@@ -19,7 +19,6 @@ from moeedge.backends.cpu import recorder
 from moeedge.backends.cpu.needs import buffer_bytes
 from moeedge.backends.cuda import driver
 from moeedge.backends.cuda.build import record_plan
-from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.backends.engines import loading as engines
 from moeedge.backends.experts import budget
 from moeedge.backends.experts.policy import ABSENT, LfuPolicy, smallest_pool
@@ -30,7 +29,6 @@ from moeedge.language_model import Model
 from moeedge.measure.random_model import RandomModel
 from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
 from moeedge.store.folder import Folder
-from moeedge.store.output import Output
 
 
 @pytest.fixture
@@ -126,15 +124,12 @@ def test_engines_are_unloaded_and_give_the_same_logits(made, squeeze, plug_in, b
     assert sum("expert" in name for name in getattr(runner, "_sessions", None) or runner._engines) < 12
 
 
-def test_the_gpu_s_slots_in_the_interpreter(made, squeeze, tmp_path, monkeypatch):
-    source, output = Folder(made("quantised")), Output(tmp_path)
-    LAYOUT.write(source, output)
+def test_the_gpu_s_slots_in_the_interpreter(made, squeeze, monkeypatch):
+    source = Folder(made("quantised"))
     squeeze(0)
     monkeypatch.setattr(driver, "memory_use", lambda memory: MemoryUse(0, 0, discrete=True))
     plan = record_plan(source.manifest)
-    backend = driver.open_plan(
-        output.so_far(source.manifest), plan, Interpreter(plan), budget.MemoryLimits(64)
-    )
+    backend = driver.open_plan(source, plan, Interpreter(plan), budget.MemoryLimits(64))
     models = Model(backend, source.read_tokenizer(), source.manifest.text), interpreted(source.path)
     ids = tiny.tokens(6)
     np.testing.assert_array_equal(*([tiny.next_logits(m, ids[:end]) for end in (4, 5, 6)] for m in models))
@@ -153,7 +148,7 @@ def test_the_gpu_s_slots(made, squeeze, share):
 @pytest.mark.parametrize("damage", ["flip", "truncate"])
 def test_a_file_that_changes_gives_an_error_until_it_is_restored(copied, squeeze, damage):
     bundle, ids = copied("bundle"), tiny.tokens(40)
-    expected, path = moeedge.load(bundle).logits(ids), bundle / "cpu/layer-001.bin"
+    expected, path = moeedge.load(bundle).logits(ids), bundle / "weights/layer-001.bin"
     squeeze(0)
     model, whole = moeedge.load(bundle), path.read_bytes()
     path.write_bytes(bytes(np.frombuffer(whole, np.uint8) ^ 1) if damage == "flip" else whole[:4096])

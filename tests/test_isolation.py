@@ -96,7 +96,7 @@ def test_whatever_one_answer_raises_the_others_go_on(client, monkeypatch, capsys
 
 
 def test_a_model_that_cannot_answer_says_so_until_it_can(serve, copied, squeeze, capsys):
-    path = (bundle := copied("bundle")) / "cpu/layer-001.bin"
+    path = (bundle := copied("bundle")) / "weights/layer-001.bin"
     squeeze(0)
     client, whole = serve(moeedge.load(bundle, sequences=2)), path.read_bytes()
     path.write_bytes(bytes(len(whole)))

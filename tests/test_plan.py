@@ -72,6 +72,17 @@ def test_a_model_that_does_not_fit_is_told_what_would(command, large):
     assert "No." in command("plan", large, "--target", "mine.toml", "--context", context + 256).out
 
 
+def test_a_large_model_is_resident_on_16_gb_at_fewer_bits(command, large):
+    fits = {fit["target"]: fit for fit in json.loads(command("plan", large, "--json").out)["targets"]}
+    assert 2.5 < fits["orin-nx"]["best"]["bits"] < fits["rtx-4090"]["best"]["bits"] < 4.2
+    assert fits["orin-agx"]["best"]["bits"] == 4.2 and fits["orin-nano"]["best"] is None
+    for name in ("orin-nx", "rtx-4090"):
+        fit = fits[name]
+        needed = fit["needed_bytes"] - fit["bundle_bytes"] + fit["best"]["bytes"]
+        assert 0.995 * fit["available_bytes"] < needed <= fit["available_bytes"]
+        assert f"quantize --target {name}" in fit["remedy"]
+
+
 def test_plan_needs_no_torch(large):
     script = "import sys; sys.modules['torch'] = None; import moeedge.__main__"
     assert "orin-agx" in subprocess.check_output([sys.executable, "-c", script, "plan", large], text=True)

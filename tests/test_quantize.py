@@ -13,12 +13,14 @@ from moeedge.backends.reference.operations import Reference
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_body
 from moeedge.model.spec import LayerNames
+from moeedge.quant.allocate import RELATIVE_ERROR
 from moeedge.quant.matrices import MatrixTask, quantise_matrices
+from moeedge.quant.probe import INT4_NOISE
 from moeedge.quant.statistics import SecondMoment
 from moeedge.quant.transform import awq_scale, column_energy, rotate, transform_weight
 from moeedge.quant.workers import Workers
 from moeedge.store.folder import Folder
-from moeedge.store.weights import Matrix, dequantise, from_tensors, to_tensors
+from moeedge.store.weights import SCALE_SHIFT, WIDTHS, Matrix, code_range, dequantise
 
 ALONE = Workers(torch.device("cpu"), None, 0, 1)
 
@@ -44,7 +46,7 @@ def test_calibration_and_width_each_cut_the_error(seed):
         MatrixTask("calibrated", weight, 4, SecondMoment.of(seen)),
         MatrixTask("wide", weight, 8, None),
     ]
-    rounded = quantise_matrices(jobs, ALONE)
+    rounded = quantise_matrices(jobs, 8, ALONE)
     errors = {name: output_error(matrix, weight, unseen) for name, (matrix, _) in rounded.items()}
     assert errors["nearest"] < 0.13
     assert errors["calibrated"] < 0.5 * errors["nearest"]
@@ -60,7 +62,7 @@ def test_a_key_s_error_avoids_the_directions_that_queries_take(width):
     jobs = [plain, plain._replace(name="aware", head_hessians=queries.mT @ queries + 100 * torch.eye(width))]
     blind, aware = (
         (queries @ (torch.tensor(matrix.dequantise()) - weight).unflatten(0, (3, width))).norm()
-        for matrix, _ in quantise_matrices(jobs, ALONE).values()
+        for matrix, _ in quantise_matrices(jobs, 8, ALONE).values()
     )
     assert aware < 0.7 * blind
 
@@ -73,7 +75,7 @@ def test_a_few_tokens_do_no_harm():
         MatrixTask("calibrated", weight, 4, SecondMoment.of(x[:64])),
     ]
     nearest, calibrated = (
-        output_error(m, weight, x[64:]) for m, _ in quantise_matrices(jobs, ALONE).values()
+        output_error(m, weight, x[64:]) for m, _ in quantise_matrices(jobs, 8, ALONE).values()
     )
     assert calibrated < nearest
 
@@ -83,23 +85,38 @@ def test_matrices_are_rounded_alike_alone_and_in_a_batch():
     jobs = [
         MatrixTask(str(n), torch.randn(40, 200), 4, SecondMoment.of(correlated_inputs(200))) for n in range(3)
     ]
-    together = quantise_matrices(jobs, ALONE)
+    together = quantise_matrices(jobs, 8, ALONE)
     for job in jobs:
-        alone = quantise_matrices([job], ALONE)[job.name]
+        alone = quantise_matrices([job], 8, ALONE)[job.name]
         assert (alone.matrix.codes == together[job.name].matrix.codes).mean() > 0.95
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize("inputs", [1, 63, 64, 65, 200])
-def test_a_matrix_of_any_width_survives_storage(bits, inputs):
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_codes_and_scales_are_those_that_can_be_stored(bits, inputs, calibrated):
     torch.manual_seed(inputs)
     weight = torch.randn(7, inputs) * 1e-4
     weight[0] = 0
-    matrix = quantise_matrices([MatrixTask("m", weight, bits, None)], ALONE)["m"].matrix
-    back = from_tensors(to_tensors({"m": matrix}), "m")
-    assert back.bits == bits and (back.scales > 0).all()
-    np.testing.assert_array_equal(back.codes, matrix.codes)
-    assert np.linalg.norm(back.dequantise() - weight.numpy()) < 0.15 * weight.norm()
+    seen = SecondMoment.of(torch.randn(3000, inputs)) if calibrated else None
+    matrix = quantise_matrices([MatrixTask("m", weight, bits, seen)], 8, ALONE)["m"].matrix
+    stored = matrix.scales.view(np.uint16)
+    assert (stored % (1 << SCALE_SHIFT) == 0).all() and 0 < stored.min() <= stored.max() < 256 << SCALE_SHIFT
+    assert np.isin(matrix.codes, code_range(bits)).all()
+    assert np.linalg.norm(matrix.dequantise() - weight.numpy()) < 0.15 * 2 ** (4 - bits) * weight.norm()
+
+
+def test_each_width_has_the_error_that_the_allocation_assumes():
+    torch.manual_seed(0)
+    weight, seen = torch.randn(256, 256), SecondMoment.of(torch.randn(4000, 256))
+    rounded = quantise_matrices([MatrixTask(str(bits), weight, bits, seen) for bits in WIDTHS], 8, ALONE)
+    errors = {
+        bits: np.square(rounded[str(bits)].matrix.dequantise() - weight.numpy()).mean() for bits in WIDTHS
+    }
+    assert errors[4] < 1.1 * INT4_NOISE
+    assert {bits: error / errors[4] for bits, error in errors.items()} == pytest.approx(
+        RELATIVE_ERROR, rel=0.15
+    )
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -140,8 +157,9 @@ def test_routers_and_norms_stay_float(made):
     read = Folder(made("quantised", "qwen3_moe")).weight_reader()
     original = Checkpoint(made("checkpoint", "qwen3_moe"))
     names = LayerNames(0)
-    for name in (names.router, names.mlp_norm, names.query_norm):
-        np.testing.assert_array_equal(read(name), original.read(name))
+    np.testing.assert_array_equal(read(names.query_norm), original.read(names.query_norm))
+    routers = (np.asarray(each(names.router) * each(names.mlp_norm)) for each in (read, original.read))
+    np.testing.assert_allclose(*routers, rtol=2**-22, atol=2**-24)  # It is stored as the sum of two FP16s.
     assert isinstance(read(names.gate_up(0)), Matrix)
 
 
@@ -168,7 +186,7 @@ def test_starved_and_super_experts_are_handled_and_reported(tmp_path, calibratio
     read = folder.weight_reader()
     names = LayerNames(0)
     assert report.tokens[3] == 0 and 3 in report.starved_experts and report.super_experts == [1]
-    assert read(names.gate_up(1)).bits == read(names.down(1)).bits == 8 and read(names.down(3)).bits == 4
+    assert read(names.gate_up(1)).bits == read(names.down(1)).bits == 8 and read(names.down(3)).bits < 8
     starved = mlp.experts.down_proj[3].numpy()
     assert np.linalg.norm(dequantise(read(names.down(3))) - starved) < 0.5 * np.linalg.norm(starved)
     assert all(np.isfinite(dequantise(read(name))).all() for name in folder.manifest.spec.layer_weights(0))

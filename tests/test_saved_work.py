@@ -107,7 +107,10 @@ def test_a_new_stop_token_or_template_reaches_the_cached_bundle(copied, tmp_path
 @pytest.mark.parametrize("damage", ["missing file", "flipped bit", "cut manifest"])
 def test_a_damaged_cache_entry_heals(made, layers, damage):
     path = stages.as_bundle(str(made("quantised"))).path
-    whole, weights = tiny.contents(stages.as_bundle(str(made("quantised"))).path), path / "cpu/layer-001.bin"
+    whole, weights = (
+        tiny.contents(stages.as_bundle(str(made("quantised"))).path),
+        path / "weights/layer-001.bin",
+    )
     if damage == "missing file":
         weights.unlink()
     elif damage == "flipped bit":
@@ -206,9 +209,9 @@ def test_an_output_with_a_damaged_manifest_is_remade_unless_that_would_lose_some
     for folder in (bundle, quantised):
         os.truncate(folder / "moeedge.json", 99)
     assert "holds a quantised model" in command("build", made("quantised"), "-o", quantised, status=1).err
-    (bundle / "cpu/notes.txt").write_text("mine")
+    (bundle / "weights/notes.txt").write_text("mine")
     assert "notes.txt" in command("build", made("quantised"), "-o", bundle, status=1).err
-    (bundle / "cpu/notes.txt").unlink()
+    (bundle / "weights/notes.txt").unlink()
     command("build", made("quantised"), "-o", bundle)
     (bundle / "moeedge.json").write_text(json.dumps({"version": 2}))
     assert "Upgrade" in command("build", made("quantised"), "-o", bundle, status=1).err

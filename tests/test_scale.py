@@ -30,7 +30,7 @@ FAMILY = "qwen3_moe"  # It has sparse layers and a dense one.
 @pytest.fixture
 def again(made, calibration, tmp_path):
     """Makes the shared tiny model once more."""
-    limit = tiny.half_int8(made("checkpoint", FAMILY))
+    limit = tiny.roomy_size(made("checkpoint", FAMILY))
     return lambda: tiny.quantize(
         made("checkpoint", FAMILY), tmp_path / "out", calibration=calibration, max_size=limit
     )
@@ -42,7 +42,7 @@ def words(made, calibration, tmp_path):
         "--calibration",
         calibration,
         "--max-size",
-        f"{tiny.half_int8(made('checkpoint', FAMILY))}B",
+        f"{tiny.roomy_size(made('checkpoint', FAMILY))}B",
         "--device",
         "cpu",
     ]
@@ -166,7 +166,7 @@ def test_the_gpu_s_batched_path_on_a_cpu(made, calibration, tmp_path):
     """A tensor made without naming its device lands on "meta" here, and fails as it would on a GPU."""
     workers, source = Workers(torch.device("cpu"), None, 0, 1), made("checkpoint", FAMILY)
     workers.on_gpu = True
-    settings = QuantSettings(calibration=(calibration,), max_size=tiny.half_int8(made("checkpoint", FAMILY)))
+    settings = QuantSettings(calibration=(calibration,), max_size=tiny.roomy_size(made("checkpoint", FAMILY)))
     checkpoint = Checkpoint(source)
     weights = {name: checkpoint.read(name) for name in checkpoint.spec.weights()}
     with pytest.MonkeyPatch.context() as patch, torch.device("meta"):
@@ -177,7 +177,7 @@ def test_the_gpu_s_batched_path_on_a_cpu(made, calibration, tmp_path):
 
 @pytest.mark.gpu
 def test_a_gpu_quantises_as_well_and_repeats_itself(made, calibration, tmp_path):
-    settings = QuantSettings(calibration=(calibration,), max_size=tiny.half_int8(made("checkpoint", FAMILY)))
+    settings = QuantSettings(calibration=(calibration,), max_size=tiny.roomy_size(made("checkpoint", FAMILY)))
     first, second = (
         stages.quantize(str(made("checkpoint", FAMILY)), tmp_path / n, settings, "cuda").path for n in "ab"
     )

@@ -1,22 +1,18 @@
 """Outputs appear whole or not at all, and damage is noticed."""
 
+import errno
 import signal
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
-import numpy as np
-import parity
 import pytest
 import tiny
 
 import moeedge
 from moeedge import MoeEdgeError, stages
-from moeedge.cli.main import main
 from moeedge.store.folder import Folder
 from moeedge.store.output import new_output
-from moeedge.store.trace import TRACE
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -55,7 +51,7 @@ def test_two_commands_cannot_write_one_output(made, tmp_path):
         tiny.build(made("quantised"), tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", ["cpu/layer-001.bin", "tokenizer.json", "trace.safetensors"])
+@pytest.mark.parametrize("name", ["weights/layer-001.bin", "tokenizer.json", "trace.safetensors"])
 @pytest.mark.parametrize("damage", ["delete", "truncate", "flip"])
 def test_a_damaged_bundle_names_the_file(copied, name, damage, tmp_path, monkeypatch):
     monkeypatch.setenv(
@@ -74,7 +70,8 @@ def test_a_damaged_bundle_names_the_file(copied, name, damage, tmp_path, monkeyp
     ("change", "named"),
     [
         ({"version": 99}, "Upgrade"),
-        ({"int8": []}, "does not fit"),
+        ({"weights": {}}, "does not fit"),
+        ({"scale_bits": 16}, "does not fit"),
         ({"spec": 3}, "spec"),
         *(
             ({"files": {name: {"size": 1, "xxh3": ""}}}, "within the folder")
@@ -91,28 +88,35 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(copied, change, named):
 
 def test_missing_stages_are_made_once_and_again_when_the_source_changes(made, copied, capsys):
     quantised = copied("quantised")
-    first = stages.as_bundle(str(quantised))
+    first = stages.as_bundle(str(quantised), "onnxruntime")
     assert "no bundle of" in capsys.readouterr().err
-    assert stages.as_bundle(str(quantised)).path == first.path
+    assert stages.as_bundle(str(quantised), "onnxruntime").path == first.path
     assert "cached" in capsys.readouterr().err
     tiny.quantize(made("checkpoint"), quantised, "rtn")
-    assert stages.as_bundle(str(quantised)).manifest.recipe.method == "rtn"
+    assert stages.as_bundle(str(quantised), "onnxruntime").manifest.recipe.method == "rtn"
     assert not first.path.exists()
 
 
-@pytest.mark.parametrize(
-    "release", sorted(Path(__file__).parent.glob("released/*.tar.xz")), ids=lambda p: p.name
-)
-def test_what_a_release_stored_still_opens(release, tmp_path):
-    with tarfile.open(release) as archive:
-        archive.extractall(tmp_path, filter="data")
-    check = Folder(tmp_path / "quantised").read_tensors("self-check.safetensors")
-    ids, quantised = check["tokens"].tolist(), tmp_path / "quantised"
-    np.testing.assert_allclose(moeedge.load(quantised, "reference").logits(ids), check["logits"], atol=1e-4)
-    for name in ("quantised", "cpu", "onnx"):
-        parity.assert_follows(quantised, parity.run(moeedge.load(tmp_path / name), ids, decoded=2))
-        assert main(["report", str(tmp_path / name), "-o", str(tmp_path / "report.html")]) == 0
-    assert TRACE in stages.as_bundle(str(quantised)).manifest.files
-    if (tmp_path / "orin").exists():  # Its kernels need a GPU, but its weights can be read anywhere.
-        model = moeedge.load(tmp_path / "orin", "onnxruntime")
-        parity.assert_follows(quantised, parity.run(model, ids, decoded=2))
+def test_a_cpu_bundle_links_every_file_and_the_cpu_needs_none(copied, tmp_path):
+    quantised = Folder(copied("quantised"))
+    bundle = tiny.build(quantised.path, tmp_path / "bundle")
+    assert all((bundle / name).samefile(quantised.path / name) for name in quantised.manifest.files)
+    assert stages.as_bundle(str(quantised.path)).location == quantised.location
+
+
+def test_a_file_that_cannot_be_linked_is_copied(made, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    expected = tiny.contents(made("bundle"))
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    assert tiny.contents(tiny.build(made("quantised"), tmp_path / "bundle")) == expected
+
+
+def test_damage_is_not_linked_into_a_bundle(copied, tmp_path):
+    path = copied("quantised") / "weights/layer-001.bin"
+    path.write_bytes(path.read_bytes()[::-1])
+    with pytest.raises(MoeEdgeError, match=r"layer-001\.bin does not match"):
+        tiny.build(path.parents[1], tmp_path / "bundle")
+    with pytest.raises(MoeEdgeError, match=r"checksum, in layers\.1\.query"):
+        Folder(path.parents[1]).weight_reader()("layers.1.query")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tarfile
 from copy import deepcopy
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.spec import Attention, Layer, Mlp, Spec
 from moeedge.model.text import TextSettings
 from moeedge.quant.settings import QuantSettings
-from moeedge.store.folder import Folder
+from moeedge.store.migration import open_folder
 from moeedge.store.sizes import model_size
 
 # The suite must pass with any. Set it to try other weights and tokens.
@@ -182,10 +183,16 @@ def quantize(source, out, *settings, calibration=(), **more):
     return stages.quantize(str(source), out, QuantSettings(*settings, calibration=paths, **more), "cpu")
 
 
-def half_int8(checkpoint):
-    """A size with room for about half of the matrices in INT8."""
-    spec = Checkpoint(checkpoint).spec
-    return sum(model_size(manifest_for(spec, int8), 10_000) for int8 in ([], spec.weights())) // 2
+def roomy_size(checkpoint):
+    """A size with room for 5.5 bits on average, which the quantiser spreads over several widths."""
+    return model_size(manifest_for(Checkpoint(checkpoint).spec, 5.5), 10_000)
+
+
+def released(version, folder):
+    """Unpacks the tiny models that a release stored."""
+    with tarfile.open(Path(__file__).parent / "released" / f"{version}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 def contents(folder):
@@ -193,7 +200,7 @@ def contents(folder):
 
 
 def build(source, out, backend="cpu", target="cpu", precision=None):
-    return bundling.build(Folder(source), out, find_target(target), [backend], precision).path
+    return bundling.build(open_folder(source), out, find_target(target), [backend], precision).path
 
 
 def spec_with_vocab(vocab):

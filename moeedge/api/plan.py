@@ -29,7 +29,8 @@ class Projection(Struct):
         quantised_bytes: The size of the quantised model. For a checkpoint, it assumes the default settings.
         context: The context length that the plan is for, in tokens.
         cache_bytes: The size of the KV cache at that length.
-        targets: For each target, whether the model fits, the memory that it needs and its projected speed.
+        targets: For each target, whether the model fits, the memory that it needs, its projected speed,
+            and the `best` size that fits.
     """
 
     parameters: int
@@ -47,6 +48,7 @@ def plan(
     target: AnyPath | None = None,
     context: int | None = None,
     memory: str | int | None = None,
+    reserve: str | int | None = None,
     refill: float | None = None,
 ) -> Projection:
     """Estimates whether a model fits a device, and how fast it could run. Only its config is read.
@@ -56,6 +58,7 @@ def plan(
         target: The device, as a name such as "orin" or as a .toml file. The default is all known targets.
         context: The context length in tokens. The default is the model's own, up to 16,384.
         memory: A memory limit, in bytes or as text such as "4GiB". It can only lower the device's memory.
+        reserve: Memory to leave for the device's other work, in the same form.
         refill: How fast experts that are not in memory can be loaded, in GB/s. The default is 2 from a
             disk, and 10 from the host to a discrete GPU.
 
@@ -67,12 +70,13 @@ def plan(
     """
     name = as_path("model", model)
     budget = None if memory is None else parse_size(memory)
+    reserved = 0 if reserve is None else parse_size(reserve)
     if refill is not None:
         check_range("refill", refill, Real, 0.001, 10_000)
     targets = known_targets().values() if target is None else [find_target(as_path("target", target))]
     stored = open_stored(name)
     spec = stored.manifest.spec if stored else read_spec(read_config(find_config(name)))
-    limits = MemoryLimits(choose_context(spec.max_positions, context), context is None, budget)
+    limits = MemoryLimits(choose_context(spec.max_positions, context), context is None, budget, reserved)
     planner = Planner(stored.manifest if stored else spec, limits)
     fits = [planner.fit(each, refill) for each in targets]
     if smaller := [fit.target for fit in fits if budget and fit.available_bytes != budget]:
@@ -80,4 +84,4 @@ def plan(
             f"--memory is more than {', '.join(smaller)} can give, so the device's own memory is used there."
         )
     total, active = count_parameters(spec)
-    return Projection(total, active, planner.quantised_bytes(), limits.context, planner.cache_bytes, fits)
+    return Projection(total, active, planner.quantised_bytes, limits.context, planner.cache_bytes, fits)

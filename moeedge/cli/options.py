@@ -75,3 +75,11 @@ def backend_options(
         "--threads", type=int, metavar="N", help="The number of threads. The default is one for each core."
     )
     return lambda command: backend(eager(threads(command)))
+
+
+reserve_option = click.option(
+    "--reserve",
+    type=byte_size,
+    metavar="SIZE",
+    help="Memory to leave for the target's other work, such as 2GiB.",
+)

@@ -15,6 +15,7 @@ from moeedge.cli.options import (
     json_option,
     memory_option,
     model_argument,
+    reserve_option,
 )
 from moeedge.cli.output import format_table, megabytes, print_result
 
@@ -37,6 +38,7 @@ _megabytes = partial(megabytes, decimals=0)
 )
 @context_option
 @memory_option
+@reserve_option
 @click.option(
     "--refill",
     type=float,
@@ -50,6 +52,7 @@ def plan(
     target: str | None,
     context: int | None,
     memory: int | None,
+    reserve: int | None,
     refill: float | None,
     as_json: bool,
 ) -> None:
@@ -57,7 +60,9 @@ def plan(
 
     Only the model's config is read.
     """
-    result = moeedge.plan(model, target=target, context=context, memory=memory, refill=refill)
+    result = moeedge.plan(
+        model, target=target, context=context, memory=memory, reserve=reserve, refill=refill
+    )
     active = f"{result.active_parameters / 1e6:,.0f} million are active"
     rows = [
         ("Parameters", f"{result.parameters / 1e6:,.0f} million, of which {active}"),
@@ -86,9 +91,20 @@ def _detail_rows(fit: Fit) -> list[tuple[str, str]]:
         ("Decode ceiling", ceiling),
         ("Least memory", _megabytes(fit.least_bytes)),
     ]
+    if fit.available_bytes:
+        rows.append(("Best size that fits", _describe_best(fit)))
     if fit.paged:
         rows.append(("Expert cache", _describe_expert_cache(fit.paged)))
     return rows
+
+
+def _describe_best(fit: Fit) -> str:
+    if not fit.best:
+        return "None"
+    speed = fit.best.projected_tokens_per_second
+    return f"{_megabytes(fit.best.bytes)} at {fit.best.bits:g} bits" + (
+        f", {speed:,.0f} tokens/s" if speed else ""
+    )
 
 
 def _describe_expert_cache(paged: Paged) -> str:
@@ -98,9 +114,12 @@ def _describe_expert_cache(paged: Paged) -> str:
 
 
 def _overview(fits: list[Fit]) -> str:
-    rows = [("Target", "Needs", "Has", "Fits", "Tokens/s", "")]
+    rows = [("Target", "Needs", "Has", "Fits", "Tokens/s", "Best size that fits", "")]
     for fit in fits:
         has = _megabytes(fit.available_bytes) if fit.available_bytes else "-"
         speed = f"{fit.projected_tokens_per_second:,.0f}" if fit.projected_tokens_per_second else "-"
-        rows.append((fit.target, _megabytes(fit.needed_bytes), has, _FITS[fit.fits], speed, fit.remedy or ""))
+        best = _describe_best(fit) if fit.available_bytes else "-"
+        rows.append(
+            (fit.target, _megabytes(fit.needed_bytes), has, _FITS[fit.fits], speed, best, fit.remedy or "")
+        )
     return format_table(rows, align_right={1, 2, 3, 4})

@@ -9,7 +9,15 @@ import click
 
 import moeedge
 from moeedge.cli.list_options import ListCommand, ListOption
-from moeedge.cli.options import PATH_OR_NAME, byte_size, check_exclusive, json_option, output_option
+from moeedge.cli.options import (
+    PATH_OR_NAME,
+    byte_size,
+    check_exclusive,
+    context_option,
+    json_option,
+    output_option,
+    reserve_option,
+)
 from moeedge.cli.output import megabytes, print_result
 from moeedge.errors import MoeEdgeError
 
@@ -21,7 +29,7 @@ _MAX_LISTED_EXPERTS = 8
 
 @click.command(cls=ListCommand)
 @click.argument("model", type=PATH_OR_NAME, required=False, metavar="MODEL")
-@output_option("DIR", "the quantised model", default="NAME-int4 or NAME-int8")
+@output_option("DIR", "the quantised model", default="NAME-int4")
 @click.option("--adapter", type=PATH_OR_NAME, help="A LoRA adapter to merge, as PEFT saves it.")
 @click.option(
     "--per-expert-awq", is_flag=True, help="Give every expert its own AWQ scales. This is the default."
@@ -30,7 +38,12 @@ _MAX_LISTED_EXPERTS = 8
 @click.option(
     "--rtn", is_flag=True, help="Round to nearest, with no calibration. This is quick, but less accurate."
 )
-@click.option("--bits", type=click.Choice([4, 8]), default=4, help="The number of bits for each weight.")
+@click.option(
+    "--bits",
+    type=float,
+    metavar="N",
+    help="The average width of the weights, from 2 to 8. The default is 4.2.",
+)
 @click.option(
     "--calibration",
     cls=ListOption,
@@ -45,6 +58,26 @@ _MAX_LISTED_EXPERTS = 8
     "--max-read", type=byte_size, metavar="SIZE", help="A limit on the weights read for each token."
 )
 @click.option(
+    "--target",
+    type=PATH_OR_NAME,
+    metavar="NAME|FILE",
+    help="A device, such as orin-nx. If the model would not fit there, it gets the most bits that do.",
+)
+@context_option
+@reserve_option
+@click.option(
+    "--effort",
+    type=click.Choice(["normal", "high"], case_sensitive=False),
+    default="normal",
+    help="High takes about three times as long, and is a little more accurate.",
+)
+@click.option(
+    "--expert-tokens",
+    type=int,
+    metavar="N",
+    help="Sample calibration text until an average expert has this many tokens. The default is 8192.",
+)
+@click.option(
     "--device", metavar="cpu|cuda|cuda:N", help="Where to compute. The default is a GPU if there is one."
 )
 @json_option
@@ -55,10 +88,15 @@ def quantize(
     per_expert_awq: bool,
     shared_awq: bool,
     rtn: bool,
-    bits: int,
+    bits: float | None,
     calibration: tuple[str, ...],
     max_size: int | None,
     max_read: int | None,
+    target: str | None,
+    context: int | None,
+    reserve: int | None,
+    effort: str,
+    expert_tokens: int | None,
     device: str | None,
     as_json: bool,
 ) -> None:
@@ -81,6 +119,11 @@ def quantize(
         calibration=calibration,
         max_size=max_size,
         max_read=max_read,
+        target=target,
+        context=context,
+        reserve=reserve,
+        effort=effort,
+        expert_tokens=expert_tokens,
         adapter=adapter,
         device=device,
     )
@@ -89,14 +132,14 @@ def quantize(
 
 
 def _summarise(result: QuantisedModel) -> str:
+    widths = ", ".join(f"{count:,} at {bits} bits" for bits, count in result.widths.items())
     lines = [
-        f"Wrote {result.output}: {megabytes(result.bytes)}, INT{result.bits}, {result.method}, "
+        f"Wrote {result.output}: {megabytes(result.bytes)}, {result.bits:g} bits, {result.method}, "
         f"{result.calibration_tokens:,} calibration tokens.",
-        f"{result.int8_matrices:,} matrices are INT8, "
-        f"and a token reads about {megabytes(result.bytes_per_token)}.",
+        f"Matrices: {widths}. A token reads about {megabytes(result.bytes_per_token)}.",
     ]
     if result.super_experts:
-        lines.append(f"Super experts, kept in INT8: {_list_experts(result.super_experts)}.")
+        lines.append(f"Super experts, kept at 8 bits: {_list_experts(result.super_experts)}.")
     if result.starved_experts:
         starved = _list_experts(result.starved_experts)
         lines.append(f"Experts with too few tokens, which used their layer's statistics: {starved}.")

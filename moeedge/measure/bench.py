@@ -122,7 +122,9 @@ def _summarise(contender: Contender, trials: list[Trial], score: Figures) -> Ent
     total, active = count_parameters(manifest.spec)
     p50, p99 = np.percentile([each for trial in trials for each in trial.latencies], [50, 99]).tolist()
     overall = {"parameters": total, "active_parameters": active, "p50_seconds": p50, "p99_seconds": p99}
-    quantiser = f"INT{manifest.recipe.bits}, {'random' if contender.speed_only else manifest.recipe.method}"
+    quantiser = (
+        f"{manifest.recipe.bits:g} bits, {'random' if contender.speed_only else manifest.recipe.method}"
+    )
     figures = _spreads([trial.figures for trial in trials]) | _spreads([overall | score])
     return Entrant(contender.name, figures, contender.speed_only, quantiser, trials[0].backend)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from moeedge.measure.document import Document
 from moeedge.measure.report import CAPACITY_FACTOR, CONCENTRATED_ABOVE, ExpertReport, LayerReport, Report
 from moeedge.store.record import STARVED_BELOW, TOPPED_UP_BELOW
+from moeedge.store.weights import WIDTHS
 
 PAGE = Document("report", "page.html", '<!DOCTYPE html>\n<html lang="en" data-generator="moeedge">')
 _SHADES = 9
@@ -53,7 +54,7 @@ def _heat_maps(report: Report) -> list[HeatMap]:
         caption = "The relative error of an expert's two products together."
         maps.append(_scaled("Error", caption, report.layers, _error, "{:.1%}".format))
     if first.sensitivity is not None:
-        caption = "The KL that an expert was expected to add in INT4."
+        caption = "The KL that an expert was expected to add at 4 bits."
         maps.append(_scaled("Sensitivity", caption, report.layers, _sensitivity, "{:.1e}".format, math.log))
     return maps
 
@@ -76,19 +77,16 @@ def _traffic(title: str, counts: list[list[int]]) -> HeatMap:
 def _widths(layers: list[LayerReport]) -> HeatMap:
     def cell(expert: ExpertReport) -> Cell:
         marks = [mark for mark in ("super", "starved") if getattr(expert, mark)]
-        note = ", ".join([f"gate/up INT{expert.gate_up.bits}", f"down INT{expert.down.bits}", *marks])
-        return Cell(" ".join([f"w{expert.gate_up.bits}{expert.down.bits}", *marks]), note)
+        note = ", ".join([f"gate/up {expert.gate_up.bits} bits", f"down {expert.down.bits} bits", *marks])
+        return Cell(" ".join([shade((2 * expert.gate_up.bits + expert.down.bits) / 3), *marks]), note)
 
-    legend = [
-        Cell("w44", "INT4"),
-        Cell("w84", "gate/up INT8"),
-        Cell("w48", "down INT8"),
-        Cell("w88", "both"),
-        Cell("w88 super", "super"),
-        Cell("w44 starved", "starved"),
-    ]
+    def shade(bits: float) -> str:
+        return _shade((bits - WIDTHS[0]) / (WIDTHS[-1] - WIDTHS[0]))
+
+    legend = [Cell(shade(bits), str(bits)) for bits in WIDTHS]
+    legend += [Cell(f"{shade(8)} super", "super"), Cell(f"{shade(4)} starved", "starved")]
     rows = [list(map(cell, layer.experts)) for layer in layers]
-    return HeatMap("Width", "Which of an expert's two matrices are INT8.", legend, rows)
+    return HeatMap("Width", "The average bits of an expert's weights.", legend, rows)
 
 
 def _scaled(

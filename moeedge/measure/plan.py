@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cached_property
 
 import numpy as np
 import psutil
 from msgspec import Struct
 
-from moeedge.backends.cpu.layout import LAYOUT as CPU_LAYOUT
 from moeedge.backends.cpu.needs import cpu_needs
-from moeedge.backends.cuda.layout import LAYOUT as CUDA_LAYOUT
 from moeedge.backends.experts.budget import (
     MemoryLimits,
     MemoryNeeds,
@@ -21,19 +19,30 @@ from moeedge.backends.experts.budget import (
 )
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.policy import ABSENT
-from moeedge.backends.packing import Layout
 from moeedge.device.limits import default_threads
 from moeedge.device.target import Target, known_targets
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.spec import EMBEDDING, Spec
 from moeedge.model.state import PAGE, bytes_per_position, bytes_read, model_states
+from moeedge.quant.settings import DEFAULT_BITS
+from moeedge.store.layout import is_matrix
 from moeedge.store.manifest import Manifest
-from moeedge.store.sizes import DEFAULT_SPARE, check_size, model_size
+from moeedge.store.sizes import average_bits, bytes_per_token, model_size
 
 _TOKENIZER_BYTES_PER_TOKEN = 45
 _PYTHON_BYTES = 170_000_000  # This includes its libraries and a tokenizer.
 _GPU_WORKING_BYTES = 500_000_000  # Buffers, and the driver's context.
 _DISK_GB_PER_S, _PCIE_GB_PER_S = 2.0, 10.0  # Assumed: a modest NVMe drive, and eight lanes of PCIe 4.
+# The fewest bits to suggest. A few matrices must be wider than 2, so an average of 2 cannot be reached.
+FEWEST_BITS = 2.1
+
+
+class BestSize(Struct):
+    """What `quantize --target` would make: the default size if that fits, and else the largest that does."""
+
+    bits: float
+    bytes: int
+    projected_tokens_per_second: float | None
 
 
 class Paged(Struct):
@@ -61,6 +70,7 @@ class Fit(Struct):
     projected_tokens_per_second: float | None
     projected_tokens_per_second_at_full_context: float | None
     paged: Paged | None
+    best: BestSize | None  # None if no size fits, or if the target's memory is unknown.
 
     def verdict(self) -> str:
         needs = f"It needs about {self.needed_bytes / 1e6:,.0f} MB"
@@ -82,29 +92,31 @@ def count_parameters(spec: Spec) -> tuple[int, int]:
 class Planner:
     def __init__(self, model: Spec | Manifest, limits: MemoryLimits) -> None:
         """A spec stands for what the default settings would make of it."""
-        self._manifest = manifest_for(model, []) if isinstance(model, Spec) else model
-        self.spec = self._manifest.spec
+        self.spec = model if isinstance(model, Spec) else model.spec
+        self._manifest = self._default if isinstance(model, Spec) else model
         self._states = model_states(self.spec)
         self._limits = limits
-        # The quantiser nearly always spends its budget for reads, and only part of that for size.
-        spare = DEFAULT_SPARE if isinstance(model, Spec) else 0.0
-        self._size_growth, self._read_growth = 1 + 0.7 * spare, 1 + spare
         self.cache_bytes = limits.context * bytes_per_position(self._states)
-        self._on = cache(self._on_layout)
+        self.quantised_bytes = self._size_of(self._manifest)
+        self._read = bytes_per_token(self._manifest)
+        files = LayerFiles(self._manifest)
+        self._cpu_needs = cpu_needs(files, _PYTHON_BYTES, default_threads())
+        self._gpu_needs = files.needs(_GPU_WORKING_BYTES, self._states)
 
-    def quantised_bytes(self) -> int:
-        return int(
-            model_size(self._manifest, _TOKENIZER_BYTES_PER_TOKEN * self.spec.vocab) * self._size_growth
-        )
+    def most_bits(self, target: Target) -> float | None:
+        """Returns the largest average width that fits, which may be over 8. None means unknown memory."""
+        if (available := self._available(target)) is None:
+            return None
+        needs = self._needs(target)
+        spare = available - needs.fixed - needs.all_experts - needs.cache(self._limits.context)
+        bits, size, _ = self._baseline
+        return math.floor(100 * (bits + (self.quantised_bytes + spare - size) / self._per_bit[0])) / 100
 
     def fit(self, target: Target, refill_gb_per_s: float | None = None) -> Fit:
-        layout = CUDA_LAYOUT if target.sm else CPU_LAYOUT
-        context = self._limits.context
-        weights, read, needs = self._on(layout)
+        context, read, needs = self._limits.context, self._read, self._needs(target)
         needed = needs.fixed + needs.all_experts + needs.cache(context)
         least = least_memory(needs, self._limits)
-        caps = (_available(target), self._limits.memory)
-        available = min((cap for cap in caps if cap is not None), default=None)
+        available = self._available(target)
         fits = None if available is None else needed <= available
         bandwidth = target.bandwidth_gb_per_s
         ceiling = bandwidth and bandwidth * 1e9 / (read + bytes_read(self._states, 0))
@@ -114,32 +126,61 @@ class Planner:
             if available and least <= available < needed
             else None
         )
+        best = self._best_size(target)
         return Fit(
             target=target.name,
-            backend=layout.folder,
-            bundle_bytes=weights + _TOKENIZER_BYTES_PER_TOKEN * self.spec.vocab + check_size(self.spec),
+            backend="cuda" if target.sm else "cpu",
+            bundle_bytes=self.quantised_bytes,
             needed_bytes=needed,
             least_bytes=least,
             available_bytes=available,
             fits=fits,
-            remedy=self._remedy(needs, available, paged) if available and not fits else None,
+            remedy=self._remedy(target, available, paged, best) if available and not fits else None,
             bytes_per_token=read,
             projected_tokens_per_second=ceiling,
             projected_tokens_per_second_at_full_context=bandwidth
             and bandwidth * 1e9 / (read + bytes_read(self._states, context)),
             paged=paged,
+            best=best,
         )
 
-    def _on_layout(self, layout: Layout) -> tuple[int, int, MemoryNeeds]:
-        """Returns the weights' size, what a token reads of them, and the memory needed."""
-        files = LayerFiles(layout, self._manifest)
-        weights = sum(cuts[-1] for cuts in files.cuts.values())
-        growth = int(weights * (self._size_growth - 1))
-        if layout is CPU_LAYOUT:
-            needs = cpu_needs(files, _PYTHON_BYTES + growth, default_threads())
-        else:
-            needs = files.needs(_GPU_WORKING_BYTES + growth, self._states)
-        return weights + growth, int(layout.bytes_per_token(self._manifest) * self._read_growth), needs
+    @cached_property
+    def _default(self) -> Manifest:
+        return manifest_for(self.spec, DEFAULT_BITS)
+
+    @cached_property
+    def _baseline(self) -> tuple[float, int, int]:
+        """The default model's average width, its size, and what a token reads of it."""
+        return average_bits(self._default), self._size_of(self._default), bytes_per_token(self._default)
+
+    @cached_property
+    def _per_bit(self) -> tuple[float, float]:
+        """What one more bit for every matrix adds to the size, and to what a token reads."""
+        matrices = [region for region in self._manifest.all_regions().values() if is_matrix(region.weight)]
+        sizes = np.array([region.rows * region.columns / 8 for region in matrices])
+        return float(sizes.sum()), float(sizes @ [region.weight.share for region in matrices])
+
+    def _size_of(self, manifest: Manifest) -> int:
+        return model_size(manifest, _TOKENIZER_BYTES_PER_TOKEN * self.spec.vocab)
+
+    def _needs(self, target: Target) -> MemoryNeeds:
+        return self._gpu_needs if target.sm else self._cpu_needs
+
+    def _available(self, target: Target) -> int | None:
+        room = _device_memory(target)
+        caps = (None if room is None else max(1, room - self._limits.reserved), self._limits.memory)
+        return min((cap for cap in caps if cap is not None), default=None)
+
+    def _best_size(self, target: Target) -> BestSize | None:
+        if (most := self.most_bits(target)) is None or most < FEWEST_BITS:
+            return None
+        bits = min(most, DEFAULT_BITS)
+        usual_bits, *usual = self._baseline
+        size, read = np.array(usual) + np.array(self._per_bit) * (bits - usual_bits)
+        bandwidth = target.bandwidth_gb_per_s
+        return BestSize(
+            bits, int(size), bandwidth and float(bandwidth * 1e9 / (read + bytes_read(self._states, 0)))
+        )
 
     def _paged(self, needs: MemoryNeeds, memory: int, refill: float, ceiling: float | None) -> Paged | None:
         """Assumes a pool of calibration's most used experts. The real policy usually does better."""
@@ -156,18 +197,21 @@ class Planner:
             memory, allocation.context, policy.pool / needs.all_experts, hit_rate, fetched, refill, speed
         )
 
-    def _remedy(self, needs: MemoryNeeds, available: int, paged: Paged | None) -> str:
+    def _remedy(self, target: Target, available: int, paged: Paged | None, best: BestSize | None) -> str:
+        needs = self._needs(target)
         resident = needs.fixed + needs.all_experts
         if (longest := (available - resident) // (needs.cache(1) or 1) * PAGE) > 0:
             return f"Run it with --context {longest}."
-        gpus = [(_available(target) or 0, name) for name, target in known_targets().items() if target.sm]
+        gpus = [(_device_memory(each) or 0, name) for name, each in known_targets().items() if each.sm]
         roomy = [name for room, name in sorted(gpus) if room >= resident + self.cache_bytes]
         speed = f"{paged.projected_tokens_per_second:,.0f}" if paged else ""
         start = f"It runs from an expert cache, at about {speed} tokens/s. Or use" if paged else "Use"
+        if best:
+            return f"{start} {best.bits:g} bits, with quantize --target {target.name}."
         return f"{start} a smaller model" + (f", or a larger device, such as {roomy[0]}." if roomy else ".")
 
 
-def _available(target: Target) -> int | None:
+def _device_memory(target: Target) -> int | None:
     """A CPU target that states no memory is this machine."""
     if gibibytes := target.usable_gb or target.memory_gb:
         return int(gibibytes * 2**30)

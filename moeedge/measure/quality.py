@@ -80,7 +80,7 @@ def compare(model: Model, windows: list[list[int]], truths: Iterable[Truth]) -> 
         agrees = truth.argmax(1) == guess.argmax(1)
         losses = (-each.gather(1, following)[:, 0] for each in (guess, truth))
         scores.append(torch.stack([divergence, agrees, *losses], dim=1).double())
-        for ours, theirs in zip(scored.routes, true_routes, strict=True):
+        for ours, theirs in zip(scored.routes, true_routes, strict=bool(true_routes)):
             kept.append((ours[:, :, None] == theirs.numpy()[:, None, :]).any(2).mean())
     means = torch.cat(scores).mean(0)
     return Quality(

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Literal
+from collections.abc import Callable
 
 import numpy as np
 import safetensors.numpy
-from msgspec.structs import replace
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
@@ -17,7 +15,8 @@ from moeedge.store.cache import cache_folder, digest
 from moeedge.store.folder import SELF_CHECK, Folder
 from moeedge.store.head import coarse_head_weight
 from moeedge.store.manifest import Manifest, Origin, Recipe
-from moeedge.store.weights import GROUP, Matrix, Stored, Table, round_up
+from moeedge.store.sizes import even_widths
+from moeedge.store.weights import GROUP, SCALE_SHIFT, Matrix, ScaleBits, Stored, Table, code_range, round_up
 
 _GRANITE_LAYER = Layer(Attention(16, 8, 64, 1 / 64, 1.5e6), Mlp(32, 512, Router(8, renormalise=True)))
 _QWEN_LAYER = Layer(
@@ -29,18 +28,23 @@ SHAPES = {
 }
 
 
-def manifest_for(spec: Spec, int8: Iterable[str]) -> Manifest:
-    text = TextSettings(None, {}, ())
-    recipe = Recipe("rtn", 4, 0, [])
-    return Manifest(
-        kind="bundle", origin=Origin("random"), spec=spec, text=text, recipe=recipe, int8=frozenset(int8)
+def manifest_for(spec: Spec, bits: float = 4, scale_bits: ScaleBits = 8) -> Manifest:
+    """Returns the manifest of a model whose matrices have this many bits on average."""
+    manifest = Manifest(
+        kind="quantised model",
+        origin=Origin("random"),
+        spec=spec,
+        text=TextSettings(None, {}, ()),
+        recipe=Recipe("rtn", bits, 0, []),
+        scale_bits=scale_bits,
     )
+    return manifest.with_widths(even_widths(spec, bits))
 
 
 class RandomModel(Folder):
     """Acts as the folder of a quantised model, and generates each weight when it is read."""
 
-    def __init__(self, spec: Spec, bits: Literal[4, 8] = 4, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(self, spec: Spec, bits: float = 4, tokenizer: Tokenizer | None = None) -> None:
         self._weights = spec.weights() | coarse_head_weight(spec)
         tokenizer = tokenizer or Tokenizer(BPE({chr(32 + id): id for id in range(min(spec.vocab, 95))}, []))
         empty_check = {"tokens": np.zeros(0, np.int32), "logits": np.zeros((0, spec.vocab), np.float32)}
@@ -48,17 +52,18 @@ class RandomModel(Folder):
             TOKENIZER: tokenizer.to_str().encode(),
             SELF_CHECK: safetensors.numpy.save(empty_check),
         }
-        manifest = manifest_for(spec, self._weights if bits == 8 else [])
-        manifest = replace(manifest, kind="quantised model", recipe=replace(manifest.recipe, bits=bits))
+        manifest = manifest_for(spec, bits)
         super().__init__(cache_folder() / "random" / digest([spec, bits, tokenizer.to_str()]), manifest)
 
     def read(self, name: str) -> bytes:
         return self._files[name]
 
     def weight_reader(self) -> Callable[[str], Stored]:
-        return lambda name: random_weight(
-            self._weights[name], self.manifest.bits(name), np.random.default_rng(list(name.encode()))
-        )
+        def read(name: str) -> Stored:
+            bits = self.manifest.bits(name) if name in self.manifest.weights else 0
+            return random_weight(self._weights[name], bits, np.random.default_rng(list(name.encode())))
+
+        return read
 
 
 def random_weight(weight: Weight, bits: int, random: np.random.Generator) -> Stored:
@@ -72,15 +77,12 @@ def random_weight(weight: Weight, bits: int, random: np.random.Generator) -> Sto
         return near(1, inputs)
     if weight.role == "float":
         return np.asarray(random.standard_normal(weight.shape) * inputs**-0.5, np.float32)
-    max_code = 7 if bits == 4 and weight.role != "table" else 127
-    padded = round_up(inputs, GROUP)
-    scale = (3 / inputs) ** 0.5 / max_code
+    choices = code_range(8 if weight.role == "table" else bits)[1 if bits >= 4 else 0 :]  # Symmetric.
+    scale = 1 / (np.std(choices) * inputs**0.5)
     if weight.role == "table":
-        return Table(random.integers(-max_code, max_code + 1, weight.shape, np.int8), near(scale, rows))
-    codes = random.integers(-max_code, max_code + 1, (rows, padded), np.int8)
-    return Matrix(
-        bits,
-        codes,
-        near(scale, rows, padded // GROUP if bits == 4 else 1).astype(np.float16),
-        near(1, inputs),
-    )
+        return Table(random.integers(-127, 128, weight.shape, np.int8), near(scale, rows))
+    padded = round_up(inputs, GROUP)
+    steps = random.integers(len(choices), size=(rows, padded), dtype=np.uint8)
+    codes = (steps * np.uint8(choices.step) - np.uint8(-choices.start)).view(np.int8)
+    scales = near(scale, rows, padded // GROUP).astype(np.float16).view(np.uint16)
+    return Matrix(bits, codes, (scales >> SCALE_SHIFT << SCALE_SHIFT).view(np.float16), near(1, inputs))

@@ -7,11 +7,11 @@ from statistics import median
 
 from msgspec import Struct
 
-from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.model.spec import LayerNames
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import Manifest
 from moeedge.store.record import TOPPED_UP_BELOW, CalibrationRecord, read_record
+from moeedge.store.sizes import bytes_per_token
 
 CONCENTRATED_ABOVE = 0.7
 CAPACITY_FACTOR = 1.2
@@ -82,7 +82,7 @@ def make_report(stored: Folder, tests: list[RouterTest | None] | None = None) ->
         model=manifest.origin.model if manifest.origin.revision else Path(manifest.origin.model).name,
         method=manifest.recipe.method,
         bytes=stored.size(),
-        bytes_per_token=LAYOUT.bytes_per_token(manifest),
+        bytes_per_token=bytes_per_token(manifest),
         coverage=_coverage(manifest, record, layers) if manifest.recipe.mlps else None,
         text_tokens=tested[0] if tested else None,
         layers=layers,

@@ -71,7 +71,7 @@ def verify(bundle: Folder, setups: list[Setup], context: int | None) -> Verifica
     manifest = bundle.manifest
     # A local folder's path may be private, and this report is for others to read.
     model = manifest.origin.model if manifest.origin.revision else "a local checkpoint"
-    recipe = f"INT{manifest.recipe.bits}, {manifest.recipe.method}"
+    recipe = f"{manifest.recipe.bits:g} bits, {manifest.recipe.method}"
     return Verification(machine, f"{model}, {recipe}", manifest.target.name, findings)
 
 

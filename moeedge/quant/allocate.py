@@ -1,30 +1,39 @@
-"""Choosing the matrices that get INT8, under one budget for size and another for the bytes read per token."""
+"""Choosing each matrix's width, under one budget for size and another for the bytes read per token."""
 
 from __future__ import annotations
 
 import math
-from statistics import median
+from collections import defaultdict
+from itertools import pairwise
+from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from moeedge.errors import MoeEdgeError
 from moeedge.model.spec import LayerNames, Spec
 from moeedge.quant.settings import QuantSettings
-from moeedge.quant.survey import LayerSurvey
+from moeedge.quant.survey import Survey
 from moeedge.store.head import COARSE_HEAD
+from moeedge.store.layout import stored_matrices
 from moeedge.store.manifest import Manifest
-from moeedge.store.sizes import DEFAULT_SPARE, model_size, read_per_token, read_size, stored_size
+from moeedge.store.sizes import bytes_per_token, matrix_shares, model_size
+from moeedge.store.weights import WIDTHS
 
-# A few experts write the huge activations that attention sinks depend on, and INT4 ruins them.
+# A matrix's squared error at each width, as a multiple of that at 4 bits. Measured on Granite's experts.
+RELATIVE_ERROR = {2: 12.6, 3: 3.68, 4: 1.0, 5: 0.248, 6: 0.063, 8: 0.005}
+# An expert's sensitivity is mixed with this share of its layer's mean. An expert that is idle on the surveyed
+# text may be busy on other text, and would otherwise get too few bits.
+_HEDGE = 0.5
+# A few experts write the huge activations that attention sinks depend on, and a narrow width ruins them.
 _SUPER_PEAK_RATIO = 20
 
 
 class Upgrade(NamedTuple):
-    """What taking a matrix from INT4 to INT8 gains in KL, and what it costs in bytes."""
+    """What taking a matrix up to the next width gains in KL, and what it costs in bytes."""
 
     name: str
+    bits: int
     gain: float
     size: int  # Bytes added to the folder.
     read: float  # Bytes added to an average token's reads. For a rarely used expert, this is small.
@@ -36,98 +45,118 @@ def super_experts(peaks: list[float]) -> list[int]:
     return [expert for expert, peak in enumerate(peaks) if peak > _SUPER_PEAK_RATIO * typical]
 
 
-def fixed_int8(spec: Spec, settings: QuantSettings) -> frozenset[str]:
-    """Returns the matrices that get INT8 whatever calibration measures."""
-    roles = {name: weight.role for name, weight in spec.weights().items() if weight.role != "table"}
-    if settings.bits == 8:
-        return frozenset(name for name, role in roles.items() if role != "float") | {COARSE_HEAD}
+def narrowest_widths(spec: Spec, settings: QuantSettings) -> dict[str, int]:
+    """Returns the fewest bits that each matrix may have. Without calibration, these are the widths."""
+    surveyed = settings.method != "rtn" and (settings.average_bits < 8 or settings.limited)
+    bits = WIDTHS[0] if surveyed else int(settings.average_bits)
     # DeltaNet's projection for beta and decay (the role "rates") is small, and its errors grow from token to
     # token. Without calibration text, the value projection is the best guess at the most sensitive matrix.
     wide = ("rates", "value") if settings.method == "rtn" else ("rates",)
-    return frozenset(name for name, role in roles.items() if role in wide)
+    widths = {name: 8 if weight.role in wide else bits for name, weight in stored_matrices(spec).items()}
+    return widths | {COARSE_HEAD: max(bits, 3)}  # At 2 bits, likely tokens would miss the shortlist.
 
 
 class Budget:
-    """The two limits on INT8. Each amount here is a pair: the folder's size, and the bytes read per token."""
+    """The two limits on the widths. Each amount here is a pair: the folder's size, and a token's reads."""
 
-    def __init__(self, narrowest: Manifest, other_bytes: int, settings: QuantSettings) -> None:
-        """Refuses a limit that even `narrowest`, the model with the fewest INT8 matrices, would exceed."""
-        self._manifest = narrowest
+    def __init__(self, manifest: Manifest, other_bytes: int, settings: QuantSettings) -> None:
+        """Refuses a limit that even the narrowest widths would exceed."""
+        self._manifest = manifest
         self._other_bytes = other_bytes
-        self._limits = settings.max_size, settings.max_read
-        self._minimum = np.array([model_size(narrowest, other_bytes), read_per_token(narrowest)])
-        self._spare_size, _ = self._remaining(self._minimum, "in INT4")
+        self._given = {"--max-size": settings.max_size, "--max-read": settings.max_read}
+        self.narrowest = narrowest_widths(manifest.spec, settings)
+        self._check(self._amounts(self.narrowest), "at the fewest bits")
+        given = [limit or math.inf for limit in self._given.values()]
+        self._limits = np.minimum(self._amounts_at(settings.average_bits), given)
 
     def largest_size(self) -> int:
         """Returns the most that the folder may take. With no limit given, super experts can add to it."""
-        widest = replace(self._manifest, int8=fixed_int8(self._manifest.spec, QuantSettings(bits=8)))
-        return int(min(self._minimum[0] + self._spare_size, model_size(widest, self._other_bytes)))
+        return int(max(self._limits[0], self._amounts(self.narrowest)[0]))
 
-    def choose_int8(self, surveys: list[LayerSurvey]) -> frozenset[str]:
-        fixed = set(self._manifest.int8)
-        for index, layer in enumerate(surveys):
+    def choose_widths(self, found: Survey) -> dict[str, int]:
+        least = dict(self.narrowest)
+        for index, layer in enumerate(found.layers):
             for expert in super_experts(layer.peaks):
-                fixed |= {LayerNames(index).gate_up(expert), LayerNames(index).down(expert)}
-        upgrades = [
-            upgrade
-            for index, layer in enumerate(surveys)
-            for upgrade in _upgrades(self._manifest.spec, index, layer)
-            if upgrade.name not in self._manifest.int8
-        ]
-        spent = sum((np.array([u.size, u.read]) for u in upgrades if u.name in fixed), self._minimum)
-        size, read = self._remaining(spent, "with its super experts in INT8")
-        if self._limits[1] is not None:  # The limit must hold for all the text, and the survey saw only part.
-            read *= 0.99
-        return frozenset(fixed | best_upgrades([u for u in upgrades if u.name not in fixed], size, read))
+                least[LayerNames(index).gate_up(expert)] = least[LayerNames(index).down(expert)] = 8
+        self._check(spent := self._amounts(least), "with its super experts at 8 bits")
+        upgrades = _upgrades(self._manifest.with_widths(least), found)
+        size, read = np.maximum(self._limits - spent, 0)
+        if self._limits[1] >= self._amounts_at(8)[1]:
+            read = math.inf
+        while True:
+            # The limit on reads must hold for all the text, and the survey saw only part.
+            widths = least | best_upgrades(upgrades, size, 0.99 * read)
+            # The padding between weights is known only now.
+            if (excess := self._amounts(widths)[0] - max(self._limits[0], spent[0])) <= 0:
+                return widths
+            size = max(size - excess, 0)
 
-    def _remaining(self, spent: np.typing.NDArray[np.float64], widths: str) -> list[float]:
-        """Returns what is left of each budget. `widths` describes the model in the error for a low limit."""
-        if self._limits == (None, None):
-            return list(np.maximum(self._minimum * (1 + DEFAULT_SPARE) - spent, 0))
-        remaining = []
-        for option, limit, needed in zip(("--max-size", "--max-read"), self._limits, spent, strict=True):
-            if limit is not None and limit < needed:
-                enough = f"{math.ceil(needed / 1e4) / 100:.2f}MB"
+    def _amounts(self, widths: dict[str, int]) -> np.typing.NDArray[np.float64]:
+        manifest = self._manifest.with_widths(widths)
+        return np.array([model_size(manifest, self._other_bytes), bytes_per_token(manifest)], np.float64)
+
+    def _amounts_at(self, bits: float) -> np.typing.NDArray[np.float64]:
+        """Returns what the model would take if every matrix had this many bits."""
+        narrow, wide = next(pair for pair in pairwise(WIDTHS) if bits <= pair[1])
+        low, high = (self._amounts(dict.fromkeys(self.narrowest, each)) for each in (narrow, wide))
+        return low + (high - low) * (bits - narrow) / (wide - narrow)
+
+    def _check(self, needed: np.typing.NDArray[np.float64], widths: str) -> None:
+        for (option, limit), least in zip(self._given.items(), needed, strict=True):
+            if limit is not None and limit < least:
+                enough = f"{math.ceil(least / 1e4) / 100:.2f}MB"
                 raise MoeEdgeError(f"{option} is too small for this model {widths}. Give at least {enough}.")
-            remaining.append(math.inf if limit is None else limit - needed)
-        return remaining
 
 
-def best_upgrades(upgrades: list[Upgrade], size: float, read: float) -> set[str]:
-    """Picks upgrades greedily, by gain for their price, until the budgets `size` and `read` are spent.
+def best_upgrades(upgrades: list[Upgrade], size: float, read: float) -> dict[str, int]:
+    """Takes upgrades greedily, by gain for their price, until the budgets `size` and `read` are spent.
 
     A price is a weighted sum of the two costs. Several weightings are tried, and the best result is kept.
+    A matrix's upgrades must be listed from the narrowest, and each must gain less for a byte than the last.
     """
+    table = np.array([(each.gain, each.size, each.read) for each in upgrades]).reshape(-1, 3)
+    gains, costs, limits = table[:, 0], table[:, 1:], np.array([size, read])
 
-    def fill(rate: float) -> list[Upgrade]:
-        def worth(upgrade: Upgrade) -> float:
-            price = rate * upgrade.size / (size + 1) + (1 - rate) * upgrade.read / (read + 1)
-            return upgrade.gain / (price + 1e-30)
+    def ranked(rate: float) -> np.typing.NDArray[np.intp]:
+        prices = costs @ ([rate, 1 - rate] / (limits + 1))
+        return np.argsort(-gains / (prices + 1e-30), kind="stable")
 
-        chosen = []
-        size_left, read_left = size, read
-        for upgrade in sorted(upgrades, key=worth, reverse=True):
-            if upgrade.size <= size_left and upgrade.read <= read_left:
-                chosen.append(upgrade)
-                size_left, read_left = size_left - upgrade.size, read_left - upgrade.read
-        return chosen
+    def gain_before_a_limit(order: np.typing.NDArray[np.intp]) -> float:
+        return float(gains[order] @ (costs[order].cumsum(0) <= limits).all(1))
 
-    best = max((fill(step / 32) for step in range(33)), key=lambda chosen: sum(u.gain for u in chosen))
-    return {upgrade.name for upgrade in best}
+    widths: dict[str, int] = {}
+    stopped = set()
+    for index in max((ranked(step / 128) for step in range(1, 128)), key=gain_before_a_limit):
+        upgrade = upgrades[index]
+        if upgrade.name in stopped or upgrade.size > size or upgrade.read > read:
+            stopped.add(upgrade.name)
+        else:
+            widths[upgrade.name] = upgrade.bits
+            size, read = size - upgrade.size, read - upgrade.read
+    return widths
 
 
-def _upgrades(spec: Spec, index: int, layer: LayerSurvey) -> list[Upgrade]:
-    names = LayerNames(index)
-    weights = spec.layer_weights(index)
-    shares = dict.fromkeys(weights, 1.0)
-    for expert, share in enumerate(layer.traffic):
-        shares[names.gate_up(expert)] = shares[names.down(expert)] = share
-    return [
-        Upgrade(
-            name,
-            gain,
-            stored_size(weights[name], 8) - stored_size(weights[name], 4),
-            (read_size(weights[name], 8) - read_size(weights[name], 4)) * shares[name],
-        )
-        for name, gain in layer.sensitivity.items()
-    ]
+def _upgrades(narrowest: Manifest, found: Survey) -> list[Upgrade]:
+    regions = narrowest.all_regions()
+    shares = matrix_shares([layer.traffic for layer in found.layers])
+    upgrades = []
+    for name, sensitivity in _hedged(narrowest.spec, found).items():
+        region = regions[name]
+        for narrow, wide in pairwise(WIDTHS[WIDTHS.index(region.bits) :]):
+            gain = sensitivity * (RELATIVE_ERROR[narrow] - RELATIVE_ERROR[wide])
+            size = region.rows * region.columns * (wide - narrow) // 8
+            upgrades.append(Upgrade(name, wide, gain, size, size * shares.get(name, 1)))
+    return upgrades
+
+
+def _hedged(spec: Spec, found: Survey) -> dict[str, float]:
+    sensitivities = {COARSE_HEAD: found.head_sensitivity}
+    for index, layer in enumerate(found.layers):
+        weights = spec.layer_weights(index)
+        alike = defaultdict(list)
+        for name, sensitivity in layer.sensitivity.items():
+            alike[weights[name] if weights[name].share < 1 else name].append((name, sensitivity))
+        for matrices in alike.values():
+            mean = fmean(sensitivity for _, sensitivity in matrices)
+            sensitivities |= {name: (1 - _HEDGE) * own + _HEDGE * mean for name, own in matrices}
+    return sensitivities

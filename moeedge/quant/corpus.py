@@ -30,6 +30,10 @@ class Corpus(NamedTuple):
     sequences: list[list[int]]
     sources: list[tuple[str, int]]  # Each file's name, and its number of tokens.
 
+    def with_sampled(self, sampled: list[list[int]]) -> Corpus:
+        source = "sampled by the model", sum(map(len, sampled))
+        return Corpus(self.sequences + sampled, [*self.sources, source]) if sampled else self
+
 
 class SequenceBatch(NamedTuple):
     sequences: list[list[int]]

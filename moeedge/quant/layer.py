@@ -18,10 +18,11 @@ from moeedge.quant.statistics import BATCH_TOKENS, SecondMoment
 from moeedge.quant.transform import awq_scale, column_energy
 from moeedge.quant.workers import Tensors, Workers
 from moeedge.store.manifest import Manifest
+from moeedge.store.packing import pack_weight
 from moeedge.store.record import TOPPED_UP_BELOW
-from moeedge.store.weights import to_tensors
+from moeedge.store.weights import Matrix, Stored
 
-ERROR_SUFFIX = ".error"  # It marks a result that is a matrix's error, and not a tensor to store.
+ERROR_SUFFIX = ".error"  # It marks a result that is a matrix's error, and not bytes to store.
 
 # A GPU rounds about this many weights of one shape at once. A CPU is fastest with one expert per thread.
 _GPU_VALUES = 1 << 25
@@ -67,10 +68,13 @@ class LayerQuantiser:
         self._names = LayerNames(index)
         self._mlp = manifest.spec.layers[index].mlp
         self._weights = manifest.spec.layer_weights(index)
+        self._regions = manifest.regions(index)
 
     def run(self, head_hessians: Tensors) -> tuple[Tensors, list[int]]:
-        """Returns the layer's tensors with each matrix's error, and the number of tokens for each expert."""
-        floats = {name: self._read(name) for name, weight in self._weights.items() if weight.role == "float"}
+        """Returns each weight's bytes and each matrix's error, and the number of tokens for each expert."""
+        floats = {
+            name: self._pack(name) for name, each in self._regions.items() if each.weight.role == "float"
+        }
         mixer = self._quantise_mixer(head_hessians)
         experts, tokens = self._quantise_mlp()
         return floats | mixer | experts, tokens
@@ -167,12 +171,19 @@ class LayerQuantiser:
         return max(1, _GPU_VALUES // largest**2) if self._workers.on_gpu else 1
 
     def _round(self, tasks: list[MatrixTask]) -> Tensors:
-        rounded = quantise_matrices(tasks, self._workers)
-        stored = to_tensors({name: matrix for name, (matrix, _) in rounded.items()})
-        errors = {
-            name + ERROR_SUFFIX: torch.tensor(error, device="cpu") for name, (_, error) in rounded.items()
-        }
-        return {name: torch.from_numpy(array) for name, array in stored.items()} | errors
+        results = {}
+        for name, (matrix, error) in quantise_matrices(
+            tasks, self._manifest.scale_bits, self._workers
+        ).items():
+            results[name] = self._pack(name, matrix)
+            results[name + ERROR_SUFFIX] = torch.tensor(error, device="cpu")
+        return results
+
+    def _pack(self, name: str, matrix: Matrix | None = None) -> Tensor:
+        def read(wanted: str) -> Stored:
+            return matrix if matrix and wanted == name else self._read(wanted).numpy(force=True)
+
+        return torch.from_numpy(pack_weight(self._spec, name, self._regions[name], read))
 
 
 def _sum_moments(parts: Iterable[dict[str, SecondMoment]]) -> dict[str, SecondMoment]:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from moeedge.errors import MoeEdgeError
-from moeedge.quant.rounding import Gptq, code_range, dequantise_codes, round_nearest
+from moeedge.quant.rounding import Gptq, dequantise_codes, round_nearest
 from moeedge.quant.statistics import SecondMoment
 from moeedge.quant.transform import awq_scale, column_energy, flat_scale, transform_hessian, transform_weight
 from moeedge.quant.workers import Workers
-from moeedge.store.weights import Matrix, Table
+from moeedge.store.weights import Matrix, ScaleBits, Table, code_range
 
 # How many rows are rounded at once. On a CPU they are few enough to stay in the core's cache.
 _CPU_ROWS, _GPU_ROWS = 1024, 16384
@@ -38,23 +38,31 @@ class QuantisedMatrix(NamedTuple):
     error: float  # The RMS of the outputs' error, divided by the RMS of the outputs.
 
 
-def quantise_matrices(tasks: list[MatrixTask], workers: Workers) -> dict[str, QuantisedMatrix]:
+def quantise_matrices(
+    tasks: list[MatrixTask], scale_bits: ScaleBits, workers: Workers
+) -> dict[str, QuantisedMatrix]:
     """Quantises the matrices. Those with the same shape and width are rounded as one batch."""
     batches: dict[object, list[MatrixTask]] = defaultdict(list)
     for task in tasks:
         alone = None if task.head_hessians is None else task.name  # Such a matrix cannot share a batch.
         batches[task.weight.shape, task.bits, task.inputs is None, alone].append(task)
-    return {name: result for batch in batches.values() for name, result in _quantise_batch(batch, workers)}
+    return {
+        name: result
+        for batch in batches.values()
+        for name, result in _quantise_batch(batch, scale_bits, workers)
+    }
 
 
 def quantise_table(weight: Tensor) -> Table:
     peaks = torch.maximum(weight.amax(1), -weight.amin(1))
-    scales = (peaks / code_range(8)[1]).clamp(min=1e-30)
+    scales = (peaks / code_range(8)[-1]).clamp(min=1e-30)
     codes = (weight / scales[:, None]).round_().to(torch.int8)
     return Table(codes.numpy(force=True), scales.numpy(force=True))
 
 
-def _quantise_batch(tasks: list[MatrixTask], workers: Workers) -> Iterator[tuple[str, QuantisedMatrix]]:
+def _quantise_batch(
+    tasks: list[MatrixTask], scale_bits: ScaleBits, workers: Workers
+) -> Iterator[tuple[str, QuantisedMatrix]]:
     bits = tasks[0].bits
     head_hessians = tasks[0].head_hessians
     input_scales, hessians = [], []
@@ -69,14 +77,14 @@ def _quantise_batch(tasks: list[MatrixTask], workers: Workers) -> Iterator[tuple
             input_scales.append(flat_scale(energy) if hessian is None else awq_scale(energy, hessian))
         if hessian is not None:
             hessians.append(transform_hessian(hessian, input_scales[-1]))
-    # INT8's error is under a hundredth of INT4's, so it is not worth compensating.
-    gptq = Gptq(torch.stack(hessians)) if hessians and bits == 4 else None
+    # The error of 8 bits is under a hundredth of that of 4, so it is not worth compensating.
+    gptq = Gptq(torch.stack(hessians), bits) if hessians and bits < 8 else None
 
     def round_rows(rows: slice) -> tuple[Tensor, Tensor]:
         pairs = zip(tasks, input_scales, strict=True)
         weights = torch.stack([transform_weight(task.weight[rows], scale) for task, scale in pairs])
         if not gptq:
-            return round_nearest(weights, bits)
+            return round_nearest(weights, bits, scale_bits)
         return gptq.round(weights) if head_hessians is None else gptq.round_heads(weights, head_hessians)
 
     outputs = len(tasks[0].weight)

@@ -12,16 +12,25 @@ from torch.nn.functional import normalize
 
 from moeedge.backends.reference.operations import Reference, Routing, sort_by_expert
 from moeedge.model.decoder import run_layer
-from moeedge.model.spec import Attention, LayerNames, Mlp, Spec
+from moeedge.model.spec import FINAL_NORM, Attention, LayerNames, Mlp, Spec
 from moeedge.quant.corpus import SequenceBatch
 from moeedge.quant.transform import column_energy
 from moeedge.quant.workers import Tensors
+from moeedge.store.head import RESCORED_ROWS
 
 # The variance of INT4's rounding error, divided by the variance of the weights.
 INT4_NOISE = 0.0085
 # The real KL divided by the KL of such noise, as measured on Granite with text that calibration had not seen.
 # GPTQ's compensation lowers the ratio. Errors that add up over a sequence, as those of values do, raise it.
-REAL_COST = {"query": 0.12, "key": 0.08, "value": 1.1, "output": 0.7, "gate_up": 0.86, "down": 1.0}
+REAL_COST = {
+    "query": 0.12,
+    "key": 0.08,
+    "value": 1.1,
+    "output": 0.7,
+    "gate_up": 0.86,
+    "down": 1.0,
+    "head": 1.0,
+}
 
 
 NoiseProfile = tuple[Tensor, Tensor]
@@ -33,15 +42,23 @@ def noise_profile(weight: Tensor) -> NoiseProfile:
     return columns / columns.mean(), torch.linalg.vector_norm(weight, dim=1).square() / weight.shape[1]
 
 
-def probe_head(ops: Reference, x: Tensor, seed: int) -> Tensor:
-    """Draws a random probe for the logits, and returns its gradient at `x`, the last layer's output."""
+def probe_head(ops: Reference, x: Tensor, profile: NoiseProfile, seed: int) -> Tensors:
+    """Draws a random probe for the logits of `x`, the last layer's output. Returns these tensors:
+
+    - "gradient": the probe's gradient at `x`.
+    - "costs": for each token, the KL that the coarse head's noise would add, outside the shortlist.
+    """
     logits = ops.logits(x.requires_grad_())
     probabilities = logits.detach().softmax(1)
     seeded = torch.Generator().manual_seed(seed)
     signs = torch.randint(2, logits.shape, generator=seeded, dtype=torch.int8, device="cpu") * 2 - 1
     probe = probabilities.sqrt() * signs.to(x.device)
     probe -= probabilities * probe.sum(1, keepdim=True)
-    return torch.autograd.grad(logits, x, probe)[0]
+    columns, rows = profile
+    noise = (ops.normalise(x.detach(), FINAL_NORM) * ops.spec.logit_scale).square() @ columns
+    shortlist = probabilities.topk(min(RESCORED_ROWS, len(rows)), sorted=False).indices
+    costs = noise * (probabilities.scatter(1, shortlist, 0) @ rows) * (INT4_NOISE * REAL_COST["head"] / 2)
+    return {"gradient": torch.autograd.grad(logits, x, probe)[0], "costs": costs}
 
 
 class LayerProbe(Reference):

@@ -4,44 +4,42 @@ from __future__ import annotations
 
 import logging
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import msgspec
-import torch
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from moeedge.backends.reference.operations import Reader, Reference
 from moeedge.errors import MoeEdgeError
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.layout import CheckpointFiles
 from moeedge.model.spec import Spec
 from moeedge.model.text import TOKENIZER
 from moeedge.model.tokenizer_reader import read_text_parts
-from moeedge.quant.allocate import Budget, fixed_int8, super_experts
+from moeedge.quant.allocate import Budget, super_experts
 from moeedge.quant.corpus import Corpus, excerpts, read_corpus
 from moeedge.quant.identity import weights_identity
-from moeedge.quant.layer import ERROR_SUFFIX, LayerQuantiser
-from moeedge.quant.outer import quantise_outer
+from moeedge.quant.layer import ERROR_SUFFIX
+from moeedge.quant.sampled_text import missing_tokens, sample_text, sampler_manifest
 from moeedge.quant.saved_work import SavedWork
 from moeedge.quant.settings import QuantSettings
 from moeedge.quant.survey import LayerSurvey, survey
 from moeedge.quant.trace import record_trace
-from moeedge.quant.workers import Tensors, Workers, to_bytes
+from moeedge.quant.weights import quantise_weights
+from moeedge.quant.workers import Tensors, Workers
 from moeedge.store.cache import digest
-from moeedge.store.folder import SELF_CHECK, weights_file
 from moeedge.store.manifest import Manifest, MlpReport, Origin, Recipe
-from moeedge.store.output import Output, new_output
+from moeedge.store.output import new_output
 from moeedge.store.record import RECORD, STARVED_BELOW, CalibrationRecord, MatrixRecord
-from moeedge.store.sizes import CHECK_TOKENS
+from moeedge.store.sizes import average_bits, model_size
 from moeedge.store.trace import TRACE
-from moeedge.store.weights import to_tensors
 
 logger = logging.getLogger(__name__)
 
 # Raise this when the format of saved work changes, or when the same layer would be quantised differently.
-_SAVED_WORK_VERSION = 1
+_SAVED_WORK_VERSION = 2
 
 
 def quantize(
@@ -54,56 +52,64 @@ def quantize(
     corpus = (
         Corpus([], []) if settings.method == "rtn" else read_corpus(settings.calibration, tokenizer, text)
     )
-    recipe = Recipe(settings.method, settings.bits, sum(map(len, corpus.sequences)), [])
+    given = sum(map(len, corpus.sequences))
+    missing = missing_tokens(spec, settings, given)
     manifest = Manifest(
         kind="quantised model",
         origin=origin,
         spec=spec,
         text=text,
-        recipe=recipe,
-        int8=fixed_int8(spec, settings),
+        recipe=Recipe(settings.method, settings.average_bits, given + missing, []),
+        # Rounding to nearest has no search that could make up for a coarse scale.
+        scale_bits=16 if settings.method == "rtn" else 8,
     )
     tokenizer_file = tokenizer.to_str().encode()
     other_bytes = len(tokenizer_file) + len(msgspec.json.encode([origin, text, corpus.sources]))
     budget = Budget(manifest, other_bytes, settings)
     if any(max(sequence) >= spec.vocab for sequence in corpus.sequences):
         raise MoeEdgeError("The calibration text has a token that the model has no embedding for. Remove it.")
-    limits = settings.max_size, settings.max_read
-    key = digest([_SAVED_WORK_VERSION, weights_identity(files), recipe, corpus.sequences, limits])
+    limits = settings.max_size, settings.max_read, settings.survey_tokens
+    key = digest([_SAVED_WORK_VERSION, weights_identity(files), manifest.recipe, corpus.sequences, limits])
 
     def read(name: str) -> Tensor:
         return checkpoint.read(name).to(workers.device)
 
     with new_output(out, manifest.kind, key) if workers.is_leader else nullcontext() as output:
         if output:
-            output.require_disk_space(budget.largest_size() + _notes_size(manifest, settings))
+            sampler_size = model_size(sampler_manifest(manifest), 0) if missing else 0
+            output.require_disk_space(
+                max(sampler_size, budget.largest_size() + _notes_size(manifest, settings))
+            )
             logger.info(
                 f"Quantising on {workers.device}"
                 + (f", with {workers.world_size} ranks." if workers.world_size > 1 else ".")
             )
         saved_work = SavedWork(output, workers)
-        surveys = []
+        if missing:
+            sample = partial(sample_text, manifest, read, corpus, missing, workers, output)
+            corpus = corpus.with_sampled(saved_work.once("sampled text", sample)["tokens"].tolist())
+        widths, surveys = budget.narrowest, []
         if corpus.sequences:
-            surveys = survey(
+            surveyed = survey(
                 spec, read, excerpts(corpus.sequences, settings.survey_tokens), workers, saved_work
             )
-        manifest = replace(manifest, int8=budget.choose_int8(surveys))
-        found = _quantise_layers(manifest, read, corpus, surveys, workers, saved_work, output)
+            widths, surveys = budget.choose_widths(surveyed), surveyed.layers
+        manifest = manifest.with_widths(widths)
+        found = quantise_weights(manifest, read, corpus, surveys, workers, saved_work, output)
         if output:
-            outer = quantise_outer(manifest, read, found["residual"], workers)
-            output.write_tensors(weights_file(None), to_tensors(outer))
-            del outer
-            trace, logits = record_trace(output.so_far(manifest), tokenizer)
-            output.write_tensors(TRACE, trace._asdict())
-            output.write_tensors(
-                SELF_CHECK, {"tokens": trace.tokens[:CHECK_TOKENS], "logits": logits[:CHECK_TOKENS]}
-            )
+            output.write_tensors(TRACE, record_trace(output.so_far(manifest), tokenizer)._asdict())
             output.write(TOKENIZER, tokenizer_file)
             output.write(RECORD, msgspec.json.encode(_record(corpus, surveys, found), order="deterministic"))
-            mlps = [
-                _mlp_report(layer, found[f"tokens {index}"].tolist()) for index, layer in enumerate(surveys)
-            ]
-            output.finish(replace(manifest, recipe=replace(recipe, mlps=mlps)))
+            recipe = Recipe(
+                settings.method,
+                round(average_bits(manifest), 2) if settings.limited else settings.average_bits,
+                sum(map(len, corpus.sequences)),
+                [
+                    _mlp_report(layer, found[f"tokens {index}"].tolist())
+                    for index, layer in enumerate(surveys)
+                ],
+            )
+            output.finish(replace(manifest, recipe=recipe))
 
 
 def _check_vocabulary(files: CheckpointFiles, tokenizer: Tokenizer, spec: Spec) -> None:
@@ -129,32 +135,6 @@ def _notes_size(manifest: Manifest, settings: QuantSettings) -> int:
     rows = min(tokens, settings.survey_tokens) * (len(spec.layers) + 3) + 2 * tokens
     heads = sum((m.heads + m.kv_heads) * m.head_dim**2 for m in spec.attentions)
     return 4 * (rows * spec.hidden + 2 * heads)
-
-
-def _quantise_layers(
-    manifest: Manifest,
-    read: Reader,
-    corpus: Corpus,
-    surveys: list[LayerSurvey],
-    workers: Workers,
-    saved_work: SavedWork,
-    output: Output | None,
-) -> Tensors:
-    """Quantises and writes each layer. Returns the last residual, and all the errors and token counts."""
-
-    def embed() -> Tensors:
-        return {"residual": Reference(manifest.spec, read, corpus.sequences).embed()}
-
-    def step(index: int, state: Tensors) -> Tensors:
-        layer = LayerQuantiser(manifest, index, read, corpus.sequences, state["residual"], workers)
-        tensors, tokens = layer.run(surveys[index].head_hessians if surveys else {})
-        errors = {name: tensors.pop(name) for name in list(tensors) if name.endswith(ERROR_SUFFIX)}
-        if output:
-            output.write(weights_file(index), to_bytes(tensors))
-            output.keep()
-        return errors | {f"tokens {index}": torch.tensor(tokens, device="cpu")}
-
-    return saved_work.run_layers("Quantising", range(len(manifest.spec.layers)), embed, step)
 
 
 def _record(corpus: Corpus, surveys: list[LayerSurvey], found: Tensors) -> CalibrationRecord:

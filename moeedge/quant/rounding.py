@@ -8,26 +8,24 @@ import torch
 from torch import Tensor
 
 from moeedge.quant.transform import diagonal_blocks
-from moeedge.store.weights import GROUP
+from moeedge.store.weights import GROUP, SCALE_SHIFT, ScaleBits, code_range
 
 _SMALLEST_SCALE = torch.finfo(torch.float16).tiny
-# The scales to try for a group, as multiples of the scale that just reaches its largest weight.
-_CLIP_RATIOS = (1.05, 1.01, 0.98, 0.95, 0.92, 0.89, 0.85, 0.8)
+_SMALLEST_BYTE = 1 << 10 >> SCALE_SHIFT  # The same scale, as a byte.
+# The best scale of a group is near this share of the one that just reaches its largest weight.
+_CLIP_RATIOS = {2: 0.62, 3: 0.82, 4: 0.93, 5: 0.98, 6: 1.0}
+_TRIED_SCALES = 4  # These are neighbours among the one-byte scales. Twice as many would gain under 1%.
 # How many inputs, and how many of a head's outputs, are rounded at once. Smaller blocks would gain little
 # accuracy, and would take many more operations.
 _BLOCK, _HEAD_BLOCK = 16, 8
 
 
-def code_range(bits: int) -> tuple[int, int]:
-    return (-8, 7) if bits == 4 else (-127, 127)
-
-
-def round_nearest(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Returns codes and FP16 scales. INT4 has a scale for each group, and INT8 has one for each row."""
-    groups = weight.unflatten(-1, (-1, GROUP) if bits == 4 else (1, -1))
-    scales = _unclipped_scales(groups, bits, -1).half()
-    codes = (groups / scales).round_().clamp_(*code_range(bits))
-    return codes.flatten(-2).to(torch.int8), scales[..., 0]
+def round_nearest(weight: Tensor, bits: int, scale_bits: ScaleBits) -> tuple[Tensor, Tensor]:
+    """Returns codes, and an FP16 scale for each group."""
+    groups = weight.unflatten(-1, (-1, GROUP))
+    scales = _unclipped_scales(groups, bits, -1)
+    scales = scales.half() if scale_bits == 16 else _byte_scales(scales, 1).half()
+    return _round_to_codes(groups / scales, bits).flatten(-2).to(torch.int8), scales[..., 0]
 
 
 def dequantise_codes(codes: Tensor, scales: Tensor) -> Tensor:
@@ -36,13 +34,14 @@ def dequantise_codes(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 class Gptq:
-    """Rounds a batch of matrices to INT4. The weights that are not yet rounded compensate for each error.
+    """Rounds a batch of matrices. The weights that are not yet rounded compensate for each error.
 
     With H = L L^T, the output error is |E L|^2. Column j of E L holds only columns j and later of E, so
     rounding from the last input to the first needs one Cholesky factor and no inverse.
     """
 
-    def __init__(self, hessians: Tensor) -> None:
+    def __init__(self, hessians: Tensor, bits: int) -> None:
+        self._bits = bits
         # The most active groups go last, so they are rounded first and the most others can compensate for
         # them. This is GPTQ's act-order, by whole groups.
         self._order = hessians.diagonal(dim1=1, dim2=2).unflatten(1, (-1, GROUP)).sum(2).argsort(stable=True)
@@ -51,7 +50,9 @@ class Gptq:
         self._factors = diagonal_blocks(upper, GROUP)
         self._group_feedback = _feedback(upper, GROUP)
         self._block_feedback = _feedback(self._factors, _BLOCK)
-        self._clip_ratios = hessians.new_tensor(_CLIP_RATIOS)[:, None]
+        self._neighbours = (
+            torch.arange(_TRIED_SCALES, device=hessians.device)[:, None] + 1 - _TRIED_SCALES // 2
+        )
 
     def round(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Returns codes and scales, like `round_nearest`. Rows are independent, so any subset will do."""
@@ -91,25 +92,23 @@ class Gptq:
         return codes, scales
 
     def _round_group(self, ideal: Tensor, group: int) -> tuple[Tensor, Tensor]:
-        """Rounds with all clip ratios at once, fits a scale to each result, and keeps each row's best."""
-        tried = _unclipped_scales(ideal, 4, 1) * self._clip_ratios
-        missed = (ideal[:, :, None] / tried[:, None]).flatten(2)  # [batch, inputs, clips x outputs]
+        """Rounds with several scales at once, and keeps each row's best."""
+        clipped = _unclipped_scales(ideal, self._bits, 1) * _CLIP_RATIOS[self._bits]
+        tried = _byte_scales(clipped, self._neighbours)
+        missed = (ideal[:, :, None] / tried[:, None]).flatten(2)  # [batch, inputs, scales x outputs]
         codes = torch.empty_like(missed)
         for start in reversed(range(0, GROUP, _BLOCK)):
             current, later = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
             target = torch.baddbmm(
                 missed[:, current], self._block_feedback[:, group, current, later], missed[:, later]
             )
-            missed[:, current] -= torch.clamp(target.round_(), *code_range(4), out=codes[:, current])
+            codes[:, current] = _round_to_codes(target, self._bits)
+            missed[:, current] -= codes[:, current]
 
-        factor = self._factors[:, group]
-        got = (factor @ codes).unflatten(2, (len(_CLIP_RATIOS), -1))
-        wanted = (factor @ ideal)[:, :, None]
-        overlap = (got * wanted).sum(1)
-        fitted = overlap / got.square_().sum(1).clamp(min=1e-30)
-        best = (overlap * fitted).max(1, keepdim=True).indices
-        chosen = codes.view_as(got).gather(2, best[:, None].expand(-1, GROUP, -1, -1))[:, :, 0]
-        return chosen, fitted.gather(1, best).clamp(min=_SMALLEST_SCALE).half().float()
+        errors = (self._factors[:, group] @ missed).square_().sum(1).view_as(tried) * tried.square()
+        best = errors.min(1, keepdim=True).indices
+        chosen = codes.unflatten(2, tried.shape[1:]).gather(2, best[:, None].expand(-1, GROUP, -1, -1))
+        return chosen[:, :, 0], tried.gather(1, best)
 
     def _in_order(self, rows: Tensor) -> Tensor:
         batch = torch.arange(len(rows), device=rows.device)[:, None]
@@ -117,8 +116,21 @@ class Gptq:
         return groups[batch, self._order].flatten(1, 2)
 
 
+def _round_to_codes(values: Tensor, bits: int) -> Tensor:
+    """Rounds in place."""
+    codes = code_range(bits)
+    rounded = values.round_() if codes.step == 1 else values.mul_(0.5).floor_().mul_(2).add_(1)
+    return rounded.clamp_(codes[0], codes[-1])
+
+
+def _byte_scales(scales: Tensor, steps: Tensor | int) -> Tensor:
+    """Rounds scales down to those that one byte can hold, and then goes up by this many of those."""
+    as_bytes = (scales.half().view(torch.int16) >> SCALE_SHIFT) + steps
+    return (as_bytes.clamp_(_SMALLEST_BYTE, 255) << SCALE_SHIFT).to(torch.int16).view(torch.float16).float()
+
+
 def _unclipped_scales(groups: Tensor, bits: int, axis: int) -> Tensor:
-    lowest, highest = code_range(bits)
+    lowest, highest = code_range(bits)[0], code_range(bits)[-1]
     scales = torch.maximum(
         groups.amin(axis, keepdim=True) / lowest, groups.amax(axis, keepdim=True) / highest
     )

@@ -51,6 +51,12 @@ class SavedWork:
             self.save(task, state | {_DONE: torch.tensor(done, device="cpu")})
         return state
 
+    def once(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
+        """Returns what the leader's `compute` gives, in this run or in an earlier one. All ranks call it."""
+        if not (tensors := self._find(name)):
+            self.save(name, tensors := self._workers.broadcast(compute()))
+        return tensors
+
     def save(self, name: str, tensors: Tensors) -> None:
         if self._output:
             write_cached(self._output.notes / name, to_bytes(tensors))

@@ -8,23 +8,40 @@ from typing import Literal
 
 from moeedge.errors import MoeEdgeError
 from moeedge.store.manifest import Method
+from moeedge.store.weights import WIDTHS
+
+# A little over 4, so that the most sensitive matrices can be wider without many others being narrower.
+DEFAULT_BITS = 4.2
+
+Effort = Literal["normal", "high"]
 
 
 @dataclass(frozen=True)
 class QuantSettings:
     method: Method = "per-expert-awq"
-    bits: Literal[4, 8] = 4
+    bits: float | None = None  # The average width of the matrices.
     calibration: tuple[Path, ...] = ()  # Files and folders. If there are none, the default text is used.
     max_size: int | None = None
     max_read: int | None = None
+    effort: Effort = "normal"
+    expert_tokens: int | None = None  # The calibration tokens for an average expert. None follows `effort`.
 
     def __post_init__(self) -> None:
-        if self.method == "rtn" and self.calibration:
-            raise MoeEdgeError("--rtn does not calibrate. Leave out either --rtn or --calibration.")
-        if self.limited and (self.method == "rtn" or self.bits == 8):
-            option = "--rtn" if self.method == "rtn" else "--bits 8"
+        if self.method != "rtn":
+            return
+        if self.calibration or self.expert_tokens or self.effort != "normal":
+            option = (
+                "--calibration"
+                if self.calibration
+                else "--expert-tokens"
+                if self.expert_tokens
+                else "--effort"
+            )
+            raise MoeEdgeError(f"--rtn does not calibrate. Leave out either --rtn or {option}.")
+        if self.limited or self.average_bits not in WIDTHS:
             raise MoeEdgeError(
-                f"--max-size and --max-read choose each matrix's width by calibration. Leave out {option}."
+                "--max-size, --max-read and an average of --bits choose each matrix's width by "
+                f"calibration. Leave out --rtn, or give it one of {', '.join(map(str, WIDTHS))} bits."
             )
 
     @property
@@ -32,6 +49,17 @@ class QuantSettings:
         return self.max_size is not None or self.max_read is not None
 
     @property
+    def average_bits(self) -> float:
+        """The most bits that the matrices may have on average."""
+        if self.bits is not None:
+            return self.bits
+        return 4 if self.method == "rtn" else WIDTHS[-1] if self.limited else DEFAULT_BITS
+
+    @property
+    def text_factor(self) -> int:
+        """How many times the usual amount of text is sampled and surveyed."""
+        return 3 if self.effort == "high" else 1
+
+    @property
     def survey_tokens(self) -> int:
-        """A limit often leaves many close choices between matrices, and these need more tokens to decide."""
-        return 8192 if self.limited else 4096
+        return 8192 * self.text_factor

@@ -31,9 +31,14 @@ class LayerSurvey(NamedTuple):
     head_hessians: Tensors  # For the query and key projections, the Hessian of each head's outputs.
 
 
+class Survey(NamedTuple):
+    layers: list[LayerSurvey]
+    head_sensitivity: float  # That of the coarse head.
+
+
 def survey(
     spec: Spec, read: Reader, sequences: list[list[int]], workers: Workers, saved_work: SavedWork
-) -> list[LayerSurvey]:
+) -> Survey:
     """Measures every layer. Inputs wait on disk for the backward pass, so only one layer is in memory."""
     batches = cut_into_batches(sequences, _BATCH_TOKENS)
     lengths = [len(sequence) for batch in batches for sequence in batch.sequences]
@@ -60,13 +65,14 @@ def survey(
 
     def start_backward(last: Tensor) -> Tensors:
         ops = Reference(spec, cache(read), [])
-        ops.logits(last[:1])  # Reads the head once, before the threads need it.
+        profile = noise_profile(ops.read(spec.head))  # This reads the head once, before the threads need it.
 
         def run(start: int) -> Tensors:
-            return {"gradient": probe_head(ops, last[start : start + _HEAD_TOKENS], seed=start)}
+            return probe_head(ops, last[start : start + _HEAD_TOKENS], profile, seed=start)
 
-        results = workers.map_ranks(run, range(0, len(last), _HEAD_TOKENS))
-        return {"gradient": torch.cat([result["gradient"] for result in results])}
+        results = list(workers.map_ranks(run, range(0, len(last), _HEAD_TOKENS)))
+        gradient, costs = (torch.cat([result[key] for result in results]) for key in ("gradient", "costs"))
+        return {"gradient": gradient, "head cost": costs[counted].mean()}
 
     def backward(index: int, state: Tensors) -> Tensors:
         inputs = saved_work.load(f"input {index}")["x"]
@@ -95,7 +101,7 @@ def survey(
     found = saved_work.run_layers(
         "Measuring sensitivity", layers[::-1], lambda: start_backward(last), backward
     )
-    return [
+    surveys = [
         LayerSurvey(
             dict(zip(_matrices(spec, index), found[f"costs {index}"].tolist(), strict=True)),
             found[f"traffic {index}"].tolist(),
@@ -104,6 +110,7 @@ def survey(
         )
         for index in layers
     ]
+    return Survey(surveys, float(found["head cost"]))
 
 
 def _matrices(spec: Spec, index: int) -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from moeedge.backends import Observer, Routing
@@ -36,8 +35,7 @@ class _Recording:
         return self.routings[-1]
 
 
-def record_trace(model: Folder, tokenizer: Tokenizer) -> tuple[Trace, NDArray[np.float32]]:
-    """Returns the trace of a quantised model, and the full logits of the trace's tokens."""
+def record_trace(model: Folder, tokenizer: Tokenizer) -> Trace:
     spec = model.manifest.spec
     read = model.weight_reader()
     count = min(TRACE_TOKENS, spec.max_positions)
@@ -62,7 +60,7 @@ def record_trace(model: Folder, tokenizer: Tokenizer) -> tuple[Trace, NDArray[np
     comparison = Comparison(spec, trace, 0, count)
     comparison.logits(_run(RoundedReference(spec, read, [tokens.tolist()]), comparison))
     rounding = np.array([(errors.mean(), errors.max()) for errors in comparison.errors], np.float32)
-    return trace._replace(rounding=rounding), logits
+    return trace._replace(rounding=rounding)
 
 
 def _run(ops: Reference, observer: Observer) -> Floats:

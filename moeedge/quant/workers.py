@@ -108,6 +108,8 @@ def start_workers(device_name: str | None, *, ranks: bool = False) -> Iterator[W
                 min(threads, default_threads(), _MAX_THREADS), "quantiser", torch.set_num_threads, (1,)
             )
             stack.callback(pool.shutdown, cancel_futures=True)
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            _prefer_onednn()
         else:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
@@ -119,6 +121,17 @@ def start_workers(device_name: str | None, *, ranks: bool = False) -> Iterator[W
             yield Workers(device, pool, distributed.get_rank() if size > 1 else 0, size)
         except torch.OutOfMemoryError:
             raise Interrupted(f"{device} ran out of memory. Free some, or use --device cpu.") from None
+
+
+def _prefer_onednn() -> None:
+    """Sends matrix products to oneDNN, which is over twice as fast as MKL on AMD's processors with AVX-512.
+
+    The only switch for that also allows BF16. So it is undone on a processor where oneDNN takes that offer.
+    """
+    sample = torch.randn(256, 256, generator=torch.Generator().manual_seed(0), device="cpu")
+    torch.set_float32_matmul_precision("medium")
+    if (sample @ sample - sample.double() @ sample.double()).abs().max() > 1e-3:
+        torch.set_float32_matmul_precision("highest")
 
 
 def _choose_device(name: str | None, local_rank: int) -> torch.device:

@@ -61,7 +61,8 @@ class Destination:
         except NewerFormat:
             raise
         except MoeEdgeError:  # The manifest is damaged, which is a good reason to make the output again.
-            kind = "quantised model" if (self.path / "weights").is_dir() else "bundle"
+            built = any((self.path / folder).is_dir() for folder in ("cpu", "cuda", "onnx"))
+            kind = "bundle" if built else self._kind  # A CPU bundle has the files of a quantised model.
             listed = set(filter(_OUR_NAMES.fullmatch, names))
         if kind != self._kind:
             raise MoeEdgeError(f"{self.path} holds a {kind}, which this would replace. Choose another -o.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,12 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from moeedge.errors import MoeEdgeError
-from moeedge.model.spec import layer_of
+from moeedge.model.spec import bias_of, layer_of
 from moeedge.model.text import TOKENIZER, parse_tokenizer
+from moeedge.store.cache import file_checksum
+from moeedge.store.layout import weights_file
 from moeedge.store.manifest import FileEntry, Manifest, read_manifest
-from moeedge.store.weights import Stored, from_tensors
+from moeedge.store.packing import ReadStored, unfolding, unpack_weight
 
 SELF_CHECK = "self-check.safetensors"
 
@@ -25,20 +26,18 @@ SELF_CHECK = "self-check.safetensors"
 _READ_BYTES = 1 << 18
 
 
-def part_name(layer: int | None) -> str:
-    """Weights are stored one file per layer, and one for the embedding and the head."""
-    return "outer" if layer is None else f"layer-{layer:03}"
-
-
-def weights_file(layer: int | None) -> str:
-    return f"weights/{part_name(layer)}.safetensors"
-
-
 class Folder:
-    def __init__(self, path: Path, manifest: Manifest | None = None) -> None:
+    def __init__(self, path: Path, manifest: Manifest | None = None, location: Path | None = None) -> None:
+        """`location` is where the files are, if they are a migrated copy of those at `path`."""
         self.path = path  # Messages show the path as it was given.
-        self.location = path.absolute()  # Reads use this one, which stays valid after a `chdir`.
-        self.manifest = manifest or read_manifest(path)
+        self._shown = location or path
+        self.location = self._shown.absolute()  # Reads use this one, which stays valid after a `chdir`.
+        found = manifest or read_manifest(self._shown)
+        assert isinstance(found, Manifest), "`open_folder` migrates a folder of an older format"
+        self.manifest = found
+
+    def with_manifest(self, manifest: Manifest) -> Folder:
+        return Folder(self.path, manifest, self._shown)
 
     def size(self) -> int:
         return sum(entry.size for entry in self.manifest.files.values())
@@ -77,18 +76,32 @@ class Folder:
     def read_tokenizer(self) -> Tokenizer:
         return parse_tokenizer(self.read(TOKENIZER).decode(), self.path / TOKENIZER)
 
-    def weight_reader(self) -> Callable[[str], Stored]:
-        """Returns a function that reads a quantised model's weights by name. It holds one file at a time."""
-        tensors_in = lru_cache(maxsize=1)(self.read_tensors)
+    def verify(self, name: str) -> None:
+        if self.entry(name).xxh3 != file_checksum(self.location / name):
+            raise self.damaged(name, "does not match its checksum")
 
-        def read(name: str) -> Stored:
-            file = weights_file(layer_of(name))
-            try:
-                return from_tensors(tensors_in(file), name)
-            except KeyError:
-                raise self.damaged(file, f"lacks {name}") from None
+    def read_weight(self, name: str) -> NDArray[np.uint8]:
+        entry, file = self.manifest.weights[name], weights_file(layer_of(name))
+        self.entry(file)
+        data = np.fromfile(self.location / file, np.uint8, entry.size, offset=entry.offset)
+        if xxhash.xxh3_64_hexdigest(data.data) != entry.xxh3:
+            raise self.damaged(file, f"does not match its checksum, in {name}")
+        return data
 
-        return read
+    def require_weights(self) -> None:
+        if not self.manifest.has_weights:
+            raise MoeEdgeError(
+                f"{self.path} holds its weights only as graphs. Give the quantised model that it came from."
+            )
+
+    def weight_reader(self) -> ReadStored:
+        """Returns a function that reads the weights by name. It holds one of them at a time."""
+        self.require_weights()
+        regions = self.manifest.all_regions()
+        owners = {bias_of(name): name for name, region in regions.items() if region.weight.biased}
+        unpack = lru_cache(maxsize=1)(lambda name: unpack_weight(name, regions[name], self.read_weight(name)))
+        return unfolding(self.manifest.spec, lambda name: unpack(owners.get(name, name))[name])
 
     def damaged(self, name: str, fault: str) -> MoeEdgeError:
-        return MoeEdgeError(f"{self.path / name} {fault}. Copy the {self.manifest.kind} again, or remake it.")
+        kind = self.manifest.kind
+        return MoeEdgeError(f"{self._shown / name} {fault}. Copy the {kind} again, or remake it.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,9 +16,11 @@ from moeedge.errors import MoeEdgeError
 from moeedge.model.files import parse_json, read_text
 from moeedge.model.spec import Frozen, Spec
 from moeedge.model.text import TextSettings
+from moeedge.store.layout import Region, WeightEntry, place_weights, stored_weights, weights_file, weights_in
+from moeedge.store.weights import WIDTHS, ScaleBits
 
 MANIFEST = "moeedge.json"
-VERSION = 1
+VERSION = 2
 
 Kind = Literal["quantised model", "bundle"]
 Method = Literal["per-expert-awq", "shared-awq", "rtn"]
@@ -48,7 +51,7 @@ class MlpReport(Frozen, frozen=True):
 
 class Recipe(Frozen, frozen=True):
     method: Method
-    bits: Literal[4, 8]
+    bits: Annotated[float, Meta(ge=WIDTHS[0], le=WIDTHS[-1])]  # The average width of the matrices.
     calibration_tokens: TokenCount
     mlps: list[MlpReport] = field(name="banks")
 
@@ -58,14 +61,15 @@ class FileEntry(Frozen, frozen=True):
     xxh3: str
 
 
-class Manifest(Frozen, frozen=True, kw_only=True):
+class _Contents(Frozen, frozen=True, kw_only=True):
+    """The fields that the manifests of all format versions have."""
+
     version: int = VERSION
     kind: Kind
     origin: Origin
     spec: Spec
     text: TextSettings
     recipe: Recipe
-    int8: frozenset[str]  # Every other matrix is INT4.
     backends: tuple[Literal["cpu", "cuda", "onnxruntime", "tensorrt"], ...] = ()  # The first is the default.
     target: Target = field(default_factory=Target)
     files: dict[str, FileEntry] = field(default_factory=dict)
@@ -82,13 +86,39 @@ class Manifest(Frozen, frozen=True, kw_only=True):
         if not all(0 <= token < 1 << 32 for token in self.text.stop_tokens):
             raise ValueError("a stop token is out of range")
 
+
+class Format1Manifest(_Contents, frozen=True, kw_only=True):
+    int8: frozenset[str]  # Every other matrix is INT4.
+
+
+class Manifest(_Contents, frozen=True, kw_only=True):
+    scale_bits: ScaleBits = 8
+    weights: dict[str, WeightEntry] = field(default_factory=dict)
+
+    @property
+    def has_weights(self) -> bool:
+        """False only for an ONNX export of format 1, whose graphs are its only copy of the weights."""
+        return weights_file(None) in self.files or self.kind == "quantised model"
+
     @property
     def default_backends(self) -> list[str]:
         """The back ends to try, in order. A TensorRT bundle runs on ONNX Runtime only on request."""
         return [each for each in self.backends if each != "onnxruntime" or "tensorrt" not in self.backends]
 
     def bits(self, matrix: str) -> int:
-        return 8 if matrix in self.int8 else 4
+        return self.weights[matrix].bits
+
+    def with_widths(self, widths: Mapping[str, int]) -> Manifest:
+        return msgspec.structs.replace(self, weights=place_weights(self.spec, widths, self.scale_bits))
+
+    def regions(self, layer: int | None) -> dict[str, Region]:
+        """Returns the weights in one file, in order."""
+        weights = weights_in(self.spec, layer)
+        return {name: Region.of(each, self.bits(name), self.scale_bits) for name, each in weights.items()}
+
+    def all_regions(self) -> dict[str, Region]:
+        weights = stored_weights(self.spec)
+        return {name: Region.of(each, self.bits(name), self.scale_bits) for name, each in weights.items()}
 
     def expert_shares(self) -> list[list[float]]:
         """Returns, for each layer, the share of tokens that reach each expert. A dense layer's list is empty.
@@ -113,21 +143,35 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return msgspec.json.format(msgspec.json.encode(fields | {"checksum": _checksum(fields)}))
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> Manifest | Format1Manifest:
     path = folder / MANIFEST
     remedy = "Copy the folder again, or remake it."
     text = read_text(path)
     fields = parse_json(text, dict[str, Any], str(path), remedy)
-    if isinstance(version := fields.get("version"), int) and version != VERSION:
+    if isinstance(version := fields.get("version"), int) and version > VERSION:
         raise NewerFormat(
             f"{folder} has format version {version}, and this moeedge reads {VERSION}. Upgrade moeedge."
         )
-    manifest = parse_json(text, Manifest, str(path), remedy)
+    manifest = (
+        parse_json(text, Format1Manifest, str(path), remedy)
+        if version == 1
+        else parse_json(text, Manifest, str(path), remedy)
+    )
     if manifest.checksum not in (None, _checksum(fields)):
         raise MoeEdgeError(f"{path} does not match its checksum. {remedy}")
     if manifest.kind == "bundle" and not manifest.backends:
         raise MoeEdgeError(f"{path} names no back end. {remedy}")
+    if isinstance(manifest, Manifest) and not _weights_fit(manifest):
+        raise MoeEdgeError(f"{path} has a list of weights that does not fit its model. {remedy}")
     return manifest
+
+
+def _weights_fit(manifest: Manifest) -> bool:
+    """The kernels trust the widths and the offsets, so each must be what the layout gives."""
+    widths = {name: each.bits if each.bits in WIDTHS else 4 for name, each in manifest.weights.items()}
+    expected = place_weights(manifest.spec, widths, manifest.scale_bits)
+    found = {name: WeightEntry(each.bits, each.offset, each.size) for name, each in manifest.weights.items()}
+    return found == expected
 
 
 def _checksum(fields: dict[str, Any]) -> str:

@@ -10,28 +10,30 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from moeedge.errors import MoeEdgeError
-from moeedge.store.cache import cache_folder, file_checksum, remembered, stamp
+from moeedge.errors import Interrupted, MoeEdgeError
+from moeedge.store.cache import cache_folder, remembered, stamp
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import MANIFEST, NewerFormat
 
 logger = logging.getLogger(__name__)
 
 
-def cached_folder(subject: str, path: Path, make: Callable[[Path], object]) -> Folder:
+def cached_folder(
+    subject: str, path: Path, make: Callable[[Path], object], open_folder: Callable[[Path], Folder] = Folder
+) -> Folder:
     """Opens the cached folder at `path`. If it is missing or damaged, `make` writes it first.
 
     A second process that needs the same folder waits for the first. `subject` names the folder in messages.
     """
-    if not (found := open_if_intact(path)):
+    if not (found := open_if_intact(path, open_folder)):
         path.parent.mkdir(parents=True, exist_ok=True)
         with _waiting_for(FileLock(path.with_name(f".{path.name}.lock")), subject):
-            if not (found := open_if_intact(path)):
+            if not (found := open_if_intact(path, open_folder)):
                 state = f"The cached {subject} is damaged" if path.exists() else f"There is no {subject} yet"
                 logger.info(f"{state}. Making one in {path}")
                 shutil.rmtree(path, ignore_errors=True)
                 make(path)
-                return Folder(path)
+                return open_folder(path)
     logger.info(f"Using the {subject} cached in {path}")
     return found
 
@@ -50,7 +52,7 @@ def _waiting_for(lock: FileLock, subject: str) -> ExitStack:
     return stack
 
 
-def open_if_intact(path: Path) -> Folder | None:
+def open_if_intact(path: Path, open_folder: Callable[[Path], Folder] = Folder) -> Folder | None:
     """Opens a folder, or returns None if it is missing or damaged.
 
     The checksums are verified again only if a file has changed since the last check.
@@ -58,12 +60,12 @@ def open_if_intact(path: Path) -> Folder | None:
     if not (path / MANIFEST).exists():
         return None
     try:
-        folder = Folder(path)
+        folder = open_folder(path)
         for name in folder.manifest.files:
             folder.entry(name)
-        stamps = [stamp(path / name) for name in folder.manifest.files]
+        stamps = [stamp(folder.location / name) for name in folder.manifest.files]
         remembered(["whole", folder.manifest.files, stamps], lambda: _verify_checksums(folder))
-    except NewerFormat:
+    except (NewerFormat, Interrupted):  # A full disk, while the folder is migrated, is no damage either.
         raise
     except MoeEdgeError:
         return None
@@ -71,7 +73,6 @@ def open_if_intact(path: Path) -> Folder | None:
 
 
 def _verify_checksums(folder: Folder) -> bytes:
-    for name, entry in folder.manifest.files.items():
-        if file_checksum(folder.path / name) != entry.xxh3:
-            raise folder.damaged(name, "does not match its checksum")
+    for name in folder.manifest.files:
+        folder.verify(name)
     return b"whole"

@@ -11,19 +11,16 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import accumulate
 
-import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from moeedge.device.disk import ReadQueue
 from moeedge.errors import MoeEdgeError
-from moeedge.store.cache import cache_folder, digest, read_cached, write_cached
 from moeedge.store.folder import Folder
-
-_SCAN_BYTES = 2 << 20
+from moeedge.store.layout import WeightEntry
 
 
 def page_aligned(size: int) -> NDArray[np.uint8]:
@@ -32,38 +29,20 @@ def page_aligned(size: int) -> NDArray[np.uint8]:
 
 
 class Pieces:
-    """A file that is read in pieces. Piece i runs from the offset `cuts[i]` to `cuts[i + 1]`.
+    """A file of weights that is read in pieces. Each piece is a run of neighbouring weights.
 
-    Reads bypass the page cache, which would hold a second copy. So cuts and buffers must be page-aligned.
+    Reads bypass the page cache, which would hold a second copy. So pieces and buffers must be page-aligned.
     The file stays open, so a bundle may be built again or moved while it is in use.
     """
 
-    def __init__(self, folder: Folder, name: str, cuts: Sequence[int]) -> None:
+    def __init__(self, folder: Folder, name: str, pieces: Sequence[Sequence[WeightEntry]]) -> None:
         self._folder = folder
         self._name = name
-        self._cuts = cuts
-        entry = folder.entry(name, cuts[-1])
+        self._pieces = pieces
+        self._cuts = list(accumulate((sum(each.size for each in piece) for piece in pieces), initial=0))
+        folder.entry(name, self._cuts[-1])
         self._file = self._open()
         self._seeking = threading.Lock()
-        # A manifest has checksums only of whole files. Those of the pieces take one pass, and are cached.
-        cached = cache_folder() / "checksums" / digest([entry, cuts])
-        if known := read_cached(cached):
-            self._checksums = msgspec.json.decode(known, type=list[int])
-            return
-        self._checksums = []
-        file_hash = xxhash.xxh3_64()
-        buffer = page_aligned(_SCAN_BYTES)
-        for start, stop in pairwise(cuts):
-            piece_hash = xxhash.xxh3_64()
-            for offset in range(start, stop, _SCAN_BYTES):
-                self._read(offset, part := buffer[: stop - offset].data)
-                piece_hash.update(part)
-                file_hash.update(part)
-            self._checksums.append(piece_hash.intdigest())
-        if file_hash.hexdigest() != entry.xxh3:
-            raise folder.damaged(name, "does not match its checksum")
-        with contextlib.suppress(OSError):  # With a read-only cache, every start repeats the pass.
-            write_cached(cached, msgspec.json.encode(self._checksums))
 
     def read(self, piece: int, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Reads a piece into the start of `buffer`, and returns that part of the buffer."""
@@ -89,8 +68,10 @@ class Pieces:
         return finish
 
     def _checked(self, piece: int, part: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        if xxhash.xxh3_64_intdigest(part.data) != self._checksums[piece]:
-            raise self._damaged("does not match its checksum")
+        for weight in self._pieces[piece]:
+            start = weight.offset - self._cuts[piece]
+            if xxhash.xxh3_64_hexdigest(part.data[start : start + weight.size]) != weight.xxh3:
+                raise self._damaged("does not match its checksum")
         return part
 
     def _read(self, offset: int, rest: memoryview) -> None:

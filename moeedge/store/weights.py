@@ -1,19 +1,29 @@
-"""The quantised weight format, which every back end reads. docs/formats.md describes it."""
+"""Quantised weights as numbers, whatever their layout in a file."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 GROUP = 64
+WIDTHS = 2, 3, 4, 5, 6, 8  # The bits that a matrix's codes may have.
+
+# A scale is an FP16 number, or one byte of it. That byte has four bits each of exponent and of mantissa.
+ScaleBits = Literal[8, 16]
+SCALE_SHIFT = 6  # The byte is the FP16 number's bits, shifted right by this much.
 
 # Sylvester's matrix, normalised: it is symmetric and its own inverse.
 HADAMARD: NDArray[np.float32] = (reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8).astype(np.float32)
+
+
+def code_range(bits: int) -> range:
+    """Returns the codes of a width. Below 4 bits they are odd numbers, which are symmetric and still INT4."""
+    return range(1 - 2**bits, 2**bits, 2) if bits < 4 else range(-(2 ** (bits - 1)), 2 ** (bits - 1))
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -39,7 +49,7 @@ class Matrix:
 
     bits: int
     codes: NDArray[np.int8]  # [outputs, padded inputs]
-    scales: NDArray[np.float16]  # [outputs, groups] for INT4, [outputs, 1] for INT8
+    scales: NDArray[np.float16]  # [outputs, groups]
     input_scale: NDArray[np.float32]  # [inputs]
 
     def dequantise(self) -> NDArray[np.float32]:
@@ -67,40 +77,3 @@ Stored = Matrix | Table | NDArray[np.float32]
 
 def dequantise(weight: Stored) -> NDArray[np.float32]:
     return weight if isinstance(weight, np.ndarray) else weight.dequantise()
-
-
-def to_tensors(weights: dict[str, Stored]) -> dict[str, NDArray[Any]]:
-    tensors: dict[str, NDArray[Any]] = {}
-    for name, weight in weights.items():
-        if isinstance(weight, np.ndarray):
-            tensors[name] = weight
-            continue
-        tensors[f"{name}.codes"], tensors[f"{name}.scales"] = weight.codes, weight.scales
-        if isinstance(weight, Matrix):
-            tensors[f"{name}.input_scale"] = weight.input_scale
-            if weight.bits == 4:
-                tensors[f"{name}.codes"] = pack_nibbles(weight.codes)
-    return {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-
-
-def from_tensors(tensors: dict[str, NDArray[Any]], name: str) -> Stored:
-    if name in tensors:
-        return tensors[name]
-    codes, scales = tensors[f"{name}.codes"], tensors[f"{name}.scales"]
-    input_scale = tensors.get(f"{name}.input_scale")
-    if input_scale is None:
-        return Table(codes, scales)
-    if codes.dtype == np.uint8:
-        return Matrix(4, _unpack_nibbles(codes), scales, input_scale)
-    return Matrix(8, codes, scales, input_scale)
-
-
-def pack_nibbles(codes: NDArray[np.int8]) -> NDArray[np.uint8]:
-    pairs = np.ascontiguousarray(codes).view("<u2")
-    return np.asarray(pairs & 0x0F | pairs >> 4 & 0xF0, np.uint8)
-
-
-def _unpack_nibbles(packed: NDArray[np.uint8]) -> NDArray[np.int8]:
-    pairs = packed.astype("<u2")
-    nibbles = ((pairs | pairs << 4) & 0x0F0F).view(np.int8)
-    return np.asarray((nibbles ^ 8) - 8)

@@ -13,7 +13,6 @@ from moeedge.backends.cpu.compiler import describe_platform, load_kernels
 from moeedge.backends.cpu.isa import Isa, choose_isa
 from moeedge.backends.cpu.kernels.attention import scratch_floats
 from moeedge.backends.cpu.kernels.base import Matrix
-from moeedge.backends.cpu.layout import LAYOUT
 from moeedge.backends.cpu.needs import cpu_needs
 from moeedge.backends.cpu.paging import open_pool
 from moeedge.backends.cpu.recorder import Recorder
@@ -28,6 +27,7 @@ from moeedge.device.limits import default_threads
 from moeedge.device.memory import HostMemory, Tensor
 from moeedge.model.decoder import run_body
 from moeedge.store.folder import Folder
+from moeedge.store.sizes import bytes_per_token
 
 # In an array of `Matrix` records, the words that hold the matrices' addresses.
 _ADDRESSES = slice(Matrix.fields.index("factors"), None, len(Matrix.fields))
@@ -48,8 +48,8 @@ class CpuBackend(RecordedBackend):
         self.memory = HostMemory()
 
         kernels = load_kernels(isa)  # First, so that a budget counts what the compiler has taken.
-        files = LayerFiles(LAYOUT, bundle.manifest)
-        self.weight_bytes = LAYOUT.bytes_per_token(bundle.manifest, files.regions)
+        files = LayerFiles(bundle.manifest)
+        self.weight_bytes = bytes_per_token(bundle.manifest)
         use = host_memory_use()
         needs = cpu_needs(files, use.taken_with(limits.reserved), threads)
         self.context, pool_bytes, self.spare_bytes = fit_budget(needs, limits, use.free)

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from moeedge.backends import Segment
 from moeedge.backends.cpu.kernels.base import SegmentRows
-from moeedge.backends.cpu.layout import HALF_PANEL
 from moeedge.model.rope import rope_table
 from moeedge.model.spec import Attention, Spec, StateSpec
 from moeedge.model.state import States, model_states
+from moeedge.store.planes import PANEL
 from moeedge.store.weights import round_up
 
 # The most tokens in one run of the layers, and in one run of the head.
@@ -29,7 +29,7 @@ def pack_states(spec: Spec) -> tuple[States, dict[str, int]]:
     offsets, sizes = {}, {"kv_cache": 0, "recurrent": 0}
     for name, state in model_states(spec).items():
         tensor = "kv_cache" if state.per_position else "recurrent"
-        multiple = 1 if name.endswith("key cache") else HALF_PANEL if state.per_position else _WIDEST_STRIP
+        multiple = 1 if name.endswith("key cache") else PANEL if state.per_position else _WIDEST_STRIP
         offsets[name] = sizes[tensor]
         sizes[tensor] += math.prod(state.shape[:-1]) * round_up(state.shape[-1], multiple)
     packed = {

@@ -21,16 +21,16 @@ class Isa:
     """The portable instruction set, which runs on any processor. Subclasses override parts of it.
 
     A dot product sums four bytes into each 32-bit lane. Without an instruction for that, each lane
-    holds two 16-bit sums. These may wrap, but a group's final sums fit, as 32 * 8 * 127 < 2^15.
+    holds two 16-bit sums, which must be widened before they can overflow.
     """
 
     name = "portable"
     features: tuple[str, ...] = ()
     lanes = 4  # The number of 32-bit lanes in a register.
     tile_sizes: tuple[int, ...] = (1, 2, 4)  # How many tokens can have their sums in registers at once.
-    bytes_ahead = 256  # How far each stream of INT4 codes is prefetched.
+    bytes_ahead = 256  # How far each stream of 4-bit codes is prefetched.
     wide_sums = False  # Whether a lane holds one 32-bit sum, instead of two 16-bit sums.
-    signed_planes = False  # Whether `dot` takes its planes as signed bytes.
+    signed_codes = False  # Whether `dot` takes its codes as signed bytes.
 
     @property
     def tile(self) -> int:
@@ -39,18 +39,15 @@ class Isa:
     def __str__(self) -> str:
         return self.name
 
-    def start_word(self, first_pairs: Value, second_pairs: Value) -> Value:
-        """Returns a lane that starts with these sums, for its first two bytes and its last two."""
-        return first_pairs + second_pairs if self.wide_sums else first_pairs & 0xFFFF | second_pairs << 16
-
-    def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
-        """Adds each plane of unsigned bytes, times the signed bytes of the inputs, to its sums."""
+    def dot(self, sums: Sequence[Value], codes: Sequence[Value], inputs: Value) -> list[Value]:
+        """Adds each register of unsigned codes, times the signed bytes of the inputs, to its sums."""
         even, odd = (inputs.view(I16) << 8).shift_signed(8), inputs.view(I16).shift_signed(8)
-        pairs = [(plane.view(I16) & 0xFF) * even + (plane.view(I16) >> 8) * odd for plane in planes]
+        pairs = [(each.view(I16) & 0xFF) * even + (each.view(I16) >> 8) * odd for each in codes]
         return [(total.view(I16) + pair).view(I32) for total, pair in zip(sums, pairs, strict=True)]
 
-    def total(self, sums: Value) -> Value:
-        return sums if self.wide_sums else (sums << 16).shift_signed(16) + sums.shift_signed(16)
+    def widen(self, sums: Value, factor: int) -> Value:
+        """Adds up the two 16-bit sums in each lane, and multiplies by a small factor."""
+        return ((sums << 16).shift_signed(16) + sums.shift_signed(16)) * factor
 
     def from_half(self, halves: Value) -> Value:
         bits = halves.to(I32)
@@ -91,14 +88,14 @@ class Avx2(_NativeHalves):
     lanes = 8
     tile_sizes: tuple[int, ...] = (1, 2, 3, 4, 5, 6)
 
-    def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
+    def dot(self, sums: Sequence[Value], codes: Sequence[Value], inputs: Value) -> list[Value]:
         pmaddubsw = partial(intrinsic, "llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16))
-        pairs = [_pin(Value(pmaddubsw(plane.view(I8).ir, inputs.view(I8).ir))) for plane in planes]
+        pairs = [_pin(Value(pmaddubsw(each.view(I8).ir, inputs.view(I8).ir))) for each in codes]
         return [_pin(total.view(I16) + pair).view(I32) for total, pair in zip(sums, pairs, strict=True)]
 
-    def total(self, sums: Value) -> Value:
-        ones = emit.constant(1, I16, 16)
-        return Value(intrinsic("llvm.x86.avx2.pmadd.wd", vector(I32, 8), sums.view(I16).ir, ones.ir))
+    def widen(self, sums: Value, factor: int) -> Value:
+        factors = emit.constant(factor, I16, 16)
+        return _pin(Value(intrinsic("llvm.x86.avx2.pmadd.wd", vector(I32, 8), sums.view(I16).ir, factors.ir)))
 
     def pause(self) -> None:
         intrinsic("llvm.x86.sse2.pause", VOID)
@@ -111,13 +108,10 @@ class AvxVnni(Avx2):
     features: tuple[str, ...] = (*Avx2.features, "avxvnni")
     wide_sums = True
 
-    def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
+    def dot(self, sums: Sequence[Value], codes: Sequence[Value], inputs: Value) -> list[Value]:
         vpdpbusd = partial(intrinsic, f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", vector(I32, self.lanes))
-        operands = zip(sums, planes, strict=True)
-        return [Value(vpdpbusd(total.ir, plane.ir, inputs.ir)) for total, plane in operands]
-
-    def total(self, sums: Value) -> Value:
-        return sums
+        operands = zip(sums, codes, strict=True)
+        return [Value(vpdpbusd(total.ir, each.ir, inputs.ir)) for total, each in operands]
 
 
 class Avx512Vnni(AvxVnni):
@@ -134,12 +128,12 @@ class NeonDot(_NativeHalves):
     name = "neon-dot"
     features = ("neon", "dotprod", "lse")
     tile_sizes = (1, 2, 4, 6)
-    wide_sums = signed_planes = True
+    wide_sums = signed_codes = True
 
-    def dot(self, sums: Sequence[Value], planes: Sequence[Value], inputs: Value) -> list[Value]:
+    def dot(self, sums: Sequence[Value], codes: Sequence[Value], inputs: Value) -> list[Value]:
         sdot = partial(intrinsic, "llvm.aarch64.neon.sdot.v4i32.v16i8", vector(I32, 4))
-        operands = zip(sums, planes, strict=True)
-        return [_pin(Value(sdot(x.ir, plane.view(I8).ir, inputs.view(I8).ir)), "w") for x, plane in operands]
+        operands = zip(sums, codes, strict=True)
+        return [_pin(Value(sdot(x.ir, each.view(I8).ir, inputs.view(I8).ir)), "w") for x, each in operands]
 
     def pause(self) -> None:
         # A core with one thread ignores the `yield` hint, but `isb` does make it wait briefly.

@@ -16,7 +16,7 @@ _BYTES_PER_MATRIX = 1024  # The Python objects that describe a matrix take about
 
 def cpu_needs(files: LayerFiles, taken: int, threads: int) -> MemoryNeeds:
     spec = files.manifest.spec
-    working = buffer_bytes(spec) + _BYTES_PER_MATRIX * sum(map(len, files.regions.values()))
+    working = buffer_bytes(spec) + _BYTES_PER_MATRIX * len(files.manifest.weights)
     cos_sin = sum(4 * mixer.rotary_dim for mixer in set(spec.attentions))
     scores = 4 * (_WIDEST_TILE + 1) * threads
     return files.needs(taken + working, pack_states(spec)[0], cos_sin + scores)._replace(lazy_cache=True)

@@ -11,8 +11,8 @@ from moeedge.backends.cpu.records import aligned_zeros
 from moeedge.backends.experts.budget import starting_policy
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.pool import ExpertPool, Fill, on_threads
-from moeedge.backends.packing import PAGE_BYTES
 from moeedge.device.disk import ReadQueue
+from moeedge.store.layout import PAGE_BYTES
 from moeedge.store.pieces import Pieces
 
 logger = logging.getLogger(__name__)

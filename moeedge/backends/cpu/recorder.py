@@ -22,7 +22,6 @@ from moeedge.backends.cpu.kernels.project import Accumulate, GateUp, Product, Pr
 from moeedge.backends.cpu.kernels.recurrence import DeltaRule
 from moeedge.backends.cpu.kernels.route import Choices, Gather, Route
 from moeedge.backends.cpu.kernels.tables import Embed, Rescore, Shortlist, Table
-from moeedge.backends.cpu.layout import HALF_PANEL
 from moeedge.backends.cpu.records import Arena, Content, Packed, aligned_zeros
 from moeedge.backends.cpu.threads import Call
 from moeedge.backends.cpu.weights import Weights
@@ -42,7 +41,8 @@ from moeedge.model.spec import (
 )
 from moeedge.model.state import PAGE
 from moeedge.store.head import CLASSES, COARSE_HEAD
-from moeedge.store.weights import GROUP, round_up
+from moeedge.store.planes import PANEL
+from moeedge.store.weights import GROUP, code_range, round_up
 
 # Tasks for each thread in an `Accumulate`: fewer read longer runs of memory, and more share out better.
 _TASKS = 4
@@ -114,7 +114,7 @@ class Recorder:
             kv_heads=mixer.kv_heads,
             gqa_group=mixer.gqa_group,
             head_dim=mixer.head_dim,
-            padded_dim=round_up(mixer.head_dim, HALF_PANEL),
+            padded_dim=round_up(mixer.head_dim, PANEL),
         )
         self._call(
             RopeAndCache,
@@ -295,9 +295,17 @@ class Recorder:
         column = 0
         for name in names:
             region = self._weights.regions[name]
-            shape = {"bits": region.bits, "rows": region.rows, "groups": region.columns // GROUP}
             records.append(
-                {"factors": self._weights[name], "biased": region.weight.biased, "column": column, **shape}
+                {
+                    "factors": self._weights[name],
+                    "bits": region.bits,
+                    "lowest_code": code_range(region.bits).start,
+                    "scale_bytes": region.scale_bits // 8,
+                    "rows": region.rows,
+                    "groups": region.columns // GROUP,
+                    "biased": region.weight.biased,
+                    "column": column,
+                }
             )
             column += region.rows
         return self._arena.pack_array(Matrix, records)

@@ -1,11 +1,10 @@
-"""Adding the GPU back end's files to a bundle."""
+"""Adding the GPU back end's plan and kernels to a bundle."""
 
 from __future__ import annotations
 
 import msgspec
 
 from moeedge.backends.cuda.head import sampling_programs
-from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Cubin, Plan, cubin_file
 from moeedge.backends.cuda.recorder import Recorder
 from moeedge.backends.cuda.tape import Tape
@@ -13,14 +12,9 @@ from moeedge.backends.cuda.workspace import CHUNK, Workspace
 from moeedge.errors import MoeEdgeError, import_extra
 from moeedge.model.decoder import run_body
 from moeedge.progress import progress_bar
-from moeedge.store.folder import Folder
 from moeedge.store.manifest import Manifest
 from moeedge.store.output import Output
-
-
-def build_cuda(model: Folder, sms: tuple[int, ...], output: Output) -> None:
-    add_kernels(record_plan(model.manifest, sms), sms, output)
-    LAYOUT.write(model, output)
+from moeedge.store.sizes import bytes_per_token
 
 
 def record_plan(manifest: Manifest, sms: tuple[int, ...] = ()) -> Plan:
@@ -33,7 +27,7 @@ def record_plan(manifest: Manifest, sms: tuple[int, ...] = ()) -> Plan:
     Recorder(tape).logits(residual)
     programs["head"] = tape.take_launches()
     programs |= sampling_programs(tape)
-    weight_bytes = LAYOUT.bytes_per_token(manifest)
+    weight_bytes = bytes_per_token(manifest)
     return Plan(CHUNK, weight_bytes, space.buffers, space.kernels, programs, list(space.routes.items()))
 
 

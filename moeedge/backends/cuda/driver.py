@@ -10,7 +10,6 @@ import msgspec
 import numpy as np
 
 from moeedge.backends.cuda.backend import CudaBackend, Launcher
-from moeedge.backends.cuda.layout import LAYOUT
 from moeedge.backends.cuda.paging import Pager
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Plan, cubin_file
 from moeedge.backends.experts.budget import MemoryLimits, fit_budget
@@ -22,6 +21,8 @@ from moeedge.device.cuda import Cuda
 from moeedge.device.limits import free_memory
 from moeedge.errors import MoeEdgeError
 from moeedge.store.folder import Folder
+from moeedge.store.layout import WeightEntry
+from moeedge.store.migration import CUDA_WEIGHTS
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,10 @@ def on_cuda(bundle: Folder, limits: MemoryLimits, *, eager: bool) -> CudaBackend
 
 def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, limits: MemoryLimits) -> CudaBackend:
     spec = bundle.manifest.spec
-    files = LayerFiles(LAYOUT, bundle.manifest)
+    files = LayerFiles(bundle.manifest)
+    if CUDA_WEIGHTS in bundle.manifest.files:  # This plan's kernels read files of their own.
+        entries = msgspec.json.decode(bundle.read(CUDA_WEIGHTS), type=dict[str, WeightEntry])
+        files = LayerFiles(bundle.manifest, entries, "cuda")
     use = memory_use(launcher.memory)
     states = plan.states(spec)
     buffers = [each for name, each in plan.buffers.items() if name not in states and not each.file]

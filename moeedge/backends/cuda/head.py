@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from moeedge.backends.cuda.layout import ROW_MULTIPLE
 from moeedge.backends.cuda.plan import Launch
 from moeedge.backends.cuda.products import Product, to_all
 from moeedge.backends.cuda.state import CLASS_BLOCK, SHIFTS, Bound
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape
+from moeedge.backends.cuda.workspace import ROW_MULTIPLE
 from moeedge.model.spec import FINAL_NORM
 from moeedge.store.head import CLASSES, COARSE_HEAD
 from moeedge.store.weights import round_up

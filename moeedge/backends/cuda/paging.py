@@ -35,7 +35,7 @@ class Pager:
         """`copier` has a stream of its own, so that filling a slot overlaps with the kernels."""
         self._plan = plan
         self._pieces = pieces = files.open(bundle)
-        self._trunks = {files.layout.file_name(layer): (layer, cuts[1]) for layer, cuts in files.cuts.items()}
+        self._trunks = {files.names[layer]: (layer, size) for layer, size in files.trunk_sizes.items()}
         self._down_offsets = {n: files.down_offsets(n) for n, sizes in enumerate(files.sizes) if sizes}
         self.tables = {name for layer in self._down_offsets for name in _table_names(layer)}
         policy = starting_policy(bundle.manifest, files.sizes, min(size, _LARGEST_POOL))

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from moeedge.backends.cuda.layout import ROW_MULTIPLE
 from moeedge.backends.cuda.plan import PerTokens, Place
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape, span
-from moeedge.backends.cuda.workspace import CHUNK
-from moeedge.backends.packing import Region
+from moeedge.backends.cuda.workspace import CHUNK, ROW_MULTIPLE
 from moeedge.model.spec import SwiGlu
+from moeedge.store.layout import Region
+from moeedge.store.planes import PANEL, STREAMS
+from moeedge.store.weights import GROUP
 
 _TOKEN_TILE = 64
 
@@ -36,8 +38,7 @@ class Product(NamedTuple):
     routing: Routing
     target: Rows
     normalise: bool = False
-    up_at: int = 0  # If this is not 0, `x` has a row for each choice, and its up values start here.
-    activation: SwiGlu = SwiGlu()
+    activation: SwiGlu | None = None  # With this, `x` has a row of gate and up values for each choice.
     add: bool = False  # The gated results are added to the token's row. Otherwise each choice has a row.
 
     def record(self, tape: Tape) -> None:
@@ -46,17 +47,19 @@ class Product(NamedTuple):
             "weights": tape.space.file_of(self.matrices[0]),
             "bank": tape.space.bank(self.matrices),
             "INPUTS": region.columns,
+            "SCALE_BITS": region.scale_bits,
         }
+        activation = self.activation or SwiGlu()
         reading: Arguments = bank | {
             "choices": self.routing.choices,
             "source": self.x,
             "EACH": self.routing.each,
             "WIDTH": region.weight.shape[1],
             "EPS": tape.eps if self.normalise else 0.0,
-            "UP_AT": self.up_at,
-            "ALPHA": float(self.activation.alpha),
-            "LIMIT": float(self.activation.limit or 0),
-            "SHIFT": float(self.activation.shift),
+            "SWIGLU": self.activation is not None,
+            "ALPHA": float(activation.alpha),
+            "LIMIT": float(activation.limit or 0),
+            "SHIFT": float(activation.shift),
         }
         parts = tape.rows("parts", self.target.width, self.routing.each) if self.add else self.target
         if tape.decoding:
@@ -67,31 +70,29 @@ class Product(NamedTuple):
     def _decode(self, tape: Tape, region: Region, reading: Arguments, parts: Rows) -> None:
         space = tape.space
         each = self.routing.each
-        inputs = region.columns
+        groups = region.columns // GROUP
         routed = self.routing.choices.buffer in space.routes
         rows = region.rows if routed else sum(space.regions[name].rows for name in self.matrices)
         slots = each if routed else 1
-        chunks = min(32, (inputs & -inputs) // 32)  # This is a power of two that divides a row.
-        warps, depth = 4, 8
-        programs = slots * rows * chunks // (32 * warps * depth)
-        if tape.spread and programs < 256:  # These few would leave most of the GPU idle.
-            chunks = chunks if inputs % 4096 else 64
-            warps = max(8, chunks // 4)
-            depth = 2 if programs <= 128 else 4
+        # Where few programs would leave most of the GPU idle, each takes less and has more threads.
+        panels = 1 if tape.spread and slots * rows < 1 << 15 else 2
+        # The groups in a pass. If they divide the matrix's groups, no thread is idle in the last pass.
+        across = math.gcd(groups, 16) if groups % 4 == 0 else min(max(span(groups), 2), 16)
+        depth = STREAMS if panels == 2 and groups >= 8 else 1
         tape.launch(
             "matvec",
-            [rows * chunks // (32 * warps * depth), slots],
+            [rows // (panels * PANEL), slots],
             state=space.state,
             gates=self.routing.gates,
             target=self.target,
             parts=parts.place,
             counters=space.counters,
-            staging=space.buffer("staging", (each, 9, span(inputs) // 8 + 8)),
+            staging=space.buffer("staging", (each, span(groups), GROUP + STREAMS)),
             ADD=self.add,
             BIAS=region.weight.biased,
             ROUTED=routed,
-            WARPS=warps,
-            CHUNKS=chunks,
+            WARPS=panels * across * STREAMS // depth // 8,
+            PANELS=panels,
             DEPTH=depth,
             **reading,
         )
@@ -108,7 +109,7 @@ class Product(NamedTuple):
             "counts": space.buffer("counts", (count,), "int32"),
         }
         tape.launch("prepare", [PerTokens(), each], **reading, **prepared)
-        if not self.up_at:  # An expert's down matrix reuses the groups of its gate and up matrix.
+        if self.activation is None:  # An expert's down matrix reuses the groups of its gate and up matrix.
             tape.launch("group", [count], state=space.state, choices=choices, EACH=each, **groups)
         blocks = self.target.stride // ROW_MULTIPLE
         operands: Arguments = bank | prepared | groups | {"target": parts, "BIAS": region.weight.biased}

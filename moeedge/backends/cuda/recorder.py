@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from moeedge.backends.cuda import head
-from moeedge.backends.cuda.layout import ROW_MULTIPLE
 from moeedge.backends.cuda.plan import PerTokens, Place
 from moeedge.backends.cuda.products import Product, Routing, to_all
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape, span
 from moeedge.backends.cuda.workspace import CHUNK
 from moeedge.model.decoder import Activation
 from moeedge.model.spec import EMBEDDING, UNIT_EPS, Attention, Convolution, DeltaNet, LayerNames, Mlp, bias_of
-from moeedge.store.weights import round_up
+from moeedge.store.weights import GROUP, round_up
 
 _SPLITS = 32  # Decoding divides the context into this many parts, at most.
 _CHANNELS = 128  # The channels in a program of `convolve`.
@@ -185,11 +184,10 @@ class Recorder:
     def add_experts(self, x: Rows, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Rows:
         tape, experts = self._tape, range(mlp.experts)
         routing = routing or to_all(tape, 1)
-        up_at = round_up(mlp.width, ROW_MULTIPLE)
-        hidden = tape.rows("hidden", 2 * up_at, routing.each)
+        hidden = tape.rows("hidden", 2 * round_up(mlp.width, GROUP), routing.each)
         Product(x, list(map(names.gate_up, experts)), routing, hidden, normalise=True).record(tape)
         downs = list(map(names.down, experts))
-        Product(hidden, downs, routing, x, up_at=up_at, activation=mlp.activation, add=True).record(tape)
+        Product(hidden, downs, routing, x, activation=mlp.activation, add=True).record(tape)
         return x
 
     def logits(self, x: Rows) -> Rows:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from moeedge.backends.cuda.layout import ROW_MULTIPLE
 from moeedge.backends.cuda.plan import Constant, Kernel, Launch, PerTokens, Place
-from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.backends.cuda.workspace import CHUNK, ROW_MULTIPLE, Workspace
 from moeedge.store.weights import round_up
 
 

@@ -9,34 +9,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends.cuda.layout import LAYOUT, ROW_MULTIPLE
 from moeedge.backends.cuda.plan import RECURRENT, Buffer, Kernel, Place
 from moeedge.backends.cuda.state import STATE_WORDS
-from moeedge.backends.packing import file_size
+from moeedge.backends.experts.files import LayerFiles
 from moeedge.model.spec import Attention, LayerNames, Mlp, layer_of
 from moeedge.model.state import model_states
+from moeedge.store.layout import weights_file
 from moeedge.store.manifest import Manifest
-from moeedge.store.weights import round_up
+from moeedge.store.planes import PLANES
+from moeedge.store.weights import code_range, round_up
 
 # The most tokens in one run of the layers.
 CHUNK = 512
+ROW_MULTIPLE = (
+    128  # A buffer's rows are padded to this, which is the outputs in a program of a prompt's product.
+)
 
 
 class Workspace:
     def __init__(self, manifest: Manifest) -> None:
         self.spec = manifest.spec
         self._states = model_states(self.spec)
-        files = LAYOUT.files(manifest)
-        self.regions = {name: region for in_file in files.values() for name, region in in_file.items()}
+        self.regions = manifest.all_regions()
+        self._entries = manifest.weights
         self.buffers: dict[str, Buffer] = {}
         self.kernels: dict[str, Kernel] = {}
         self.routes: dict[str, int] = {}
         self._recurrent: dict[str, Place] = {}
         # One buffer for each layer, as very large allocations fail early on a Jetson.
-        for layer, in_file in files.items():
-            self._add(
-                LAYOUT.file_name(layer), Buffer("uint8", file_size(in_file), file=LAYOUT.file_name(layer))
-            )
+        for layer, size in LayerFiles(manifest).file_sizes.items():
+            self._add(weights_file(layer), Buffer("uint8", size, file=weights_file(layer)))
         # The host knows these four by name.
         self.state = self._add("state", Buffer("int32", STATE_WORDS + CHUNK))
         self.logits = self._add("logits", Buffer("float32", round_up(self.spec.vocab, ROW_MULTIPLE)))
@@ -74,17 +76,25 @@ class Workspace:
         return place
 
     def file_of(self, name: str) -> Place:
-        return Place(LAYOUT.file_name(layer_of(name)), "int32")
+        return Place(weights_file(layer_of(name)), "int32")
 
     def weight(self, name: str, dtype: str) -> Place:
-        return Place(self.file_of(name).buffer, dtype, self.regions[name].offset)
+        return Place(self.file_of(name).buffer, dtype, self._entries[name].offset)
 
     def bank(self, names: Sequence[str]) -> Place:
-        """Makes a table with each matrix's first word in its file, its planes of nibbles, and its rows."""
-        regions = [self.regions[name] for name in names]
-        entries = [(region.offset // 4, region.bits // 4, region.rows) for region in regions]
+        """Makes a table with each matrix's first word in its file, its encoding, and its rows."""
+        entries = [
+            (self._entries[name].offset // 4, _encoding(self.regions[name].bits), self.regions[name].rows)
+            for name in names
+        ]
         return self.constant(f"{names[0]} bank", np.array(entries, np.int32))
 
     def _add(self, name: str, buffer: Buffer) -> Place:
         self.buffers[name] = buffer
         return Place(name, buffer.dtype)
+
+
+def _encoding(bits: int) -> int:
+    """From the lowest nibble up: the bits, each plane's width and place, and then the lowest code."""
+    planes = sum((plane.width | plane.place << 4) << 8 * at for at, plane in enumerate(PLANES[bits]))
+    return bits | planes << 4 | code_range(bits).start << 20

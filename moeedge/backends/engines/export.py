@@ -8,12 +8,12 @@ from moeedge.backends.engines import index
 from moeedge.backends.engines.graph import Graph
 from moeedge.backends.engines.index import GraphEntry, Index, Precision
 from moeedge.backends.engines.recorder import Recorder
+from moeedge.backends.engines.tables import write_tables
 from moeedge.model.decoder import run_body
-from moeedge.model.spec import EMBEDDING, DeltaNet, Spec
+from moeedge.model.spec import DeltaNet, Spec
 from moeedge.progress import progress_bar
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output
-from moeedge.store.weights import to_tensors
 
 
 def export_graphs(model: Folder, output: Output, precision: Precision) -> None:
@@ -34,7 +34,7 @@ def export_graphs(model: Folder, output: Output, precision: Precision) -> None:
         recorder.logits(run_body(recorder, spec))
         if routed:
             save(recorder.grouper())
-    output.write_tensors(index.TABLES, to_tensors({name: read(name) for name in (EMBEDDING, spec.head)}))
+    write_tables(spec, read, output)
     output.write(index.INDEX, msgspec.json.encode(Index(precision, _axes(spec), graphs)))
 
 

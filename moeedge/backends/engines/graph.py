@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from moeedge.backends.engines.index import FOLDER, GraphEntry, Port
-from moeedge.backends.packing import PAGE_BYTES
-from moeedge.store.weights import pack_nibbles
+from moeedge.store.layout import PAGE_BYTES
 
 OPSET, IR_VERSION = 21, 10
 # Weights above this size go in a file of their own. Protobuf cannot hold 2 GB, and copies what it holds.
@@ -78,7 +77,8 @@ class Graph:
         return [Symbol(self, name) for name in names]
 
     def int4_constant(self, codes: NDArray[np.int8]) -> Symbol:
-        packed = pack_nibbles(codes.reshape(1, -1)).tobytes()
+        pairs = np.ascontiguousarray(codes).reshape(-1).view("<u2")
+        packed = (pairs & 0x0F | pairs >> 4 & 0xF0).astype(np.uint8).tobytes()
         name = self._new_name("codes")
         tensor = TensorProto(name=name, data_type=TensorProto.INT4, dims=codes.shape, raw_data=packed)
         self._constants.append(tensor)

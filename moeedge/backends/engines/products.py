@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from moeedge.backends.engines.graph import Symbol
 from moeedge.store.weights import GROUP, HADAMARD, Matrix, pad_parts, pad_to
 
+_LARGEST_SUM = 16 * 7 + 7
+
 
 def multiply(x: Symbol, matrix: Matrix, dtype: str, *, parts: int = 1, bounded: bool = True) -> Symbol:
     """`x` and the result are float32 and padded with zeros to whole groups, as are the result's `parts`.
@@ -23,32 +25,32 @@ def multiply(x: Symbol, matrix: Matrix, dtype: str, *, parts: int = 1, bounded: 
     codes = pad_parts(matrix.codes, parts, GROUP, inputs).T
     # TensorRT refuses a scale of zero.
     scales = pad_parts(matrix.scales.astype(dtype), parts, GROUP, matrix.scales.shape[1], value=1).T
-    if dtype == "float32":
-        if matrix.bits == 4:
-            return _int4_product(x, codes, scales)
-        return x @ op("DequantizeLinear", codes, scales[0], axis=1)
-    peak = None if bounded else op("ReduceMax", op("Abs", x), [-1]) + 1e-20
+    peak = None if bounded or dtype == "float32" else op("ReduceMax", op("Abs", x), [-1]) + 1e-20
     x = x / peak if peak else x
-    if matrix.bits == 4:
-        product = _int4_product(x.cast(dtype), codes, scales).cast("float32")
-    else:
-        product = _int8_product(x, codes, scales)
+    product = _int4_product(x, codes, scales) if matrix.bits <= 4 else _two_products(x, codes, scales)
     return product * peak if peak else product
 
 
 def _int4_product(x: Symbol, codes: NDArray[np.int8], scales: NDArray[Any]) -> Symbol:
-    return x @ x.graph.op("DequantizeLinear", x.graph.int4_constant(codes), scales, axis=0, block_size=GROUP)
+    weights = x.graph.op("DequantizeLinear", x.graph.int4_constant(codes), scales, axis=0, block_size=GROUP)
+    return (
+        x @ weights if scales.dtype == np.float32 else (x.cast(scales.dtype.name) @ weights).cast("float32")
+    )
 
 
-def _int8_product(x: Symbol, codes: NDArray[np.int8], scales: NDArray[Any]) -> Symbol:
-    """TensorRT fuses only INT4 weights into a product, and would expand INT8 ones to FP16.
+def _two_products(x: Symbol, codes: NDArray[np.int8], scales: NDArray[Any]) -> Symbol:
+    """TensorRT fuses only INT4 weights into a product, and would expand wider ones to FP16.
 
-    So a code is written as 16 * high + low + 8, where high and low are INT4. The 8 needs only the row's sum.
+    So a code is written as 16 * high + low, where high and low are INT4. That reaches only 119, so in a
+    matrix with larger codes, 8 is first taken from each. Those eights need only each group's sum.
     """
-    eights = np.int8(8) * codes.any(axis=0)  # Padding gets none, so that its outputs are exactly zero.
-    planes = np.concatenate([codes >> 4, (codes & 15) - eights])
-    plane_scales = np.concatenate([16 * scales, scales]).repeat(len(codes) // GROUP, axis=0)
-    halves = x.cast(scales.dtype.name)
-    product = _int4_product(x.graph.op("Concat", halves, halves, axis=1), planes, plane_scales)
-    offset = x.graph.op("ReduceSum", x, [1]) * (eights * scales.astype(np.float32))
-    return product.cast("float32") + offset
+    op = x.graph.op
+    # Padding keeps its zeros, so that its outputs are exactly zero.
+    eights = np.int8(8) * (codes.any(axis=0) & (codes.max() > _LARGEST_SUM))
+    high = (codes - eights.astype(np.int16) + 8) >> 4
+    planes = np.concatenate([high, codes - eights.astype(np.int16) - 16 * high]).astype(np.int8)
+    product = _int4_product(op("Concat", x, x, axis=1), planes, np.concatenate([16 * scales, scales]))
+    if not eights.any():
+        return product
+    sums = op("ReduceSum", x.reshape(0, len(scales), GROUP), [2], keepdims=0)
+    return op("Add", product, sums @ (eights * scales.astype(np.float32)))

@@ -8,19 +8,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends.engines.index import TABLES
-from moeedge.model.spec import EMBEDDING
+from moeedge.model.spec import EMBEDDING, Spec
 from moeedge.store.folder import Folder
 from moeedge.store.head import shortlist
-from moeedge.store.weights import GROUP, Table, from_tensors, pad_to, round_up
+from moeedge.store.output import Output
+from moeedge.store.packing import ReadStored
+from moeedge.store.weights import GROUP, Table, pad_to, round_up
+
+
+def write_tables(spec: Spec, read: ReadStored, output: Output) -> None:
+    tensors = {
+        f"{name}.{part}": np.ascontiguousarray(array)
+        for name in {EMBEDDING, spec.head}
+        for part, array in vars(read(name)).items()
+    }
+    output.write_tensors(TABLES, tensors)
 
 
 class Tables:
     def __init__(self, bundle: Folder) -> None:
         self._spec = bundle.manifest.spec
         tensors = bundle.read_tensors(TABLES)
-        embedding, head = from_tensors(tensors, EMBEDDING), from_tensors(tensors, self._spec.head)
-        assert isinstance(embedding, Table) and isinstance(head, Table)
-        self._embedding, self._head = embedding, head
+        self._embedding, self._head = (
+            Table(tensors[f"{name}.codes"], tensors[f"{name}.scales"])
+            for name in (EMBEDDING, self._spec.head)
+        )
 
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         scales = self._embedding.scales[tokens, None] * np.float32(self._spec.embedding_scale)

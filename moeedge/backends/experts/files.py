@@ -2,54 +2,47 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
-
 import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends.experts.budget import MemoryNeeds
-from moeedge.backends.experts.pool import READERS
-from moeedge.backends.packing import Layout, file_size
 from moeedge.model.spec import LayerNames
 from moeedge.model.state import States
 from moeedge.store.folder import Folder
+from moeedge.store.layout import WEIGHTS, WeightEntry, file_layers, weights_file, weights_in
 from moeedge.store.manifest import Manifest
 from moeedge.store.pieces import Pieces
 
 
 class LayerFiles:
-    def __init__(self, layout: Layout, manifest: Manifest) -> None:
-        self.layout = layout
+    def __init__(
+        self, manifest: Manifest, entries: dict[str, WeightEntry] | None = None, folder: str = WEIGHTS
+    ) -> None:
+        """`entries` and `folder` describe other files than the manifest's own, with the same weights."""
         self.manifest = manifest
-        self.regions = layout.files(manifest)
-        self.cuts: dict[int | None, list[int]] = {}
-        for layer, in_file in self.regions.items():
-            starts = [in_file[name].offset for name, _ in self._experts(layer)]
-            self.cuts[layer] = [0, *starts, file_size(in_file)]
-        self.sizes = [
-            [stop - start for start, stop in pairwise(cuts[1:])]
-            for layer, cuts in self.cuts.items()
-            if layer is not None
-        ]
+        entries = entries or manifest.weights
+        self.names = {layer: weights_file(layer, folder) for layer in file_layers(manifest.spec)}
+        self._pieces: dict[int | None, list[list[WeightEntry]]] = {}
+        for layer in self.names:
+            in_file = {name: entries[name] for name in weights_in(manifest.spec, layer)}
+            experts = [[in_file.pop(up), in_file.pop(down)] for up, down in self._experts(layer)]
+            self._pieces[layer] = [list(in_file.values()), *experts]
+        sizes = {layer: [sum(x.size for x in piece) for piece in self._pieces[layer]] for layer in self.names}
+        self.file_sizes = {layer: sum(each) for layer, each in sizes.items()}
+        self.trunk_sizes = {layer: each[0] for layer, each in sizes.items()}
+        self.sizes = [each[1:] for layer, each in sizes.items() if layer is not None]  # Of each expert.
 
     def needs(self, working_bytes: int, states: States, working_per_position: int = 0) -> MemoryNeeds:
-        trunks = sum(cuts[1] for cuts in self.cuts.values())
-        return MemoryNeeds.of(trunks + working_bytes, working_per_position, states, self.sizes)
+        fixed = sum(self.trunk_sizes.values()) + working_bytes
+        return MemoryNeeds.of(fixed, working_per_position, states, self.sizes)
 
     def down_offsets(self, layer: int) -> NDArray[np.int64]:
         """Returns where each expert's down matrix starts, from the start of the expert."""
-        in_file = self.regions[layer]
-        return np.array([in_file[down].offset - in_file[up].offset for up, down in self._experts(layer)])
+        return np.array([gate_up.size for gate_up, _ in self._pieces[layer][1:]])
 
     def open(self, bundle: Folder) -> dict[int | None, Pieces]:
         """Opens every file. Its piece 0 is the trunk, and each later piece is an expert."""
-
-        def open_one(layer: int | None) -> Pieces:
-            return Pieces(bundle, self.layout.file_name(layer), self.cuts[layer])
-
-        with ThreadPoolExecutor(READERS) as readers:
-            return dict(zip(self.cuts, readers.map(open_one, self.cuts), strict=True))
+        return {layer: Pieces(bundle, name, self._pieces[layer]) for layer, name in self.names.items()}
 
     def _experts(self, layer: int | None) -> list[tuple[str, str]]:
         if layer is None or not (mlp := self.manifest.spec.layers[layer].mlp).router:

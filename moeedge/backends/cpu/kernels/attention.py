@@ -10,10 +10,10 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows, SegmentRows, rms_norm
 from moeedge.backends.cpu.kernels.half_product import AHEAD, half_product
 from moeedge.backends.cpu.kernels.maths import exponentiate, zeros
-from moeedge.backends.cpu.layout import HALF_PANEL
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
 from moeedge.model.spec import MAX_HEAD_DIM
 from moeedge.model.state import PAGE
+from moeedge.store.planes import PANEL
 
 # This padding keeps a tile's rows in different sets of the processor's cache.
 _SKEW = 16
@@ -22,7 +22,7 @@ _HEAD_STRIDE = MAX_HEAD_DIM + _SKEW
 
 def scratch_floats(isa: Isa, context: int) -> int:
     """The extra row makes the scratch memory large enough for any router too."""
-    return (isa.tile + 1) * (2 * _HEAD_STRIDE + _SKEW + context + 2 * HALF_PANEL + _SKEW)
+    return (isa.tile + 1) * (2 * _HEAD_STRIDE + _SKEW + context + 2 * PANEL + _SKEW)
 
 
 class KvLayout(Record):
@@ -39,12 +39,12 @@ class KvLayout(Record):
     def keys(self, segment: SegmentRows, head: Value, position: Value) -> Pointer:
         """Returns the panel that holds this position."""
         page = self._page(segment, head, position)
-        return page + position % PAGE // HALF_PANEL * HALF_PANEL * self.head_dim
+        return page + position % PAGE // PANEL * PANEL * self.head_dim
 
     def values(self, segment: SegmentRows, head: Value, position: Value, channel: Value) -> Pointer:
         page = self._page(segment, head, position)
-        panel = page + (self.head_dim + channel // HALF_PANEL * HALF_PANEL) * PAGE
-        return panel + (position % PAGE * HALF_PANEL + channel % HALF_PANEL)
+        panel = page + (self.head_dim + channel // PANEL * PANEL) * PAGE
+        return panel + (position % PAGE * PANEL + channel % PANEL)
 
     def _page(self, segment: SegmentRows, head: Value, position: Value) -> Pointer:
         within = self.offset + head * (self.head_dim + self.padded_dim) * PAGE
@@ -78,12 +78,12 @@ class RopeAndCache(Kernel):
                 self._apply_rope(isa, self.queries.row(token) + head * size, self.query_gains, angles)
             key, value = self.keys.row(token) + kv_head * size, self.values.row(token) + kv_head * size
             self._apply_rope(isa, key, self.key_gains, angles)
-            column = heads.keys(segment, kv_head, position) + position % HALF_PANEL
+            column = heads.keys(segment, kv_head, position) + position % PANEL
             for channel, lanes in emit.vector_loop(size, isa.lanes):
                 heads.values(segment, kv_head, position, channel)[0] = isa.to_half(value.load(channel, lanes))
                 halves = isa.to_half(key.load(channel, lanes))
                 for lane in range(lanes):
-                    column[(channel + lane) * HALF_PANEL] = halves.pick([lane])
+                    column[(channel + lane) * PANEL] = halves.pick([lane])
 
     def _apply_rope(self, isa: Isa, head: Pointer, gains: Pointer, angles: Pointer) -> None:
         with when(self.eps > 0):
@@ -149,18 +149,18 @@ class Attend(Kernel):
             scale = self.scale
             for at, lanes in emit.vector_loop(size, isa.lanes):
                 queries[row * _HEAD_STRIDE + at] = query.load(at, lanes) * scale
-            for at in loop(heads.padded_dim, step=HALF_PANEL):
-                output[row * _HEAD_STRIDE + at] = zeros(HALF_PANEL)
+            for at in loop(heads.padded_dim, step=PANEL):
+                output[row * _HEAD_STRIDE + at] = zeros(PANEL)
 
-        start, stop = visible(emit.constant(0))[0] // HALF_PANEL * HALF_PANEL, visible(count - 1)[1]
-        padded = emit.ceil_div(stop - start, HALF_PANEL) * HALF_PANEL
+        start, stop = visible(emit.constant(0))[0] // PANEL * PANEL, visible(count - 1)[1]
+        padded = emit.ceil_div(stop - start, PANEL) * PANEL
         stride = padded + _SKEW
         head_stride = emit.constant(_HEAD_STRIDE)
-        for position in loop(stop, start, HALF_PANEL):
+        for position in loop(stop, start, PANEL):
             keys = heads.keys(segment, head, position)
             target = scores + (position - start)
             half_product(isa, False, queries, head_stride, count, keys, size, target, stride)
-        for channel in loop(size, step=HALF_PANEL):  # These values load while the softmax runs.
+        for channel in loop(size, step=PANEL):  # These values load while the softmax runs.
             heads.values(segment, head, start, channel).prefetch(AHEAD)
         for row in loop(count):
             own = scores + row * stride
@@ -172,7 +172,7 @@ class Attend(Kernel):
             position = emit.maximum(page, start)
             probs = scores + (position - start)
             depth = emit.minimum(page + PAGE, stop) - position
-            for channel in loop(size, step=HALF_PANEL):
+            for channel in loop(size, step=PANEL):
                 values = heads.values(segment, head, position, channel)
                 half_product(isa, True, probs, stride, count, values, depth, output + channel, head_stride)
 

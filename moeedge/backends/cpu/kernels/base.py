@@ -9,8 +9,8 @@ from moeedge.backends.cpu import emit
 from moeedge.backends.cpu.emit import F32, I8, I16, I64, Index, Pointer, Value
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.maths import sum_of_squares
-from moeedge.backends.cpu.layout import PANEL, STREAMS, stream_bytes
 from moeedge.backends.cpu.records import Record, integer, pointer, record
+from moeedge.store.planes import LINE_BYTES, PANEL, STREAMS
 from moeedge.store.weights import GROUP
 
 
@@ -85,6 +85,8 @@ def rms_norm(isa: Isa, x: Pointer, width: Value, gains: Pointer, eps: Value) -> 
 class Matrix(Record):
     factors = pointer(F32)  # For each input: the norm's gain divided by the AWQ scale.
     bits = integer()
+    lowest_code = integer()
+    scale_bytes = integer()
     rows = integer()
     groups = integer()
     biased = integer()
@@ -92,17 +94,19 @@ class Matrix(Record):
 
     def streams(self, row: Index) -> list[Pointer]:
         """Returns where this row's panel starts in each stream of codes."""
-        return [self._stream(each) + self._blocks(row) * stream_bytes(self.bits) for each in range(STREAMS)]
+        return [self._stream(each) + self._stream_bytes(row) for each in range(STREAMS)]
 
     def scales(self, row: Index) -> Pointer:
-        return self._stream(STREAMS).view(I16) + self._blocks(row) * PANEL
+        return self._stream(STREAMS) + self._blocks(row) * PANEL * self.scale_bytes
 
     def biases(self, row: Index) -> Pointer:
         return self.scales(self.rows).view(F32) + row
 
     def _stream(self, stream: int) -> Pointer:
-        length = self._blocks(self.rows) * stream_bytes(self.bits)
-        return (self.factors + self.groups * GROUP).view(I8) + stream * length
+        return (self.factors + self.groups * GROUP).view(I8) + stream * self._stream_bytes(self.rows)
+
+    def _stream_bytes(self, rows: Index) -> Value:
+        return self._blocks(rows) * self.bits * LINE_BYTES
 
     def _blocks(self, rows: Index) -> Value:
         return rows // PANEL * self.groups

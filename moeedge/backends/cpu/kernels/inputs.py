@@ -12,7 +12,7 @@ from moeedge.store.weights import GROUP
 
 
 class InputGroup:
-    """One group of one tile. Each slot has its codes, the word that starts its sums, and its scale."""
+    """One group of one tile. Each slot has its codes, the number that starts its sums, and its scale."""
 
     SLOT_BYTES = GROUP + 8
 
@@ -26,24 +26,22 @@ class InputGroup:
     def codes(self, slot: Index) -> Pointer:
         return self._start + slot * self.SLOT_BYTES
 
-    def start_word(self, slot: Index) -> Pointer:
+    def start(self, slot: Index) -> Pointer:
         return (self.codes(slot) + GROUP).view(I32)
 
     def scale(self, slot: Index) -> Pointer:
-        return (self.start_word(slot) + 1).view(F32)
+        return (self.start(slot) + 1).view(F32)
 
 
-def store_group(isa: Isa, x: Value, into: InputGroup, slot: Value) -> None:
+def store_group(x: Value, matrix: Matrix, into: InputGroup, slot: Value) -> None:
     x = _hadamard(x)
     # Compared as integers, a NaN is the largest, so it reaches the scale and then the logits.
     peak = (x.view(I32) & 0x7FFFFFFF).fold(emit.maximum).view(F32)
     rounded = fma(x, 127.0 / emit.maximum(peak, 1e-30), ROUNDER).view(I32)
     into.codes(slot)[0] = rounded.to(I8)
     into.scale(slot)[0] = peak * (1 / 127)
-    # INT4 weights are stored 8 too high, so each sum starts that much too low.
-    offsets = (rounded.fold(lanes=4) << 16).shift_signed(16) * -8
-    first, second, third, fourth = (offsets.pick([lane]) for lane in range(4))
-    into.start_word(slot)[0] = isa.start_word(first + second, third + fourth)
+    # A stored code is its distance from the lowest code, so each sum starts with what that leaves out.
+    into.start(slot)[0] = (rounded.fold() << 16).shift_signed(16) * matrix.lowest_code.to(I32)
 
 
 def _hadamard(x: Value) -> Value:
@@ -77,4 +75,4 @@ class Prepare(Kernel):
                 scale.value = self.source.inverse_rms(isa, token, self.eps)
             for group in loop(groups):
                 x = row.load(group * GROUP, GROUP) * scale.value * factors.load(group * GROUP, GROUP)
-                store_group(isa, x, InputGroup(isa, inputs, task * groups + group), slot)
+                store_group(x, matrix, InputGroup(isa, inputs, task * groups + group), slot)

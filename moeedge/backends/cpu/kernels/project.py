@@ -88,7 +88,8 @@ class GateUp(Kernel):
         groups = self.downs.groups
         lanes = 2 * isa.lanes
         span, group = task // groups, task % groups
-        factors = self.downs.at(product.dispatch.matrix_of(span)).factors + group * GROUP
+        down = self.downs.at(product.dispatch.matrix_of(span))
+        factors = down.factors + group * GROUP
         factors.prefetch(GROUP)
         for tile, slot, products in product.strip(isa, span, group * _STRIP, emit.constant(_STRIP), scratch):
             for at in loop(GROUP, step=lanes):
@@ -97,7 +98,7 @@ class GateUp(Kernel):
                 up = self.shift - capped(0.0 - capped(up, self.limit), self.limit)
                 products[at] = gate * up * factors.load(at, lanes) / (1.0 + exp(0.0 - gate * self.alpha))
             hidden = InputGroup(isa, self.hidden, tile * groups + group)
-            store_group(isa, products.load(0, GROUP), hidden, slot)
+            store_group(products.load(0, GROUP), down, hidden, slot)
 
 
 class Accumulate(Kernel):

@@ -23,8 +23,8 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Dispatch, Kernel, Rows
 from moeedge.backends.cpu.kernels.half_product import half_product
 from moeedge.backends.cpu.kernels.maths import exponentiate, sigmoid
-from moeedge.backends.cpu.layout import HALF_PANEL
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
+from moeedge.store.planes import PANEL
 
 
 class Choices(Record):
@@ -61,8 +61,8 @@ class Route(Kernel):
         routed = self.routed
         first = self.batch.first + task * isa.tile
         count = emit.minimum(self.batch.count - task * isa.tile, isa.tile)
-        padded = emit.ceil_div(routed + self.shared_gate, HALF_PANEL) * HALF_PANEL
-        for expert in loop(padded, step=HALF_PANEL):
+        padded = emit.ceil_div(routed + self.shared_gate, PANEL) * PANEL
+        for expert in loop(padded, step=PANEL):
             panel = self.router + expert * self.depth
             out = scratch + expert
             half_product(isa, False, source.row(first), source.stride, count, panel, self.depth, out, padded)

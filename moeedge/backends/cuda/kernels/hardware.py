@@ -70,12 +70,12 @@ def store_shared(start: tl.tensor, at: tl.tensor, x: tl.tensor) -> None:
 
 
 @triton.jit
-def load_four_shared(start: tl.tensor, at: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+def load_four_shared(start: tl.tensor, at: tl.tensor, OFFSET: tl.constexpr) -> tl.tuple:
     if start.dtype.is_ptr():
-        four = tl.load(start + (at[:, None] + tl.arange(0, 4)[None, :]) + OFFSET)
+        first = start + at + OFFSET
+        a, b, c, d = tl.load(first), tl.load(first + 1), tl.load(first + 2), tl.load(first + 3)
     else:
         LOAD: tl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
         address = start + 4 * at + 4 * OFFSET
         a, b, c, d = tl.inline_asm_elementwise(LOAD, "=f,=f,=f,=f,r", [address], (tl.float32,) * 4, False, 1)
-        four = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), [at.shape[0], 4])
-    return four
+    return a, b, c, d

@@ -1,22 +1,10 @@
-"""Finding a matrix, and transforming its input."""
+"""Transforming a matrix's input."""
 
 import triton
 import triton.language as tl
 
-from moeedge.backends.cuda.kernels.shared import load_row, rms_scale
-
-
-@triton.jit
-def find_matrix(weights: tl.tensor, entry: tl.tensor, INPUTS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Reads a matrix's entry in its bank. layout.py describes the parts. The input factors come loaded."""
-    start = weights + tl.multiple_of(tl.load(entry), 64)
-    planes = tl.load(entry + 1)
-    rows = tl.multiple_of(tl.load(entry + 2), 128)
-    factors = load_row(start.to(tl.pointer_type(tl.float32)), INPUTS)
-    codes = start + INPUTS
-    scales = (codes + planes * rows * (INPUTS // 8)).to(tl.pointer_type(tl.float16))
-    biases = (scales + planes * rows * (INPUTS // 64)).to(tl.pointer_type(tl.float32))
-    return factors, codes, scales, biases, planes, rows
+from moeedge.backends.cuda.kernels.shared import rms_scale
+from moeedge.backends.cuda.kernels.weights import GROUP
 
 
 @triton.jit
@@ -25,21 +13,22 @@ def transform(
     factors: tl.tensor,
     WIDTH: tl.constexpr,
     EPS: tl.constexpr,
-    UP_AT: tl.constexpr,
+    SWIGLU: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     SHIFT: tl.constexpr,
 ) -> tl.tensor:
     """Loads a row of WIDTH values, multiplies it by a matrix's factors, and applies the Hadamard transform.
 
-    With EPS, it applies RMSNorm first. With UP_AT, it applies SwiGLU first, and the up values start there.
+    With EPS, it applies RMSNorm first. With SWIGLU, groups of gate values and up values alternate.
     """
     at = tl.arange(0, factors.shape[0])
-    x = tl.load(source + at, at < WIDTH, 0.0)
+    source += at + at // GROUP * GROUP if SWIGLU else at
+    x = tl.load(source, at < WIDTH, 0.0)
     if EPS > 0:
         x *= rms_scale(x, WIDTH, EPS)
-    if UP_AT:
-        up = tl.load(source + UP_AT + at, at < WIDTH, 0.0)
+    if SWIGLU:
+        up = tl.load(source + GROUP, at < WIDTH, 0.0)
         if LIMIT > 0:  # Unlike tl.minimum, tl.where keeps a NaN.
             x = tl.where(x > LIMIT, LIMIT, x)
             up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))

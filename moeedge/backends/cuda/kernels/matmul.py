@@ -8,10 +8,21 @@ import triton.language as tl
 
 from moeedge.backends.cuda.kernels.fields import COUNT
 from moeedge.backends.cuda.kernels.hardware import wait_for_previous_kernel
-from moeedge.backends.cuda.kernels.inputs import find_matrix, transform
+from moeedge.backends.cuda.kernels.inputs import transform
 from moeedge.backends.cuda.kernels.shared import store_row
-from moeedge.backends.cuda.layout import ROW_MULTIPLE
-from moeedge.backends.cuda.workspace import CHUNK
+from moeedge.backends.cuda.kernels.weights import (
+    BYTE_SCALE_SHIFT,
+    GROUP,
+    LINE,
+    PANEL,
+    STREAMS,
+    block_words,
+    find_matrix,
+    find_plane,
+    lowest_code,
+    stream_words,
+)
+from moeedge.backends.cuda.workspace import CHUNK, ROW_MULTIPLE
 
 MOST = tl.constexpr(CHUNK)  # The most choices that one matrix can have.
 ROWS = tl.constexpr(ROW_MULTIPLE)
@@ -27,8 +38,9 @@ def prepare(
     peaks: tl.tensor,
     WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
+    SCALE_BITS: tl.constexpr,
     EPS: tl.constexpr,
-    UP_AT: tl.constexpr,
+    SWIGLU: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     SHIFT: tl.constexpr,
@@ -39,9 +51,9 @@ def prepare(
     wait_for_previous_kernel()
     token = tl.program_id(0)
     choice = token * EACH + tl.program_id(1)
-    factors = find_matrix(weights, bank + 3 * tl.load(choices + choice), INPUTS)[0]
-    source += (choice if UP_AT else token) * SOURCE_STRIDE
-    x = transform(source, factors, WIDTH, EPS, UP_AT, ALPHA, LIMIT, SHIFT)
+    factors = find_matrix(weights, bank + 3 * tl.load(choices + choice), INPUTS, SCALE_BITS)[0]
+    source += (choice if SWIGLU else token) * SOURCE_STRIDE
+    x = transform(source, factors, WIDTH, EPS, SWIGLU, ALPHA, LIMIT, SHIFT)
     peak = tl.max(tl.abs(x)) + 1e-20
     store_row(inputs + choice * INPUTS, x / peak, INPUTS)
     tl.store(peaks + choice, peak)
@@ -76,6 +88,7 @@ def matmul(
     peaks: tl.tensor,
     target: tl.tensor,
     INPUTS: tl.constexpr,
+    SCALE_BITS: tl.constexpr,
     TARGET_STRIDE: tl.constexpr,
     BIAS: tl.constexpr,
     TILE: tl.constexpr,
@@ -83,7 +96,7 @@ def matmul(
     """A program takes a TILE of one matrix's choices, and ROWS of its rows."""
     wait_for_previous_kernel()
     tile, block, matrix = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    _, codes, scales, biases, planes, rows = find_matrix(weights, bank + 3 * matrix, INPUTS)
+    _, codes, scales, biases, encoding, rows = find_matrix(weights, bank + 3 * matrix, INPUTS, SCALE_BITS)
     count = tl.load(counts + matrix)
     if (tile * TILE >= count) | (block * ROWS >= rows):
         return
@@ -91,21 +104,45 @@ def matmul(
     row = block * ROWS + tl.arange(0, ROWS)
     choice = tl.load(members + matrix * MOST + member, member < count, 0)
     total = tl.zeros([TILE, ROWS], tl.float32)
-    for step in range(planes * (INPUTS // 64)):
-        plane, part = step // (INPUTS // 64), step % (INPUTS // 64)
-        at = (plane * rows + row) * (INPUTS // 64) + part
-        words = tl.load(codes + at[:, None, None] * 8 + tl.arange(0, 8)[None, None, :])
-        nibbles = tl.reshape(words >> 4 * tl.arange(0, 8)[None, :, None] & 15, [ROWS, 64])
-        # These bits are 1024 + nibble in FP16. Codes are stored 8 too high, except in INT8's low plane.
-        halves = (nibbles | 0x6400).to(tl.int16).to(tl.float16, bitcast=True)
-        halves -= tl.where(plane == 0, 1032.0, 1024.0).to(tl.float16)
-        halves *= tl.load(scales + at)[:, None]
-        x = tl.load(inputs + choice[:, None] * INPUTS + part * 64 + tl.arange(0, 64)[None, :])
+    panel = block * (ROWS // PANEL) + tl.arange(0, ROWS // PANEL)
+    # The matrix may end within the block. Its last panel then stands in for the rest.
+    first_blocks = tl.minimum(panel, rows // PANEL - 1) * (INPUTS // GROUP)
+    gap = stream_words(encoding, rows, INPUTS)
+    for part in range(INPUTS // GROUP):
+        # These bits are 1024 plus the stored code, in FP16.
+        halves = (_load_codes(codes, encoding, gap, first_blocks + part) | 0x6400).to(tl.int16)
+        halves = halves.to(tl.float16, bitcast=True) - (1024 - lowest_code(encoding)).to(tl.float16)
+        scale = tl.load(scales + (first_blocks + part)[:, None] * PANEL + tl.arange(0, PANEL)[None, :])
+        if SCALE_BITS == 8:
+            scale = (scale.to(tl.int32) << BYTE_SCALE_SHIFT).to(tl.int16).to(tl.float16, bitcast=True)
+        halves *= tl.reshape(scale, [ROWS, 1])
+        x = tl.load(inputs + choice[:, None] * INPUTS + part * GROUP + tl.arange(0, GROUP)[None, :])
         total = tl.dot(x, tl.trans(halves), total)
     total *= tl.load(peaks + choice)[:, None]
     if BIAS:
-        total += tl.load(biases + row)[None, :]
-    tl.store(target + choice[:, None] * TARGET_STRIDE + row[None, :], total, (member < count)[:, None])
+        total += tl.load(biases + row, row < rows, 0.0)[None, :]
+    inside = (member < count)[:, None] & (row < rows)[None, :]
+    tl.store(target + choice[:, None] * TARGET_STRIDE + row[None, :], total, inside)
+
+
+@triton.jit
+def _load_codes(codes: tl.tensor, encoding: tl.tensor, gap: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """Gives the stored codes of these blocks, as [rows, inputs]. It loads words as [block, row, step]."""
+    step = tl.arange(0, GROUP // 4)[None, None, :]
+    lines = codes + blocks[:, None, None] * block_words(encoding) + tl.arange(0, LINE)[None, :, None]
+    low = tl.zeros([blocks.shape[0], LINE, GROUP // 4], tl.int32)
+    high = low
+    for plane in tl.static_range(2):
+        width, place, first_line = find_plane(encoding, plane)
+        bit = step // STREAMS * width
+        at = step % STREAMS * gap + (first_line + bit // 4) * LINE
+        words = tl.load(lines + at, bit < 4 * width, 0) >> bit % 4
+        mask = ((1 << width) - 1) * 0x01010101
+        low |= (words & mask) << place
+        high |= (words >> 4 & mask) << place
+    quads = tl.permute(tl.join(low, high), 0, 3, 1, 2)
+    quads = tl.reshape(quads, [blocks.shape[0] * PANEL, GROUP // 4, 1])
+    return tl.reshape(quads >> 8 * tl.arange(0, 4)[None, None, :] & 255, [blocks.shape[0] * PANEL, GROUP])
 
 
 @triton.jit

@@ -9,13 +9,24 @@ import triton
 import triton.language as tl
 
 from moeedge.backends.cuda.kernels import fields, hardware
-from moeedge.backends.cuda.kernels.inputs import find_matrix, transform
+from moeedge.backends.cuda.kernels.inputs import transform
 from moeedge.backends.cuda.kernels.shared import arrives_last, load_part, span
+from moeedge.backends.cuda.kernels.weights import (
+    BYTE_SCALE_SHIFT,
+    GROUP,
+    LINE,
+    PANEL,
+    STREAMS,
+    block_words,
+    find_matrix,
+    find_plane,
+    lowest_code,
+    stream_words,
+)
 
 _RAISE = tl.constexpr(80)  # The inputs are multiplied by 2^80,
 _RESTORE = tl.constexpr(2.0**69)  # so the sums come out 2^69 times too small.
-# Only the lowest six nibbles of a word are subnormal. The top two are shifted down by two places.
-_IN_PLACE = tl.constexpr(6)
+_PITCH = tl.constexpr(68)  # In shared memory, a group has its 64 inputs and then the sum for each stream.
 
 
 @triton.jit
@@ -32,8 +43,9 @@ def matvec(
     staging: tl.tensor,
     WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
+    SCALE_BITS: tl.constexpr,
     EPS: tl.constexpr,
-    UP_AT: tl.constexpr,
+    SWIGLU: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     SHIFT: tl.constexpr,
@@ -44,21 +56,22 @@ def matvec(
     BIAS: tl.constexpr,
     ROUTED: tl.constexpr,
     WARPS: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    PANELS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """A program takes a block of rows from one of the EACH chosen matrices.
 
     Each choice has its own row in `target`. With ADD, the results are gated and added to one row instead.
-    A chunk is four words, and CHUNKS threads share a row. In each step, a thread takes one chunk from each of
-    DEPTH rows. A step's tensors are [threads, 4] or [threads], so threads exchange nothing until the end.
+    In a pass, a thread takes one plane of eight rows in one group, from DEPTH of the four streams. A pass's
+    tensors are [threads, 4] or [threads], so threads exchange nothing until the end.
     """
-    ACROSS: tl.constexpr = 32 * WARPS // CHUNKS
-    ROWS: tl.constexpr = DEPTH * ACROSS
-    WORDS: tl.constexpr = INPUTS // 8
-    STEP: tl.constexpr = 4 * CHUNKS
-    PITCH: tl.constexpr = span(WORDS) + 8  # The padding avoids bank conflicts in shared memory.
-    JUST_ROUTED: tl.constexpr = ROUTED and not UP_AT
+    ROWS: tl.constexpr = PANELS * PANEL
+    GROUPS: tl.constexpr = INPUTS // GROUP
+    SHARING: tl.constexpr = 8 * WARPS // PANELS  # The threads that have the same rows.
+    ACROSS: tl.constexpr = SHARING * DEPTH // STREAMS  # The groups in a pass.
+    PASSES: tl.constexpr = (GROUPS + ACROSS - 1) // ACROSS  # For each plane.
+    STAGED: tl.constexpr = span(GROUPS) * _PITCH
+    JUST_ROUTED: tl.constexpr = ROUTED and not SWIGLU
     if JUST_ROUTED:  # Otherwise the matrix is known already, and loads while the previous kernel runs.
         hardware.wait_for_previous_kernel()
     slot = tl.program_id(1)
@@ -68,35 +81,42 @@ def matvec(
             height = tl.load(bank + 3 * slot + 2)
             slot += (first >= height).to(tl.int32)
             first -= tl.where(first >= height, height, 0)
-    source += (slot if UP_AT else tl.load(state + fields.ROW)) * SOURCE_STRIDE
+    source += (slot if SWIGLU else tl.load(state + fields.ROW)) * SOURCE_STRIDE
     entry = bank + 3 * (tl.load(choices + slot) if ROUTED else slot)
-    factors, codes, scales, biases, planes, rows = find_matrix(weights, entry, INPUTS)
+    factors, codes, scales, biases, encoding, rows = find_matrix(weights, entry, INPUTS, SCALE_BITS)
+    gap = stream_words(encoding, rows, INPUTS)
     thread = tl.arange(0, 32 * WARPS)
-    chunk = thread % CHUNKS
-    word = (first + thread // CHUNKS) * WORDS + 4 * chunk
-    loaded = _load(codes, scales, word, DEPTH, ACROSS * WORDS)
+    group = thread // 4 % ACROSS
+    stream = thread // (4 * ACROSS) % (STREAMS // DEPTH) * DEPTH
+    block = (first // PANEL + thread // (4 * SHARING)) * GROUPS
+    own_codes = stream * gap + block * block_words(encoding) + thread % 4 * 4
+    own_scales = block * PANEL + thread % 4 * 4
+    loaded = _load(codes, own_codes, scales, own_scales, gap, encoding, 0, group, GROUPS, ACROSS, DEPTH)
     if not JUST_ROUTED:
-        for later in range(STEP // WORDS, planes):
-            hardware.prefetch(codes + (later * rows + first) * WORDS, ROWS * WORDS)
-            hardware.prefetch(scales + (later * rows + first) * (WORDS // 8), ROWS * WORDS // 8)
+        panel_words = GROUPS * block_words(encoding)
+        for each in tl.static_range(STREAMS):
+            hardware.prefetch(codes + (each * gap + first // PANEL * panel_words), PANELS * panel_words)
+        hardware.prefetch(scales + first * GROUPS, ROWS * GROUPS)
         hardware.wait_for_previous_kernel()
 
     row = first + tl.arange(0, ROWS)
     if ADD:
         residual = tl.load(target + row)
         gate = tl.load(gates + slot)
-    staged = hardware.allocate_shared(9 * PITCH, staging + slot * 9 * PITCH)
-    _stage(transform(source, factors, WIDTH, EPS, UP_AT, ALPHA, LIMIT, SHIFT), staged, PITCH)
-    totals = _add_products((0.0,) * DEPTH, loaded, staged, 4 * chunk, 0, PITCH)
-    for step in range(STEP, planes * WORDS, STEP):
-        plane = tl.where(step < WORDS, 0, 1)
-        at = tl.multiple_of(step - plane * WORDS, 8)
-        loaded = _load(codes, scales, word + (at + plane * rows * WORDS), DEPTH, ACROSS * WORDS)
-        totals = _add_products(totals, loaded, staged, at + 4 * chunk, plane, PITCH)
-    y = tl.zeros([DEPTH, 32 * WARPS], tl.float32)
-    for depth in tl.static_range(DEPTH):
-        y = tl.where(tl.arange(0, DEPTH)[:, None] == depth, totals[depth][None, :], y)
-    y = tl.reshape(tl.sum(tl.reshape(y, [DEPTH, ACROSS, CHUNKS]), 2), [ROWS]) * _RESTORE
+    staged = hardware.allocate_shared(STAGED, staging + slot * STAGED)
+    _stage(transform(source, factors, WIDTH, EPS, SWIGLU, ALPHA, LIMIT, SHIFT), staged)
+    totals = _add_products((0.0, 0.0), loaded, staged, encoding, 0, group, stream, GROUPS, ACROSS)
+    for plane in range(0 if PASSES > 1 else 1, tl.where(find_plane(encoding, 1)[0] > 0, 2, 1)):
+        for number in range(1 - plane, PASSES):
+            at = group + number * ACROSS
+            loaded = _load(
+                codes, own_codes, scales, own_scales, gap, encoding, plane, at, GROUPS, ACROSS, DEPTH
+            )
+            totals = _add_products(totals, loaded, staged, encoding, plane, at, stream, GROUPS, ACROSS)
+    # The rows in the high nibbles have sums that are 16 times too large.
+    halves = tl.where(tl.arange(0, 2)[:, None, None] == 0, totals[0][None, :, :], totals[1][None, :, :] / 16)
+    y = tl.sum(tl.reshape(halves, [2, PANELS, SHARING, LINE]), 2)
+    y = tl.reshape(tl.permute(y, 1, 0, 2), [ROWS]) * _RESTORE
 
     if BIAS:
         y += tl.load(biases + row)
@@ -114,45 +134,96 @@ def matvec(
 
 @triton.jit
 def _load(
-    codes: tl.tensor, scales: tl.tensor, word: tl.tensor, DEPTH: tl.constexpr, GAP: tl.constexpr
+    codes: tl.tensor,
+    word: tl.tensor,
+    scales: tl.tensor,
+    scale: tl.tensor,
+    gap: tl.tensor,
+    encoding: tl.tensor,
+    plane: tl.tensor,
+    group: tl.tensor,
+    GROUPS: tl.constexpr,
+    ACROSS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tl.tuple:
-    """Loads DEPTH chunks that lie GAP words apart, each with its scale."""
-    codes += word[:, None] + tl.arange(0, 4)[None, :]
-    scales += word >> 3
-    loaded: tl.tuple = ()
-    for at in tl.static_range(0, DEPTH * GAP, GAP):
-        loaded += ((tl.load(codes + at, eviction_policy="evict_first"), tl.load(scales + at // 8)),)
-    return loaded
+    """Loads four words for each step of DEPTH streams that lie `gap` words apart, and the rows' scales."""
+    width, _, first_line = find_plane(encoding, plane)
+    four = tl.arange(0, 4)[None, :]
+    present = (group < GROUPS)[:, None] if GROUPS % ACROSS else None
+    codes += (word + group * block_words(encoding))[:, None] + four
+    scales += (scale + group * PANEL)[:, None] + four
+    words: tl.tuple = ()
+    for stream in tl.static_range(DEPTH):
+        for turn in tl.static_range(4):
+            at = stream * gap + (first_line + (turn * width >> 2)) * LINE
+            words += (tl.load(codes + at, present, eviction_policy="evict_first"),)
+    nothing = 0 if GROUPS % ACROSS else None
+    return words, (tl.load(scales, present, nothing), tl.load(scales + LINE, present, nothing))
 
 
 @triton.jit
-def _stage(x: tl.tensor, staged: tl.tensor, PITCH: tl.constexpr) -> None:
-    """Shares the inputs among the threads. Row n is for nibble n of each word, and row 8 has the offsets."""
+def _stage(x: tl.tensor, staged: tl.tensor) -> None:
+    """Shares the inputs among the threads. Each is scaled for the byte of a word that it meets."""
     at = tl.arange(0, x.shape[0])
-    nibble = at // 8 % 8
-    place = tl.where(nibble < _IN_PLACE, nibble, nibble - 2)
-    power = ((-4 * place + 127 + _RAISE) << 23).to(tl.float32, bitcast=True)
-    hardware.store_shared(staged, nibble * PITCH + at // 64 * 8 + at % 8, x * power)
-    # Codes are stored 8 too high, so each word's sum starts that much too low.
-    starts = tl.sum(tl.reshape(x, [x.shape[0] // 64, 8, 8]), 1) * (-8 / _RESTORE)
-    word = tl.arange(0, x.shape[0] // 8)
-    hardware.store_shared(staged, 8 * PITCH + word, tl.reshape(starts, word.shape))
+    power = _power_of_two(-8 * tl.minimum(at % 4, 2) + _RAISE)
+    hardware.store_shared(staged, at // GROUP * _PITCH + at % GROUP, x * power)
+    sums = tl.sum(tl.sum(tl.reshape(x, [x.shape[0] // GROUP, 4, STREAMS, 4]), 3), 1) / _RESTORE
+    each = tl.arange(0, x.shape[0] // GROUP * STREAMS)
+    hardware.store_shared(
+        staged, each // STREAMS * _PITCH + GROUP + each % STREAMS, tl.reshape(sums, each.shape)
+    )
     tl.debug_barrier()
 
 
 @triton.jit
 def _add_products(
-    totals: tl.tuple, loaded: tl.tuple, rows: tl.tensor, at: tl.tensor, plane: tl.tensor, PITCH: tl.constexpr
+    totals: tl.tuple,
+    loaded: tl.tuple,
+    staged: tl.tensor,
+    encoding: tl.tensor,
+    plane: tl.tensor,
+    group: tl.tensor,
+    stream: tl.tensor,
+    GROUPS: tl.constexpr,
+    ACROSS: tl.constexpr,
 ) -> tl.tuple:
-    x: tl.tuple = ()
-    for nibble in tl.static_range(9):
-        x += (hardware.load_four_shared(rows, at, nibble * PITCH),)
-    updated: tl.tuple = ()
-    for depth in tl.static_range(len(totals)):
-        packed, scale = loaded[depth]
-        sums = x[8] * (1.0 - plane)  # INT8 has a second plane, whose codes have no offset.
-        for nibble in tl.static_range(8):
-            bits = packed & 15 << 4 * nibble if nibble < _IN_PLACE else packed >> 8 & 15 << 4 * nibble - 8
-            sums += bits.to(tl.float32, bitcast=True) * x[nibble]
-        updated += (totals[depth] + tl.sum(sums, 1) * scale.to(tl.float32),)
-    return updated
+    words, scales = loaded
+    DEPTH: tl.constexpr = len(words) // 4
+    width, place, _ = find_plane(encoding, plane)
+    mask = (1 << width) - 1
+    inputs = (tl.minimum(group, GROUPS - 1) if GROUPS % ACROSS else group) * _PITCH
+    # A stored code is its distance from the lowest code. The first plane's sums start with the rest.
+    by_stream = hardware.load_four_shared(staged, inputs, GROUP)
+    start = tl.zeros(group.shape, tl.float32)
+    for each in tl.static_range(STREAMS):
+        start += by_stream[each] if DEPTH == STREAMS else tl.where(stream == each, by_stream[each], 0.0)
+    low = (start * (lowest_code(encoding) * (1 - plane) * _power_of_two(-place)))[:, None]
+    high = 16 * low
+    for index in tl.static_range(len(words)):
+        x = hardware.load_four_shared(staged, inputs + 4 * stream, index // 4 * 4 + index % 4 * 16)
+        for byte in tl.static_range(4):
+            # Only the lowest three bytes of a word are subnormal, so the fourth is shifted into the third.
+            packed = words[index] >> (index % 4 * width & 3) + (8 if byte == 3 else 0)
+            field = mask << 8 * min(byte, 2)
+            low += (packed & field).to(tl.float32, bitcast=True) * x[byte][:, None]
+            high += (packed & field << 4).to(tl.float32, bitcast=True) * x[byte][:, None]
+    if GROUPS % ACROSS:
+        low, high = tl.where(group[:, None] < GROUPS, low, 0.0), tl.where(group[:, None] < GROUPS, high, 0.0)
+    return totals[0] + low * _scale(scales[0], place), totals[1] + high * _scale(scales[1], place)
+
+
+@triton.jit
+def _scale(stored: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """Gives a plane's scales. A byte becomes float32 in one step, with the place added to its exponent."""
+    if stored.dtype.is_int():
+        scales = ((stored.to(tl.int32) << BYTE_SCALE_SHIFT + 13) + (place + 127 - 15 << 23)).to(
+            tl.float32, bitcast=True
+        )
+    else:
+        scales = stored.to(tl.float32) * _power_of_two(place)
+    return scales
+
+
+@triton.jit
+def _power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return (exponent + 127 << 23).to(tl.float32, bitcast=True)

@@ -6,6 +6,7 @@ import triton.language as tl
 from moeedge.backends.cuda.kernels.fields import LOWEST, sort_key
 from moeedge.backends.cuda.kernels.hardware import wait_for_previous_kernel
 from moeedge.backends.cuda.kernels.shared import arrives_last, load_part, load_row, rms_scale, span
+from moeedge.backends.cuda.kernels.weights import GROUP, PANEL
 
 
 @triton.jit
@@ -36,11 +37,15 @@ def route(
     ROWS: tl.constexpr = ROUTED + SHARED_GATE
     token = tl.program_id(0)
     row = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
-    weights = load_row(router + tl.minimum(row, ROWS - 1)[:, None] * WIDTH, WIDTH)
+    # A router is stored in panels, and a panel has all its rows' values for one input side by side.
+    COLUMNS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP * GROUP
+    column = tl.arange(0, span(WIDTH))[:, None]
+    router += (row // PANEL * PANEL * COLUMNS + row % PANEL)[None, :] + column * PANEL
+    weights = tl.load(router, (column < WIDTH) & (row < (ROWS + PANEL - 1) // PANEL * PANEL)[None, :], 0.0)
     wait_for_previous_kernel()
     x = load_row(source + token * SOURCE_STRIDE, WIDTH)
     scores += token * ROWS
-    products = tl.sum(weights.to(tl.float32) * x[None, :], 1)
+    products = tl.sum(weights.to(tl.float32) * x[:, None], 0)
     tl.store(scores + row, products * rms_scale(x, WIDTH, EPS), row < ROWS)
     if AT_ONCE >= ROWS:
         tl.debug_barrier()

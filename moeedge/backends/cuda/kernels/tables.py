@@ -7,6 +7,7 @@ from moeedge.backends.cuda.kernels import fields
 from moeedge.backends.cuda.kernels.fields import LOWEST, load_float, sort_key
 from moeedge.backends.cuda.kernels.hardware import wait_for_previous_kernel
 from moeedge.backends.cuda.kernels.shared import arrives_last, load_part, load_row, rms_scale, span, store_row
+from moeedge.backends.cuda.kernels.weights import GROUP
 from moeedge.backends.cuda.state import CLASS_BLOCK
 from moeedge.store.head import CLASSES, RESCORED_ROWS
 
@@ -17,9 +18,10 @@ _RESCORED_ROWS = tl.constexpr(RESCORED_ROWS)
 
 @triton.jit
 def _look_up(table: tl.tensor, row: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """A table starts with a float32 scale for each row, padded to a multiple of 16. The rows follow."""
-    codes = load_row(table + (VOCAB + 15) // 16 * 64 + row.to(tl.int64) * WIDTH, WIDTH)
-    return codes.to(tl.float32) * tl.load(table.to(tl.pointer_type(tl.float32)) + row)
+    """A table's rows are padded to whole groups. A float32 scale for each row follows them."""
+    COLUMNS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP * GROUP
+    codes = load_row(table + row.to(tl.int64) * COLUMNS, WIDTH)
+    return codes.to(tl.float32) * tl.load((table + VOCAB * COLUMNS).to(tl.pointer_type(tl.float32)) + row)
 
 
 @triton.jit

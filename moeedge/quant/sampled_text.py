@@ -1,0 +1,124 @@
+"""Topping the calibration text up with text that the model samples, so that every expert sees enough."""
+
+from __future__ import annotations
+
+import logging
+import math
+import shutil
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from moeedge.backends import Backend, Segment
+from moeedge.backends.cpu.backend import CpuBackend
+from moeedge.backends.experts.budget import MemoryLimits
+from moeedge.backends.experts.usage import host_memory_use
+from moeedge.backends.reference.operations import Reader
+from moeedge.model.spec import Spec
+from moeedge.model.state import model_states, sequence_bytes
+from moeedge.progress import progress_bar
+from moeedge.quant.allocate import narrowest_widths
+from moeedge.quant.corpus import MAX_TOKENS, Corpus
+from moeedge.quant.saved_work import SavedWork
+from moeedge.quant.settings import QuantSettings
+from moeedge.quant.weights import quantise_weights
+from moeedge.quant.workers import Tensors, Workers
+from moeedge.store.folder import Folder
+from moeedge.store.manifest import Manifest, Recipe
+from moeedge.store.output import Output
+
+logger = logging.getLogger(__name__)
+
+# By default, an average expert gets this many tokens. A small expert needs only 8 for each of its inputs.
+EXPERT_TOKENS, _TOKENS_PER_INPUT = 8192, 8
+MOST_TOKENS = 1 << 17  # The default stops here, because time grows with the tokens of all experts together.
+_LENGTH, _PROMPT_TOKENS = 256, 4
+# The sequences' states may take as much as one layer does in float32, and the weights twice that.
+_LEAST_MEMORY = 800 << 20
+_MOST_SEQUENCES = 256
+
+
+def missing_tokens(spec: Spec, settings: QuantSettings, given: int) -> int:
+    """Returns how many tokens to add to those that were given."""
+    sparsity = max(layer.mlp.routed / layer.mlp.top_k if layer.mlp.router else 1 for layer in spec.layers)
+    if settings.expert_tokens is None:
+        usual = min(EXPERT_TOKENS, _TOKENS_PER_INPUT * spec.hidden) * sparsity
+        wanted = min(usual, MOST_TOKENS) * settings.text_factor
+    else:
+        wanted = min(settings.expert_tokens * sparsity, MAX_TOKENS)
+    return max(0, math.ceil(wanted) - given) if settings.method != "rtn" else 0
+
+
+def sampler_manifest(manifest: Manifest) -> Manifest:
+    """Returns the manifest of the quickly rounded model that samples the text."""
+    rounded = replace(manifest, recipe=Recipe("rtn", 4, 0, []))
+    return rounded.with_widths(narrowest_widths(manifest.spec, QuantSettings("rtn")))
+
+
+def sample_text(
+    manifest: Manifest, read: Reader, corpus: Corpus, tokens: int, workers: Workers, output: Output | None
+) -> Tensors:
+    """All ranks share the rounding of the sampler. The leader then runs it, and gets the "tokens"."""
+    sampler = sampler_manifest(manifest)
+    scratch = output and Output(output.work / "sampler")
+    try:
+        quantise_weights(sampler, read, Corpus([], []), [], workers, SavedWork(None, workers), scratch)
+        return (
+            {"tokens": _continue_text(scratch.so_far(sampler), corpus.sequences, tokens)} if scratch else {}
+        )
+    finally:
+        if scratch:
+            shutil.rmtree(scratch.work, ignore_errors=True)
+
+
+def _continue_text(model: Folder, sequences: list[list[int]], tokens: int) -> Tensor:
+    """Returns sequences with at least this many tokens in all, as rows.
+
+    Each continues a few tokens from somewhere in `sequences`, so they are of about the same kinds of text.
+    """
+    spec = model.manifest.spec
+    length = min(_LENGTH, spec.max_positions)
+    layer_bytes = 4 * max(
+        sum(math.prod(weight.shape) for weight in spec.layer_weights(index).values())
+        for index in range(len(spec.layers))
+    )
+    memory = max(layer_bytes, _LEAST_MEMORY)
+    cap = host_memory_use().taken_with(0) + 2 * memory if model.size() > 2 * memory else None
+    backend = CpuBackend(model, MemoryLimits(length, memory=cap), None)
+    at_once = min(max(1, memory // sequence_bytes(model_states(spec), length)), _MOST_SEQUENCES)
+
+    text = torch.tensor([token for sequence in sequences for token in sequence], device="cpu")
+    starts = text.unfold(0, min(_PROMPT_TOKENS, length - 1), 1)
+    count = -(-tokens // length)
+    prompts = starts[torch.arange(count, device="cpu") * len(starts) // count]
+    rows = torch.cat([prompts, prompts.new_zeros(count, length - prompts.shape[1])], 1)
+    random = torch.Generator().manual_seed(0)
+    with progress_bar(description="Sampling text", total=rows.numel(), unit="token") as bar:
+        for batch in rows.tensor_split(-(-count // at_once)):
+            states = [backend.new_state() for _ in batch]
+            for position in range(length - 1):
+                segments = [
+                    Segment(state, position, [token], wanted=int(position + 1 >= prompts.shape[1]))
+                    for state, token in zip(states, batch[:, position].tolist(), strict=True)
+                ]
+                logits = _forward(backend, segments)
+                if not logits.isfinite().all():
+                    logger.warning("This model overflows FP16, so it cannot add to the calibration text.")
+                    return rows[:0]
+                if len(logits):
+                    batch[:, position + 1] = _draw(logits, random)
+                bar.update(len(batch))
+            bar.update(len(batch))
+    return rows
+
+
+def _forward(backend: Backend, segments: list[Segment]) -> Tensor:
+    return torch.cat([torch.from_numpy(output.logits) for output in backend.forward(segments)])
+
+
+def _draw(logits: Tensor, random: torch.Generator) -> Tensor:
+    """`torch.multinomial` would take a random number for each logit, which is slow."""
+    totals = logits.softmax(1).cumsum(1)
+    points = torch.rand(len(logits), 1, generator=random, device="cpu") * totals[:, -1:]
+    return torch.searchsorted(totals, points)[:, 0]
