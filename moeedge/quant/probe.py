@@ -29,7 +29,7 @@ REAL_COST = {
     "output": 0.7,
     "gate_up": 0.86,
     "down": 1.0,
-    "head": 1.0,
+    "head": 0.04,
 }
 
 

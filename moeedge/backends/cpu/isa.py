@@ -29,6 +29,7 @@ class Isa:
     lanes = 4  # The number of 32-bit lanes in a register.
     tile_sizes: tuple[int, ...] = (1, 2, 4)  # How many tokens can have their sums in registers at once.
     bytes_ahead = 256  # How far each stream of 4-bit codes is prefetched.
+    unpacks_once = False  # Whether a long prompt is faster if its tiles share codes that were unpacked first.
     wide_sums = False  # Whether a lane holds one 32-bit sum, instead of two 16-bit sums.
     signed_codes = False  # Whether `dot` takes its codes as signed bytes.
 
@@ -87,6 +88,7 @@ class Avx2(_NativeHalves):
     features: tuple[str, ...] = ("avx2", "fma", "f16c")
     lanes = 8
     tile_sizes: tuple[int, ...] = (1, 2, 3, 4, 5, 6)
+    unpacks_once = True
 
     def dot(self, sums: Sequence[Value], codes: Sequence[Value], inputs: Value) -> list[Value]:
         pmaddubsw = partial(intrinsic, "llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16))
@@ -111,7 +113,7 @@ class AvxVnni(Avx2):
     def dot(self, sums: Sequence[Value], codes: Sequence[Value], inputs: Value) -> list[Value]:
         vpdpbusd = partial(intrinsic, f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", vector(I32, self.lanes))
         operands = zip(sums, codes, strict=True)
-        return [Value(vpdpbusd(total.ir, each.ir, inputs.ir)) for total, each in operands]
+        return [_pin(Value(vpdpbusd(total.ir, each.ir, inputs.ir)), "v") for total, each in operands]
 
 
 class Avx512Vnni(AvxVnni):
@@ -120,6 +122,7 @@ class Avx512Vnni(AvxVnni):
     lanes = 16
     tile_sizes = (1, 2, 4, 8, 12)
     bytes_ahead = 768
+    unpacks_once = False  # Twelve tokens share each unpacking already.
 
 
 class NeonDot(_NativeHalves):
@@ -128,7 +131,7 @@ class NeonDot(_NativeHalves):
     name = "neon-dot"
     features = ("neon", "dotprod", "lse")
     tile_sizes = (1, 2, 4, 6)
-    wide_sums = signed_codes = True
+    wide_sums = signed_codes = unpacks_once = True
 
     def dot(self, sums: Sequence[Value], codes: Sequence[Value], inputs: Value) -> list[Value]:
         sdot = partial(intrinsic, "llvm.aarch64.neon.sdot.v4i32.v16i8", vector(I32, 4))

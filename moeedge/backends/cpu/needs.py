@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from moeedge.backends.cpu.batch import CHUNK, HEAD_CHUNK, pack_states
 from moeedge.backends.cpu.kernels.inputs import InputGroup
+from moeedge.backends.cpu.kernels.unpack import UNPACKED_BYTES
 from moeedge.backends.experts.budget import MemoryNeeds
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.model.spec import LayerNames, Spec
@@ -17,6 +18,7 @@ _BYTES_PER_MATRIX = 1024  # The Python objects that describe a matrix take about
 def cpu_needs(files: LayerFiles, taken: int, threads: int) -> MemoryNeeds:
     spec = files.manifest.spec
     working = buffer_bytes(spec) + _BYTES_PER_MATRIX * len(files.manifest.weights)
+    working += threads * UNPACKED_BYTES
     cos_sin = sum(4 * mixer.rotary_dim for mixer in set(spec.attentions))
     scores = 4 * (_WIDEST_TILE + 1) * threads
     return files.needs(taken + working, pack_states(spec)[0], cos_sin + scores)._replace(lazy_cache=True)

@@ -10,6 +10,8 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows, SegmentRows, rms_norm
 from moeedge.backends.cpu.kernels.half_product import AHEAD, half_product
 from moeedge.backends.cpu.kernels.maths import exponentiate, zeros
+from moeedge.backends.cpu.kernels.multiply import MAX_ROWS
+from moeedge.backends.cpu.kernels.unpack import UNPACKED_BYTES
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
 from moeedge.model.spec import MAX_HEAD_DIM
 from moeedge.model.state import PAGE
@@ -22,7 +24,8 @@ _HEAD_STRIDE = MAX_HEAD_DIM + _SKEW
 
 def scratch_floats(isa: Isa, context: int) -> int:
     """The extra row makes the scratch memory large enough for any router too."""
-    return (isa.tile + 1) * (2 * _HEAD_STRIDE + _SKEW + context + 2 * PANEL + _SKEW)
+    attention = (isa.tile + 1) * (2 * _HEAD_STRIDE + _SKEW + context + 2 * PANEL + _SKEW)
+    return max(attention, isa.tile * MAX_ROWS + UNPACKED_BYTES // 4 * isa.unpacks_once)
 
 
 class KvLayout(Record):

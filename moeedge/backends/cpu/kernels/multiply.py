@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from collections.abc import Sequence
 from itertools import product
-from operator import or_
 
 from moeedge.backends.cpu import emit
 from moeedge.backends.cpu.emit import F32, I16, I32, Pointer, Value, Variable, fma, loop, when
@@ -12,7 +11,8 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Matrix
 from moeedge.backends.cpu.kernels.inputs import InputGroup
 from moeedge.backends.cpu.kernels.maths import zeros
-from moeedge.store.planes import EACH_BYTE, LINE_BYTES, LINE_WORDS, PANEL, PLANES, STEPS, STREAMS, Plane
+from moeedge.backends.cpu.kernels.unpack import UNPACKED_WIDTHS, PackedBlock, UnpackedBlock, planes_for
+from moeedge.store.planes import LINE_WORDS, PANEL, PLANES, STEPS, Plane
 from moeedge.store.weights import SCALE_SHIFT, WIDTHS
 
 MAX_ROWS = 256  # The most rows in one call. It is also the stride of the products.
@@ -29,12 +29,33 @@ def multiply(
     for bits in WIDTHS:
         with when(Matrix(matrix).bits.equals(bits)):
             for slots in emit.rounded_up_to(count, isa.tile_sizes):
-                _multiply_tile(isa, bits, slots, matrix, row, rows, inputs, products)
+                _multiply_tile(isa, bits, slots, matrix, row, rows, inputs, products, None)
+
+
+@emit.subroutine
+def multiply_unpacked(
+    isa: Isa, matrix: Pointer, row: Value, rows: Value, inputs: Pointer, products: Pointer, unpacked: Pointer
+) -> None:
+    """Does the same for a whole tile, with the codes from `unpack_rows`."""
+    for bits in UNPACKED_WIDTHS:
+        with when(Matrix(matrix).bits.equals(bits)):
+            # With wide sums, unpacked codes of every width are alike, so one function serves for all.
+            _multiply_tile(
+                isa, 4 if isa.wide_sums else bits, isa.tile, matrix, row, rows, inputs, products, unpacked
+            )
 
 
 @emit.subroutine
 def _multiply_tile(
-    isa: Isa, bits: int, slots: int, record: Pointer, row: Value, rows: Value, inputs: Pointer, out: Pointer
+    isa: Isa,
+    bits: int,
+    slots: int,
+    record: Pointer,
+    row: Value,
+    rows: Value,
+    inputs: Pointer,
+    out: Pointer,
+    unpacked: Pointer | None,
 ) -> None:
     matrix = Matrix(record)
     groups, scale_bytes = matrix.groups, matrix.scale_bytes
@@ -48,7 +69,9 @@ def _multiply_tile(
             sums[slot * MAX_ROWS] = bias.value
         for group in loop(groups):
             index = panel * groups + group
-            codes = [stream + index * (bits * LINE_BYTES) for stream in streams]
+            codes = (
+                UnpackedBlock(isa, unpacked, index) if unpacked else PackedBlock(isa, bits, streams, index)
+            )
             block = _Block(isa, bits, range(slots), codes, InputGroup(isa, inputs, group))
             block.add_to(sums, scales + index * PANEL * scale_bytes, scale_bytes)
 
@@ -56,7 +79,9 @@ def _multiply_tile(
 class _Block:
     """One group of a panel's columns. A word has codes for both halves of the panel, with a sum for each."""
 
-    def __init__(self, isa: Isa, bits: int, slots: range, codes: list[Pointer], inputs: InputGroup) -> None:
+    def __init__(
+        self, isa: Isa, bits: int, slots: range, codes: PackedBlock | UnpackedBlock, inputs: InputGroup
+    ) -> None:
         self._isa = isa
         self._bits = bits
         self._slots = slots
@@ -91,39 +116,26 @@ class _Block:
         # These sums have 16 bits. They cannot hold even one step of 8-bit codes, so each plane goes alone.
         for part in [planes] if self._bits < 8 else [(plane,) for plane in planes]:
             place = part[0].place
-            lowered = tuple(plane._replace(place=plane.place - place) for plane in part)
             run = _steps_without_overflow(sum(plane.width for plane in part))
             for first in range(0, STEPS, run):
                 empty = [[[zero, zero] for _ in starts] for _ in rows]
-                sums = self._add_steps(empty, rows, lowered, range(first, first + run))
+                sums = self._add_steps(empty, rows, planes_for(isa, part), range(first, first + run))
                 for row, slot, half in product(range(len(rows)), self._slots, range(2)):
                     totals[row][slot][half] += isa.widen(sums[row][slot][half], 1 << place)
         return totals
 
-    def _add_steps(self, sums: Sums, rows: list[Value], planes: tuple[Plane, ...], steps: range) -> Sums:
+    def _add_steps(self, sums: Sums, rows: list[Value], planes: Sequence[Plane], steps: range) -> Sums:
         isa = self._isa
         for step in steps:
-            turn, lines = step // STREAMS, self._codes[step % STREAMS]
-            for line in range(turn * self._bits // 4, (turn + 1) * self._bits // 4):
-                (lines + (line * LINE_BYTES + isa.bytes_ahead * self._bits // 4)).prefetch()
+            self._codes.prefetch(step)
             for row, by_slot in zip(rows, sums, strict=True):
-                codes = [self._unpack(lines.view(I32) + row, planes, turn, half) for half in range(2)]
+                codes = [self._codes.load(planes, step, half, row) for half in range(2)]
+                if self._signed:
+                    codes = [each ^ _SIGN_BITS for each in codes]
                 for slot in self._slots:
                     quad = self._inputs.codes(slot).view(I32)[step].splat(isa.lanes)
                     by_slot[slot] = isa.dot(by_slot[slot], codes, quad)
         return sums
-
-    def _unpack(self, lines: Pointer, planes: tuple[Plane, ...], turn: int, half: int) -> Value:
-        """Moves each plane's bits to their place in a byte."""
-        fields = []
-        for plane in planes:
-            line, shift = plane.locate(turn)
-            words = lines.load(line * LINE_WORDS, self._isa.lanes)
-            distance = shift + 4 * half - plane.place
-            moved = words >> distance if distance >= 0 else words << -distance
-            fields.append(moved & ((1 << plane.width) - 1 << plane.place) * EACH_BYTE)
-        codes: Value = reduce(or_, fields)
-        return codes ^ _SIGN_BITS if self._signed else codes
 
 
 def _steps_without_overflow(bits: int) -> int:
@@ -132,7 +144,8 @@ def _steps_without_overflow(bits: int) -> int:
 
 
 def _load_scales(isa: Isa, scales: Pointer, scale_bytes: Value) -> Value:
-    halves = Variable((scales.load(0, isa.lanes).to(I16) & 0xFF) << SCALE_SHIFT)
-    with when(scale_bytes > 1):
-        halves.value = scales.view(I16).load(0, isa.lanes)
-    return isa.from_half(halves.value)
+    """Loads the scales in both forms, because a branch here would make LLVM spill the sums."""
+    from_bytes = (scales.load(0, isa.lanes).to(I16) & 0xFF) << SCALE_SHIFT
+    # With one-byte scales this load is not used. It then starts earlier, so that it stays in the matrix.
+    halves = (scales + (scale_bytes - 2) * isa.lanes).view(I16).load(0, isa.lanes)
+    return isa.from_half(emit.select(scale_bytes > 1, halves, from_bytes))

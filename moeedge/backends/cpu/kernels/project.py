@@ -10,12 +10,14 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Dispatch, Kernel, Matrix, Rows
 from moeedge.backends.cpu.kernels.inputs import InputGroup, store_group
 from moeedge.backends.cpu.kernels.maths import capped, exp
-from moeedge.backends.cpu.kernels.multiply import MAX_ROWS, multiply
+from moeedge.backends.cpu.kernels.multiply import MAX_ROWS, multiply, multiply_unpacked
+from moeedge.backends.cpu.kernels.unpack import UNPACKED_BYTES, UNPACKED_WIDTHS, unpack_rows
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
 from moeedge.store.weights import GROUP
 
 # A task has this many rows. For GateUp, they are a group of gate rows and a group of up rows.
 _STRIP = 2 * GROUP
+_TILES_WORTH_UNPACKING = 5
 
 
 class Product(Record):
@@ -33,11 +35,22 @@ class Product(Record):
     ) -> Iterator[tuple[Value, Value, Pointer]]:
         """Multiplies these rows by a span's inputs, and yields each (tile, slot, products)."""
         matrix = self.matrix(span)
-        starts = self.dispatch.span_starts
-        for tile in loop(starts[span + 1], start=starts[span]):
-            inputs = InputGroup(isa, self.inputs, tile * matrix.groups)
+        first, stop = self.dispatch.span_starts[span], self.dispatch.span_starts[span + 1]
+        unpacked = (scratch + isa.tile * MAX_ROWS).view(I8)
+        unpacked_stop = Variable(first)  # The last tile is seldom whole, so it always reads the stored codes.
+        if isa.unpacks_once:
+            fits = (rows * matrix.groups <= UNPACKED_BYTES // GROUP) & (matrix.bits <= UNPACKED_WIDTHS[-1])
+            with when(fits & (stop - first >= _TILES_WORTH_UNPACKING)):
+                unpack_rows(isa, matrix.words, row, rows, unpacked)
+                unpacked_stop.value = stop - 1
+        for tile in loop(stop, start=first):
+            inputs = InputGroup(isa, self.inputs, tile * matrix.groups).codes(0)
             count = self.dispatch.tile_counts[tile]
-            multiply(isa, matrix.words, row, rows, inputs.codes(0), count, scratch)
+            if isa.unpacks_once:
+                with when(tile < unpacked_stop.value):
+                    multiply_unpacked(isa, matrix.words, row, rows, inputs, scratch, unpacked)
+            with when(tile >= unpacked_stop.value):
+                multiply(isa, matrix.words, row, rows, inputs, count, scratch)
             for slot in loop(count):
                 yield tile, slot, scratch + slot * MAX_ROWS
 
