@@ -62,23 +62,12 @@ def calibration_text(model: Folder, checkpoint: Checkpoint, work: Path) -> str:
 
 
 def make_peer(programs: Path, f16: Path, kind: str, peer: Path) -> None:
-    """The first program makes the importance matrix, and all use it."""
+    """The first program, which must be llama.cpp itself, makes the importance matrix for all."""
     matrix, partial = peer.with_name("imatrix.dat"), peer.with_suffix(".partial")
     if not matrix.exists():
         text = peer.with_name("calibration.txt")
-        run(
-            programs / "llama-imatrix",
-            "-m",
-            f16,
-            "-f",
-            text,
-            "-o",
-            matrix,
-            "-c",
-            WINDOW,
-            "--no-escape",
-            "--no-ppl",
-        )
+        options = ["-c", WINDOW, "--parse-special", "--no-escape", "--no-ppl", "--output-format", "dat"]
+        run(programs / "llama-imatrix", "-m", f16, "-f", text, "-o", matrix, *options)
     run(programs / "llama-quantize", "--imatrix", matrix, f16, partial, kind)
     partial.rename(peer)
 

@@ -23,6 +23,7 @@ from moeedge.store.migration import CUDA_WEIGHTS
 from moeedge.store.output import Output, new_output
 from moeedge.store.record import RECORD
 from moeedge.store.trace import TRACE, Trace
+from moeedge.store.weights import round_up
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def build(
             _add_cuda(source, output, target)
         if {"onnxruntime", "tensorrt"} & set(backends):  # These two back ends use the same graphs.
             # The graphs hold a copy of the weights, and TensorRT's engines hold one more.
-            output.require_disk_space(_weights_size(source) * (2 + bool(trt)))
+            output.require_disk_space(_weights_size(source) + _graphs_size(source) * (1 + bool(trt)))
             _add_graphs(source, output, target, precision)
         if trt:
             add_engines(trt, output.so_far(stored), output)
@@ -107,6 +108,12 @@ def _is_for(source: Folder, target: Target) -> bool:
 
 def _weights_size(source: Folder) -> int:
     return sum(entry.size for entry in source.manifest.weights.values())
+
+
+def _graphs_size(source: Folder) -> int:
+    """In a graph, a matrix is one INT4 product or two."""
+    regions = source.manifest.all_regions().values()
+    return sum(each._replace(bits=round_up(each.bits, 4), scale_bits=16).size for each in regions)
 
 
 def _link_folder(source: Folder, output: Output, folder: str) -> None:

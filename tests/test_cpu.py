@@ -74,8 +74,8 @@ def test_a_wrong_kernel_fails_the_self_check(made, monkeypatch):
     class Faulty(Isa):
         name = "faulty"
 
-        def start_word(self, first_pairs, second_pairs):
-            return super().start_word(first_pairs, second_pairs * 0)
+        def widen(self, sums, factor):
+            return super().widen(sums & 0xFFFF, factor)
 
     monkeypatch.setattr("moeedge.backends.cpu.backend.choose_isa", Faulty)
     with pytest.raises(MoeEdgeError, match=r"self-check.*faulty"):
@@ -104,6 +104,16 @@ def test_an_expert_is_one_aligned_run_of_bytes(made):
         gate_up, down = in_file[names.gate_up(expert)], in_file[names.down(expert)]
         assert gate_up.offset % PAGE_BYTES == 0
         assert 0 <= down.offset - gate_up.offset - regions[names.gate_up(expert)].size < 256
+
+
+def test_the_kernels_load_where_a_small_gap_lies_far_from_the_free_addresses():
+    script = (
+        "import mmap; from moeedge.backends.cpu import compiler, isa;"
+        "gap, wall = mmap.mmap(-1, 200 << 10), mmap.mmap(-1, 8 << 30, mmap.MAP_PRIVATE, 0);"
+        "gap.close(); compiler.load_kernels(isa.Isa())"
+    )
+    compiler.load_kernels(Isa())
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_a_damaged_kernel_cache_is_replaced(tmp_path, monkeypatch):

@@ -61,8 +61,9 @@ class Destination:
         except NewerFormat:
             raise
         except MoeEdgeError:  # The manifest is damaged, which is a good reason to make the output again.
-            built = any((self.path / folder).is_dir() for folder in ("cpu", "cuda", "onnx"))
-            kind = "bundle" if built else self._kind  # A CPU bundle has the files of a quantised model.
+            start = (self.path / MANIFEST).read_bytes()[:256]  # A CPU bundle has a quantised model's files.
+            built = b'"bundle"' in start or any((self.path / x).is_dir() for x in ("cpu", "cuda", "onnx"))
+            kind = "bundle" if built else "quantised model" if b'"quantised model"' in start else self._kind
             listed = set(filter(_OUR_NAMES.fullmatch, names))
         if kind != self._kind:
             raise MoeEdgeError(f"{self.path} holds a {kind}, which this would replace. Choose another -o.")

@@ -70,7 +70,8 @@ class Library:
     """Machine code that is loaded in this process."""
 
     def __init__(self, isa: Isa, code: bytes) -> None:
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa))
+        # llvmlite's memory manager keeps the code near its constants. LLVM's may put them over 2 GiB apart.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa), use_lmm=True)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
