@@ -108,9 +108,7 @@ def test_eval_against_the_quantised_model_leaves_only_the_back_end_s_error(
         ("run {bundle} -p Hi --threads 0", "threads"),
         ("run {bundle} -p Hi --context 9999", "700"),
         ("run {bundle} -p Hi --top-p 7", "top_p"),
-        ("run {bundle} -p Hi --backend reference", "is a bundle"),
         ("run {bundle} --raw", "Give -p"),
-        ("build {bundle}", "is a bundle"),
         ("quantize {quantised}", "already quantised"),
         ("quantize {checkpoint} --rtn --calibration x", "does not calibrate"),
         ("quantize {checkpoint} --calibration x", "Cannot read x"),
@@ -138,7 +136,7 @@ def test_mistakes_get_a_message(command, made, calibration, words, named):
         ("run m --memory 4", "such as 822MB"),
         ("run m --backend metal", "cpu"),
         ("eval m", "--text"),
-        ("quantize m --bits 5", "--bits"),
+        ("quantize m --bits five", "--bits"),
         ("quantize m --rtn --shared-awq", "--shared-awq cannot be used together with --rtn"),
         ("bench m --baseline b --no-baseline", "--baseline cannot be used together with --no-baseline"),
         ("bench m --depths", "--depths"),
@@ -219,9 +217,9 @@ def test_tcsh_gets_commands_choices_and_paths(command, monkeypatch, tmp_path, li
 
 
 def test_redirected_progress_is_plain_lines(made, tmp_path):
-    words = [*MOEEDGE, "build", made("quantised"), "--target", "cpu", "-o", tmp_path / "out"]
+    words = [*MOEEDGE, "export", made("quantised"), "-o", tmp_path / "out"]
     done = subprocess.run(words, capture_output=True, check=True)
-    assert done.stderr == b"Packing.\n" and b"\r" not in done.stdout
+    assert done.stderr == b"Exporting.\n" and b"\r" not in done.stdout
 
 
 def test_a_download_draws_no_bar_in_redirected_output(command, made, monkeypatch):
@@ -249,8 +247,8 @@ def on_a_terminal(*words):
 
 
 def test_a_terminal_gets_a_bar(made, tmp_path):
-    shown = on_a_terminal(*MOEEDGE, "build", made("quantised"), "--target", "cpu", "-o", tmp_path / "out")
-    assert "\rPacking: 100%|" in shown and "Packing." not in shown
+    shown = on_a_terminal(*MOEEDGE, "export", made("quantised"), "-o", tmp_path / "out")
+    assert "\rExporting: 100%|" in shown and "Exporting." not in shown
 
 
 def test_python_prints_only_warnings_even_on_a_terminal(made, tmp_path):
@@ -276,7 +274,7 @@ def test_a_benchmark_s_child_process_shows_its_messages(made, tmp_path):
     [
         ("stdout", "--help", 141),
         ("stdout", "run {bundle} -p Hi --max-tokens 3", 141),
-        ("stderr", "build {quantised} --target cpu", 141),
+        ("stderr", "export {quantised}", 141),
         ("stderr", "run nowhere -p Hi", 1),
     ],
 )

@@ -134,7 +134,7 @@ def test_any_bundle_can_be_built_for_another_target(orin, for_orin, made, tmp_pa
 def test_a_released_bundle_s_own_kernels_find_their_own_weights(tmp_path, monkeypatch):
     """The kernels are those of format 1, which cannot run here. So this follows the bytes that they get."""
     monkeypatch.setitem(sys.modules, "triton", None)
-    bundle = open_stored(str(tiny.released("0.2.0", tmp_path) / "orin"))
+    bundle = open_stored(str(tiny.released("0.4.0", tmp_path) / "orin"))
     plan = msgspec.json.decode(bundle.read(PLAN), type=Plan)
     for name in bundle.manifest.files:
         assert not name.startswith("cuda/s") or bundle.read(name) == (bundle.path / name).read_bytes()

@@ -7,6 +7,7 @@ import numpy as np
 import parity
 import pytest
 import tiny
+from safetensors.numpy import load_file
 
 import moeedge
 from moeedge import MoeEdgeError, stages
@@ -21,6 +22,7 @@ from moeedge.store.planes import to_planes
 from moeedge.store.trace import TRACE
 from moeedge.store.weights import WIDTHS, code_range, dequantise
 
+CHECK = "self-check.safetensors"
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in Path(__file__).parent.glob("released/*.xz"))
 
 
@@ -75,7 +77,8 @@ def release(request, tmp_path, monkeypatch):
 
 def test_what_a_release_stored_still_opens(release, tmp_path):
     before, quantised = tiny.contents(release), release / "quantised"
-    check = open_folder(quantised).read_tensors("self-check.safetensors")
+    # This file has what that release's reference back end gave. Early models had it inside.
+    check = load_file(next(path for path in (release, quantised) if (path / CHECK).exists()) / CHECK)
     ids = check["tokens"].tolist()
     np.testing.assert_allclose(moeedge.load(quantised, "reference").logits(ids), check["logits"], atol=1e-4)
     for name in ("quantised", "cpu", "onnx"):
@@ -115,11 +118,11 @@ def test_an_old_export_says_that_it_has_only_graphs(release, tmp_path):
 
 
 def test_a_damaged_old_file_is_named_and_a_damaged_copy_is_remade(release, tmp_path):
-    copy = open_folder(release / "cpu").location / "weights/layer-001.bin"
+    copy = open_folder(release / "cpu").location / "weights/layer-000.bin"
     whole = copy.read_bytes()
     copy.write_bytes(whole[::-1])
-    assert open_folder(release / "cpu").read("weights/layer-001.bin") == whole
-    path = release / "quantised/weights/layer-001.safetensors"
+    assert open_folder(release / "cpu").read("weights/layer-000.bin") == whole
+    path = release / "quantised/weights/layer-000.safetensors"
     path.write_bytes(path.read_bytes()[::-1])
     with pytest.raises(MoeEdgeError, match=f"{path} does not match"):
         open_folder(release / "quantised")

@@ -183,8 +183,10 @@ def test_the_commands(made, tmp_path, capsys):
         == 0
     )
     assert "onnxruntime" in capsys.readouterr().err.splitlines()[-1]
-    assert main(["run", str(made("bundle")), "--backend", "onnxruntime", "-p", "Hi"]) == 1
-    assert "built for cpu, not onnxruntime" in capsys.readouterr().err
+    assert (
+        main(["run", str(made("bundle")), "--backend", "onnxruntime", "-p", "Hi", "--max-tokens", "3"]) == 0
+    )
+    assert "onnxruntime" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_on_a_gpu_inputs_are_bound_again_for_each_run(plug_in, made, monkeypatch):

@@ -106,18 +106,15 @@ def test_a_new_stop_token_or_template_reaches_the_cached_bundle(copied, tmp_path
 
 @pytest.mark.parametrize("damage", ["missing file", "flipped bit", "cut manifest"])
 def test_a_damaged_cache_entry_heals(made, layers, damage):
-    path = stages.as_bundle(str(made("quantised"))).path
-    whole, weights = (
-        tiny.contents(stages.as_bundle(str(made("quantised"))).path),
-        path / "weights/layer-001.bin",
-    )
+    path = stages.as_bundle(str(made("quantised")), "onnxruntime").path
+    whole, weights = tiny.contents(path), path / "onnx/trunk-001.onnx"
     if damage == "missing file":
         weights.unlink()
     elif damage == "flipped bit":
         weights.write_bytes(weights.read_bytes()[:-1] + b"x")
     else:
         os.truncate(path / "moeedge.json", 99)
-    moeedge.load(made("quantised"))
+    moeedge.load(made("quantised"), "onnxruntime")
     assert tiny.contents(path) == whole
 
 
@@ -128,6 +125,7 @@ def test_a_second_process_waits_for_the_first(made, layers):
         "sys.exit(main(sys.argv[1:]))"
     )
     words = [sys.executable, "-c", script, "run", made("quantised"), "-p", "Hi", "--max-tokens", "2"]
+    words += ["--backend", "onnxruntime"]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     both = [subprocess.Popen(words, **pipes) for _ in range(2)]
     answers, notes = zip(*(each.communicate() for each in both), strict=True)

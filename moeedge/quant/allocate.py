@@ -21,7 +21,7 @@ from moeedge.store.sizes import bytes_per_token, matrix_shares, model_size
 from moeedge.store.weights import WIDTHS
 
 # A matrix's squared error at each width, as a multiple of that at 4 bits. Measured on Granite's experts.
-RELATIVE_ERROR = {2: 12.6, 3: 3.68, 4: 1.0, 5: 0.248, 6: 0.063, 8: 0.005}
+RELATIVE_ERROR = {2: 12.6, 3: 3.68, 4: 1.0, 5: 0.248, 6: 0.063, 8: 0.004}
 # An expert's sensitivity is mixed with this share of its layer's mean. An expert that is idle on the surveyed
 # text may be busy on other text, and would otherwise get too few bits.
 _HEDGE = 0.5
@@ -83,9 +83,11 @@ class Budget:
         size, read = np.maximum(self._limits - spent, 0)
         if self._limits[1] >= self._amounts_at(8)[1]:
             read = math.inf
+        read *= (
+            1 - (found.tokens + 1) ** -0.5
+        )  # The limit must hold for all the text, and the survey saw part.
         while True:
-            # The limit on reads must hold for all the text, and the survey saw only part.
-            widths = least | best_upgrades(upgrades, size, 0.99 * read)
+            widths = least | best_upgrades(upgrades, size, read)
             # The padding between weights is known only now.
             if (excess := self._amounts(widths)[0] - max(self._limits[0], spent[0])) <= 0:
                 return widths
@@ -140,7 +142,7 @@ def _upgrades(narrowest: Manifest, found: Survey) -> list[Upgrade]:
     regions = narrowest.all_regions()
     shares = matrix_shares([layer.traffic for layer in found.layers])
     upgrades = []
-    for name, sensitivity in _hedged(narrowest.spec, found).items():
+    for name, sensitivity in _hedged(narrowest, found).items():
         region = regions[name]
         for narrow, wide in pairwise(WIDTHS[WIDTHS.index(region.bits) :]):
             gain = sensitivity * (RELATIVE_ERROR[narrow] - RELATIVE_ERROR[wide])
@@ -149,14 +151,18 @@ def _upgrades(narrowest: Manifest, found: Survey) -> list[Upgrade]:
     return upgrades
 
 
-def _hedged(spec: Spec, found: Survey) -> dict[str, float]:
-    sensitivities = {COARSE_HEAD: found.head_sensitivity}
+def _hedged(narrowest: Manifest, found: Survey) -> dict[str, float]:
+    """Returns the sensitivity of each matrix that can be wider. So super experts do not raise the means."""
+    alike = defaultdict(dict[str, float], head={COARSE_HEAD: found.head_sensitivity})
     for index, layer in enumerate(found.layers):
-        weights = spec.layer_weights(index)
-        alike = defaultdict(list)
+        weights = narrowest.spec.layer_weights(index)
         for name, sensitivity in layer.sensitivity.items():
-            alike[weights[name] if weights[name].share < 1 else name].append((name, sensitivity))
-        for matrices in alike.values():
-            mean = fmean(sensitivity for _, sensitivity in matrices)
-            sensitivities |= {name: (1 - _HEDGE) * own + _HEDGE * mean for name, own in matrices}
-    return sensitivities
+            if narrowest.bits(name) < WIDTHS[-1]:
+                alike[f"{index} {weights[name].role}" if weights[name].share < 1 else name][name] = (
+                    sensitivity
+                )
+    hedged: dict[str, float] = {}
+    for matrices in alike.values():
+        mean = fmean(matrices.values())
+        hedged |= {name: (1 - _HEDGE) * own + _HEDGE * mean for name, own in matrices.items()}
+    return hedged

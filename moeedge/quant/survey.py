@@ -34,6 +34,7 @@ class LayerSurvey(NamedTuple):
 class Survey(NamedTuple):
     layers: list[LayerSurvey]
     head_sensitivity: float  # That of the coarse head.
+    tokens: int  # The tokens that were counted.
 
 
 def survey(
@@ -110,7 +111,7 @@ def survey(
         )
         for index in layers
     ]
-    return Survey(surveys, float(found["head cost"]))
+    return Survey(surveys, float(found["head cost"]), int(counted.sum()))
 
 
 def _matrices(spec: Spec, index: int) -> list[str]:
