@@ -126,10 +126,9 @@ def main() -> None:
         nargs="+",
         action="append",
         required=True,
-        metavar="NAME BIN TYPE",
-        help="a program's name, the folder of its executables, and the types to make",
+        metavar="NAME BIN GGUF TYPE",
+        help="a program's name, the folder of its executables, the model in F16, and the types to make",
     )
-    parser.add_argument("--gguf", type=Path, required=True, help="the model in F16")
     parser.add_argument(
         "--work", type=Path, required=True, help="keeps the peers' files and scores between runs"
     )
@@ -159,10 +158,10 @@ def main() -> None:
         for folder in folders:
             kl = compare(moeedge.load(folder.path), windows, truths).kl
             series["moeedge"].append(Point(folder.path.name, folder.size() / 1e6, kl))
-        for name, programs, *kinds in arguments.peer:
+        for name, programs, f16, *kinds in arguments.peer:
             for kind in kinds:
                 if not (peer := work / f"{name}-{kind}.gguf").exists():
-                    make_peer(Path(programs), arguments.gguf, kind, peer)
+                    make_peer(Path(programs), Path(f16), kind, peer)
                 if not (score := work / f"{name}-{kind}-{saved.stem}.txt").exists():
                     score.write_text(str(score_peer(Path(programs), peer, work / "truths")))
                 series.setdefault(name, []).append(

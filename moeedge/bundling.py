@@ -34,7 +34,9 @@ MOST_ENGINES = 2048
 def default_backends(source: Folder, target: Target) -> list[str]:
     if not target.engines:
         return ["cpu"]
-    if not source.manifest.has_weights:
+    if "cuda" not in source.manifest.backends and (
+        _has_graphs(source, "fp16") or not source.manifest.has_weights
+    ):
         return ["tensorrt"]
     if target.engines == "tensorrt" and not _is_for(source, target):
         # Only the device itself can build these engines, and it can make their graphs from the weights.
@@ -106,6 +108,10 @@ def _is_for(source: Folder, target: Target) -> bool:
     return "cuda" in source.manifest.backends and set(target.sm) <= set(source.manifest.target.sm)
 
 
+def _has_graphs(source: Folder, precision: Precision) -> bool:
+    return INDEX in source.manifest.files and read_index(source).precision == precision
+
+
 def _weights_size(source: Folder) -> int:
     return sum(entry.size for entry in source.manifest.weights.values())
 
@@ -155,7 +161,7 @@ def _add_cuda(source: Folder, output: Output, target: Target) -> None:
 
 
 def _add_graphs(source: Folder, output: Output, target: Target, precision: Precision) -> None:
-    if INDEX in source.manifest.files and read_index(source).precision == precision:
+    if _has_graphs(source, precision):
         _link_folder(source, output, FOLDER)
         return
     # A bundle is finished on its device, so the message names the device's extra and not `convert`.

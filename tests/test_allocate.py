@@ -127,7 +127,8 @@ def test_the_most_sensitive_matrices_get_the_room(made):
     folder = Folder(made("quantised"))
     matrices = json.loads(folder.read("calibration.json"))["matrices"]
     downs = sorted((m["sensitivity"], name) for name, m in matrices.items() if name.endswith("down"))
-    assert folder.manifest.bits(downs[0][1]) < folder.manifest.bits(downs[-1][1])
+    ranked = [name for _, name in sorted((m["sensitivity"], name) for name, m in matrices.items())]
+    assert folder.manifest.bits(ranked[0]) < folder.manifest.bits(ranked[-1])
     errors = [
         [matrices[name]["error"] for _, name in downs if folder.manifest.bits(name) == n] for n in WIDTHS
     ]

@@ -42,7 +42,7 @@ def test_each_step_takes_the_last_one_s_result_and_does_what_its_command_does(
     [
         (lambda model: moeedge.quantize(None), "model must be"),
         (lambda model: moeedge.quantize(model, method="gptq"), "no method 'gptq'"),
-        (lambda model: moeedge.quantize(model, bits="4"), "no bits"),
+        (lambda model: moeedge.quantize(model, bits="4"), "bits must be a number"),
         (lambda model: moeedge.quantize(model, calibration=[3]), "calibration must be"),
         (lambda model: moeedge.quantize(model, max_size=1.5), "not a size"),
         (lambda model: moeedge.quantize(model, model / "config.json" / "out"), "config.json"),

@@ -92,5 +92,12 @@ def test_refusals(command, made, tmp_path, calibration):
     (tmp_path / "mine.html").write_text("mine")
     assert "not a report" in command("report", made("quantised"), "-o", "mine.html", status=1).err
     assert "dense" in command("report", made("quantised", "llama"), "--text", calibration, status=1).err
-    assert json.loads(command("report", made("bundle"), "--text", calibration, "--json").out)["text_tokens"]
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_bundle_s_routers_can_be_tested_too(command, made, calibration):
+    reports = [
+        command("report", made(stage), "--text", calibration, "--json").out
+        for stage in ("bundle", "quantised")
+    ]
+    assert json.loads(reports[0])["layers"] == json.loads(reports[1])["layers"]

@@ -64,7 +64,7 @@ def test_the_text_is_as_likely_as_transformers_expects_of_its_own_samples(made):
     chances = original(rows).logits[:, 3:-1].log_softmax(2)
     surprise = -chances.gather(2, rows[:, 4:, None]).mean()
     entropy = -(chances.exp() * chances).sum(2).mean()
-    assert surprise == pytest.approx(entropy, abs=0.1) and -chances.mean() > entropy + 0.5
+    assert float(surprise) == pytest.approx(float(entropy), abs=0.1) and -chances.mean() > entropy + 0.5
 
 
 def test_a_model_that_is_paged_samples_the_same_text(made, monkeypatch):

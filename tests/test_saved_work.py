@@ -211,7 +211,7 @@ def test_an_output_with_a_damaged_manifest_is_remade_unless_that_would_lose_some
     assert "notes.txt" in command("build", made("quantised"), "-o", bundle, status=1).err
     (bundle / "weights/notes.txt").unlink()
     command("build", made("quantised"), "-o", bundle)
-    (bundle / "moeedge.json").write_text(json.dumps({"version": 2}))
+    (bundle / "moeedge.json").write_text(json.dumps({"version": 3}))
     assert "Upgrade" in command("build", made("quantised"), "-o", bundle, status=1).err
 
 

@@ -65,7 +65,5 @@ def _test_routers(model: str, stored: Folder, text: Path, windows: int) -> list[
 
     if not any(layer.mlp.router for layer in stored.manifest.spec.layers):
         raise MoeEdgeError(f"{model} is a dense model, with no routers to test. Leave out --text.")
-    if stored.manifest.kind == "bundle":
-        raise MoeEdgeError(f"{model} is a bundle. --text needs the quantised model it was built from.")
     corpus = read_corpus([text], stored.read_tokenizer(), stored.manifest.text)
     return measure_routers(stored, sample(corpus.sequences, windows * WINDOW))

@@ -52,8 +52,11 @@ def narrowest_widths(spec: Spec, settings: QuantSettings) -> dict[str, int]:
     # DeltaNet's projection for beta and decay (the role "rates") is small, and its errors grow from token to
     # token. Without calibration text, the value projection is the best guess at the most sensitive matrix.
     wide = ("rates", "value") if settings.method == "rtn" else ("rates",)
-    widths = {name: 8 if weight.role in wide else bits for name, weight in stored_matrices(spec).items()}
-    return widths | {COARSE_HEAD: max(bits, 3)}  # At 2 bits, likely tokens would miss the shortlist.
+    # At 2 bits, likely tokens would miss the shortlist, and attention's error would outgrow its estimate.
+    return {
+        name: 8 if weight.role in wide else bits if weight.role in ("gate_up", "down") else max(bits, 3)
+        for name, weight in stored_matrices(spec).items()
+    }
 
 
 class Budget:

@@ -34,7 +34,7 @@ class LayerSurvey(NamedTuple):
 class Survey(NamedTuple):
     layers: list[LayerSurvey]
     head_sensitivity: float  # That of the coarse head.
-    tokens: int  # The tokens that were counted.
+    tokens: int
 
 
 def survey(
@@ -93,7 +93,7 @@ def survey(
         return head_hessians | {
             "gradient": torch.cat(parts["gradient"]),
             f"costs {index}": _capped_mean(torch.cat(parts["costs"])[counted]),
-            f"traffic {index}": torch.cat(parts["used"])[counted].mean(0),
+            f"traffic {index}": torch.cat(parts["used"]).mean(0),
             f"peaks {index}": torch.stack(parts["peaks"]).amax(0),
         }
 
@@ -111,7 +111,7 @@ def survey(
         )
         for index in layers
     ]
-    return Survey(surveys, float(found["head cost"]), int(counted.sum()))
+    return Survey(surveys, float(found["head cost"]), len(counted))
 
 
 def _matrices(spec: Spec, index: int) -> list[str]:
