@@ -152,9 +152,8 @@ def _cached_quantised(model: str, settings: QuantSettings) -> Folder:
 
 def _bits_key(settings: QuantSettings) -> float:
     """Earlier releases cached their default under 4. It is still found, so that it is not quantised again."""
-    return (
-        4 if settings.average_bits == QuantSettings(settings.method).average_bits else settings.average_bits
-    )
+    is_default = settings.average_bits == QuantSettings(settings.method).average_bits
+    return 4 if is_default else float(settings.average_bits)
 
 
 def _entry_of_version_0_2(

@@ -69,12 +69,13 @@ def test_the_planes_are_as_the_docs_describe_them(bits):
         assert possible[number] == codes[row, column]
 
 
-@pytest.fixture(params=RELEASES)
+@pytest.fixture(params=[version for version in RELEASES if version < "0.5"])
 def release(request, tmp_path, monkeypatch):
     monkeypatch.setenv("MOEEDGE_CACHE", str(tmp_path / "cache"))
     return tiny.released(request.param, tmp_path / "release")
 
 
+@pytest.mark.parametrize("release", RELEASES, indirect=True)
 def test_what_a_release_stored_still_opens(release, tmp_path):
     before, quantised = tiny.contents(release), release / "quantised"
     # This file has what that release's reference back end gave. Early models had it inside.
@@ -126,6 +127,12 @@ def test_a_damaged_old_file_is_named_and_a_damaged_copy_is_remade(release, tmp_p
     path.write_bytes(path.read_bytes()[::-1])
     with pytest.raises(MoeEdgeError, match=f"{path} does not match"):
         open_folder(release / "quantised")
+
+
+def test_a_cache_that_cannot_be_written_is_named(release, tmp_path):
+    (tmp_path / "cache").write_text("not a folder")
+    with pytest.raises(MoeEdgeError, match=r"has format 1.*Set MOEEDGE_CACHE"):
+        open_folder(release / "cpu")
 
 
 def test_the_version_is_where_older_releases_look_for_it(made):

@@ -7,9 +7,10 @@ import tiny
 import torch
 from msgspec.structs import replace
 
-from moeedge.backends.experts.policy import smallest_pool
-from moeedge.measure.random_model import SHAPES
-from moeedge.model.spec import Mlp, Router
+from moeedge.bundling import build
+from moeedge.device.target import find_target
+from moeedge.measure.random_model import SHAPES, RandomModel
+from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
 from moeedge.quant import sampled_text
 from moeedge.quant.layer import LayerQuantiser
 from moeedge.quant.sampled_text import missing_tokens
@@ -24,7 +25,7 @@ from moeedge.store.folder import Folder
         (Mlp(128, 512, Router(8, True)), {}, 131072),
         (Mlp(257, 512, Router(8, True, shared=1)), {}, 131072),
         (Mlp(257, 512, Router(8, True, shared=1)), {"expert_tokens": 8192}, 262144),
-        (Mlp(32, 512, Router(8, True)), {"effort": "high"}, 98304),
+        (Mlp(32, 512, Router(8, True)), {"effort": "high"}, 65536),
         (Mlp(32, 512, Router(8, True)), {"expert_tokens": 0}, 18000),
         (Mlp(1, 512), {}, 18000),
     ],
@@ -67,12 +68,16 @@ def test_the_text_is_as_likely_as_transformers_expects_of_its_own_samples(made):
     assert float(surprise) == pytest.approx(float(entropy), abs=0.1) and -chances.mean() > entropy + 0.5
 
 
-def test_a_model_that_is_paged_samples_the_same_text(made, monkeypatch):
-    model, prompts = Folder(made("quantised")), [tiny.tokens(200)]
-    resident = sampled_text._continue_text(model, prompts, 500)
-    squeezed = lambda needs, limits, free: (limits.context, smallest_pool(needs.experts), 0)  # noqa: E731
-    monkeypatch.setattr("moeedge.backends.cpu.backend.fit_budget", squeezed)
-    assert torch.equal(sampled_text._continue_text(model, prompts, 500), resident)
+def test_a_large_model_samples_the_same_text_from_an_expert_cache(tmp_path, monkeypatch, capsys):
+    layer = Layer(Attention(2, 1, 64, 0.1, 1e4), Mlp(24, 256, Router(2, True)))
+    spec = Spec(95, 256, 16, 1e-6, True, (layer,) * 20)
+    model, prompts = build(RandomModel(spec), tmp_path / "out", find_target("cpu"), ["cpu"]), [[*range(90)]]
+    resident = sampled_text._continue_text(model, prompts, 100)
+    assert "of the experts" not in capsys.readouterr().err
+    monkeypatch.setattr(sampled_text, "_LEAST_MEMORY", 0)
+    monkeypatch.setattr("moeedge.backends.experts.budget.return_freed_memory", lambda **_: None)
+    assert torch.equal(sampled_text._continue_text(model, prompts, 100), resident)
+    assert "% of the experts" in capsys.readouterr().err
 
 
 def test_a_model_that_overflows_samples_nothing_and_says_so(overflowing, capsys):

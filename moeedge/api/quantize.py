@@ -95,7 +95,7 @@ def quantize(
             memory, it gets the most bits that do.
         context: The context length that must fit on the target too. The default is as for `load`.
         reserve: Memory to leave for the target's other work, in bytes or as text such as "2GiB".
-        effort: "normal", or "high", which takes about three times as long and is a little more accurate.
+        effort: "normal", or "high", which takes about twice as long and is a little more accurate.
         expert_tokens: The model samples more calibration text until an average expert has this many tokens.
             The default is 8,192. With 0, nothing is sampled.
         adapter: A LoRA adapter to merge, as a folder or a Hugging Face name.

@@ -69,7 +69,7 @@ _MAX_LISTED_EXPERTS = 8
     "--effort",
     type=click.Choice(["normal", "high"], case_sensitive=False),
     default="normal",
-    help="High takes about three times as long, and is a little more accurate.",
+    help="High takes about twice as long, and is a little more accurate.",
 )
 @click.option(
     "--expert-tokens",

@@ -84,11 +84,10 @@ class Budget:
         self._check(spent := self._amounts(least), "with its super experts at 8 bits")
         upgrades = _upgrades(self._manifest.with_widths(least), found)
         size, read = np.maximum(self._limits - spent, 0)
-        if self._limits[1] >= self._amounts_at(8)[1]:
+        if self._limits[1] >= self._amounts_at(8)[1]:  # Then there is no limit, and so no need for a margin.
             read = math.inf
-        read *= (
-            1 - (found.tokens + 1) ** -0.5
-        )  # The limit must hold for all the text, and the survey saw part.
+        # The limit on reads must hold for all the text, and the survey saw only part.
+        read *= 1 - (found.tokens + 1) ** -0.5
         while True:
             widths = least | best_upgrades(upgrades, size, read)
             # The padding between weights is known only now.

@@ -13,6 +13,7 @@ from torch import Tensor
 from moeedge.backends import Backend, Segment
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.experts.budget import MemoryLimits
+from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.usage import host_memory_use
 from moeedge.backends.reference.operations import Reader
 from moeedge.model.spec import Spec
@@ -34,20 +35,23 @@ logger = logging.getLogger(__name__)
 EXPERT_TOKENS, _TOKENS_PER_INPUT = 8192, 8
 MOST_TOKENS = 1 << 17  # The default stops here, because time grows with the tokens of all experts together.
 _LENGTH, _PROMPT_TOKENS = 256, 4
-# The sequences' states may take as much as one layer does in float32, and the weights twice that.
+# The sequences' states may take as much as one layer does in float32, and the experts twice that.
 _LEAST_MEMORY = 800 << 20
 _MOST_SEQUENCES = 256
 
 
 def missing_tokens(spec: Spec, settings: QuantSettings, given: int) -> int:
     """Returns how many tokens to add to those that were given."""
-    sparsity = max(layer.mlp.routed / layer.mlp.top_k if layer.mlp.router else 1 for layer in spec.layers)
+    routed = [layer.mlp for layer in spec.layers if layer.mlp.router]
+    if not routed or settings.method == "rtn":
+        return 0
+    sparsity = max(mlp.routed / mlp.top_k for mlp in routed)
     if settings.expert_tokens is None:
         usual = min(EXPERT_TOKENS, _TOKENS_PER_INPUT * spec.hidden) * sparsity
         wanted = min(usual, MOST_TOKENS) * settings.text_factor
     else:
         wanted = min(settings.expert_tokens * sparsity, MAX_TOKENS)
-    return max(0, math.ceil(wanted) - given) if settings.method != "rtn" else 0
+    return max(0, math.ceil(wanted) - given)
 
 
 def sampler_manifest(manifest: Manifest) -> Manifest:
@@ -62,6 +66,10 @@ def sample_text(
     """All ranks share the rounding of the sampler. The leader then runs it, and gets the "tokens"."""
     sampler = sampler_manifest(manifest)
     scratch = output and Output(output.work / "sampler")
+    if scratch:
+        logger.info(
+            f"Rounding a quick copy of the model, which will sample {tokens:,} more calibration tokens."
+        )
     try:
         quantise_weights(sampler, read, Corpus([], []), [], workers, SavedWork(None, workers), scratch)
         return (
@@ -84,7 +92,10 @@ def _continue_text(model: Folder, sequences: list[list[int]], tokens: int) -> Te
         for index in range(len(spec.layers))
     )
     memory = max(layer_bytes, _LEAST_MEMORY)
-    cap = host_memory_use().taken_with(0) + 2 * memory if model.size() > 2 * memory else None
+    files = LayerFiles(model.manifest)
+    cap = None
+    if sum(map(sum, files.sizes)) > 2 * memory:
+        cap = host_memory_use().taken + sum(files.trunk_sizes.values()) + 2 * memory
     backend = CpuBackend(model, MemoryLimits(length, memory=cap), None)
     at_once = min(max(1, memory // sequence_bytes(model_states(spec), length)), _MOST_SEQUENCES)
 

@@ -58,7 +58,7 @@ class QuantSettings:
     @property
     def text_factor(self) -> int:
         """How many times the usual amount of text is sampled and surveyed."""
-        return 3 if self.effort == "high" else 1
+        return 2 if self.effort == "high" else 1
 
     @property
     def survey_tokens(self) -> int:

@@ -128,6 +128,9 @@ def _prefer_onednn() -> None:
 
     The only switch for that also allows BF16. So it is undone on a processor where oneDNN takes that offer.
     """
+    # Each expert has its own number of tokens. A plan for each such shape would be kept, and take gigabytes.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "32")
     sample = torch.randn(256, 256, generator=torch.Generator().manual_seed(0), device="cpu")
     torch.set_float32_matmul_precision("medium")
     if (sample @ sample - sample.double() @ sample.double()).abs().max() > 1e-3:

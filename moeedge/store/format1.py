@@ -46,6 +46,8 @@ def _tensor_reader(folder: Folder) -> ReadStored:
         codes, scales = tensors[f"{name}.codes"], tensors[f"{name}.scales"]
         if (input_scale := tensors.get(f"{name}.input_scale")) is None:
             return Table(codes, scales)
+        if (8 if codes.dtype == np.int8 else 4) != folder.manifest.bits(name):
+            raise folder.damaged(file, "does not fit the model that the manifest describes")
         if codes.dtype == np.int8:
             return Matrix(8, codes, scales.repeat(codes.shape[1] // GROUP, axis=1), input_scale)
         nibbles = np.stack([codes & 15, codes >> 4], axis=2).reshape(len(codes), -1).view(np.int8)

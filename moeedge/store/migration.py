@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from moeedge.errors import Interrupted
 from moeedge.progress import progress_bar
 from moeedge.store import format1
 from moeedge.store.cache import digest
@@ -33,7 +34,13 @@ def open_folder(path: Path) -> Folder:
     widths = {name: 8 if name in manifest.int8 else 4 for name in stored_matrices(manifest.spec)}
     old = Folder(path, Manifest(**fields, scale_bits=16).with_widths(widths))
     entry = models_folder() / "migrated" / _key(manifest)
-    found = cached_folder(f"format {VERSION} copy of {path}", entry, partial(_migrate, old))
+    try:
+        found = cached_folder(f"format {VERSION} copy of {path}", entry, partial(_migrate, old))
+    except OSError as error:
+        raise Interrupted(
+            f"{path} has format 1, and cannot be converted in {entry.parent}: {error.strerror}. "
+            "Set MOEEDGE_CACHE to a folder that can be written and has room."
+        ) from None
     return Folder(
         path, replace(old.manifest, files=found.manifest.files, weights=found.manifest.weights), entry
     )
