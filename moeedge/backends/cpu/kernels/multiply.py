@@ -16,6 +16,7 @@ from moeedge.store.planes import LINE_WORDS, PANEL, PLANES, STEPS, Plane
 from moeedge.store.weights import SCALE_SHIFT, WIDTHS
 
 MAX_ROWS = 256  # The most rows in one call. It is also the stride of the products.
+_LEAST_SUMS = 8  # A core can have about this many dot products under way.
 _SIGN_BITS = 0x80808080 - (1 << 32)
 
 Sums = list[list[list[Value]]]  # Indexed as [register of rows][slot][half of the panel].
@@ -110,21 +111,32 @@ class _Block:
         zero = emit.constant(0, I32, isa.lanes)
         starts = [zero if self._signed else self._inputs.start(x)[0].splat(isa.lanes) for x in self._slots]
         totals = [[[start, start] for start in starts] for _ in rows]
+        indices = list(product(range(len(rows)), self._slots, range(2)))
+
+        def empty() -> Sums:
+            return [[[zero, zero] for _ in starts] for _ in rows]
+
         if isa.wide_sums:
-            return self._add_steps(totals, rows, planes, range(STEPS))
+            # With few sums, each dot product would wait for the one before it. So the steps take turns.
+            chains = [totals, *(empty() for _ in range(_LEAST_SUMS // len(indices) - 1))]
+            for step in range(STEPS):
+                self._add_steps(chains[step % len(chains)], rows, planes, [step])
+            for sums, (row, slot, half) in product(chains[1:], indices):
+                totals[row][slot][half] += sums[row][slot][half]
+            return totals
 
         # These sums have 16 bits. They cannot hold even one step of 8-bit codes, so each plane goes alone.
         for part in [planes] if self._bits < 8 else [(plane,) for plane in planes]:
-            place = part[0].place
             run = _steps_without_overflow(sum(plane.width for plane in part))
             for first in range(0, STEPS, run):
-                empty = [[[zero, zero] for _ in starts] for _ in rows]
-                sums = self._add_steps(empty, rows, planes_for(isa, part), range(first, first + run))
-                for row, slot, half in product(range(len(rows)), self._slots, range(2)):
-                    totals[row][slot][half] += isa.widen(sums[row][slot][half], 1 << place)
+                self._add_steps(sums := empty(), rows, planes_for(isa, part), range(first, first + run))
+                for row, slot, half in indices:
+                    totals[row][slot][half] += isa.widen(sums[row][slot][half], 1 << part[0].place)
         return totals
 
-    def _add_steps(self, sums: Sums, rows: list[Value], planes: Sequence[Plane], steps: range) -> Sums:
+    def _add_steps(
+        self, sums: Sums, rows: list[Value], planes: Sequence[Plane], steps: Sequence[int]
+    ) -> None:
         isa = self._isa
         for step in steps:
             self._codes.prefetch(step)
@@ -135,7 +147,6 @@ class _Block:
                 for slot in self._slots:
                     quad = self._inputs.codes(slot).view(I32)[step].splat(isa.lanes)
                     by_slot[slot] = isa.dot(by_slot[slot], codes, quad)
-        return sums
 
 
 def _steps_without_overflow(bits: int) -> int:

@@ -28,8 +28,9 @@ class PackedBlock:
 
     def prefetch(self, step: int) -> None:
         turn, stream = divmod(step, STREAMS)
+        ahead = self._isa.bytes_ahead * max(self._bits, 4) // 4  # Narrow codes need as many bytes on the way.
         for line in range(turn * self._bits // 4, (turn + 1) * self._bits // 4):
-            (self._streams[stream] + (line * LINE_BYTES + self._isa.bytes_ahead * self._bits // 4)).prefetch()
+            (self._streams[stream] + (line * LINE_BYTES + ahead)).prefetch()
 
     def load(self, planes: Sequence[Plane], step: int, half: int, row: Index) -> Value:
         """Returns a register of codes, with each plane's bits at their place in a byte."""
