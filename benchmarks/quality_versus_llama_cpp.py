@@ -100,10 +100,10 @@ def draw(series: dict[str, list[Point]], title: str) -> str:
     for program, points in series.items():
         _, sizes, kls = zip(*sorted(points, key=lambda point: point.megabytes), strict=True)
         [line] = axes.plot(sizes, kls, "o-", label=program)
+        offset = (-34, -12) if program == "moeedge" else (5, 4)  # Two programs may have the same point.
         for label, size, kl in points:
-            axes.annotate(
-                label, (size, kl), (5, 4), textcoords="offset points", size=8, color=line.get_color()
-            )
+            axes.annotate(label, (size, kl), offset, textcoords="offset points", size=8, c=line.get_color())
+    axes.margins(0.09)
     axes.set(
         title=title, xlabel="Size, MB", ylabel="Mean KL from the original (lower is better)", yscale="log"
     )

@@ -116,9 +116,8 @@ def test_an_average_width_is_met_and_more_bits_give_less_error(unpadded, calibra
     for bits in (2.5, 3.25, 4, 5.5):
         folder = tiny.quantize(unpadded, tmp_path / str(bits), bits=bits, calibration=calibration)
         assert bits - 0.12 < average_bits(folder.manifest) < bits + 0.05
-        assert bytes_per_token(folder.manifest) < 1.03 * bytes_per_token(
-            manifest_for(folder.manifest.spec, bits)
-        )
+        uniform = manifest_for(folder.manifest.spec, max(bits, 3))  # Attention has at least 3 bits.
+        assert bytes_per_token(folder.manifest) < 1.03 * bytes_per_token(uniform)
         errors.append(parity.quantisation_error(unpadded, folder.path, tiny.tokens(100)).mean())
     assert all(wide < narrow / 2 for narrow, wide in itertools.pairwise(errors))
 
@@ -151,7 +150,9 @@ def test_a_target_gets_the_most_bits_that_fit(command, unpadded, calibration, tm
     words = "quantize", unpadded, "--calibration", calibration, *device, "-o", "out", "--json", "--reserve"
     written = json.loads(command(*words, f"{reserve}B").out)
     assert written["bits"] == tight["best"]["bits"] and planned("out", reserve)["fits"]
-    assert written["bytes"] == pytest.approx(tight["best"]["bytes"], rel=0.03)
+    most_read = bytes_per_token(manifest_for(Folder(tmp_path / "out").manifest.spec, written["bits"]))
+    used = written["bytes"] / tight["best"]["bytes"], written["bytes_per_token"] / most_read
+    assert max(used) == pytest.approx(1, abs=0.03)  # Whichever budget runs out first ends the spending.
     assert "does not fit 'robot' at any width" in command(*words, "1GiB", status=1).err
 
 

@@ -21,7 +21,9 @@ def test_every_calibration_token_is_used_and_counted(made, tmp_path):
     texts = [tiny.TEXT * 9, "Short.", tiny.TEXT]
     path = tmp_path / "Mine.JSONL"
     path.write_bytes(("\ufeff" + "\r\n\r\n".join(json.dumps({"text": text}) for text in texts)).encode())
-    recipe = tiny.quantize(made("checkpoint"), tmp_path / "out", calibration=path).manifest.recipe
+    recipe = tiny.quantize(
+        made("checkpoint"), tmp_path / "out", calibration=path, expert_tokens=0
+    ).manifest.recipe
     assert recipe.calibration_tokens == sum(len(tiny.make_tokenizer().encode(text).ids) for text in texts)
     assert sum(recipe.mlps[0].tokens) == 3 * recipe.calibration_tokens
 

@@ -24,7 +24,7 @@ from moeedge.device.target import Target, known_targets
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.spec import EMBEDDING, Spec
 from moeedge.model.state import PAGE, bytes_per_position, bytes_read, model_states
-from moeedge.quant.settings import DEFAULT_BITS
+from moeedge.quant.settings import DEFAULT_BITS, LEAST_TRUNK_BITS
 from moeedge.store.layout import is_matrix
 from moeedge.store.manifest import Manifest
 from moeedge.store.sizes import average_bits, bytes_per_token, model_size
@@ -154,11 +154,13 @@ class Planner:
         return average_bits(self._default), self._size_of(self._default), bytes_per_token(self._default)
 
     @cached_property
-    def _per_bit(self) -> tuple[float, float]:
-        """What one more bit for every matrix adds to the size, and to what a token reads."""
+    def _per_bit(self) -> tuple[float, float, float]:
+        """What one more bit adds to the size, to a token's reads, and to its reads outside the MLPs."""
         matrices = [region for region in self._manifest.all_regions().values() if is_matrix(region.weight)]
         sizes = np.array([region.rows * region.columns / 8 for region in matrices])
-        return float(sizes.sum()), float(sizes @ [region.weight.share for region in matrices])
+        shares = [region.weight.share for region in matrices]
+        in_trunk = [region.weight.role not in ("gate_up", "down") for region in matrices]
+        return float(sizes.sum()), float(sizes @ shares), float(sizes @ in_trunk)
 
     def _size_of(self, manifest: Manifest) -> int:
         return model_size(manifest, _TOKENIZER_BYTES_PER_TOKEN * self.spec.vocab)
@@ -176,7 +178,8 @@ class Planner:
             return None
         bits = min(most, DEFAULT_BITS)
         usual_bits, *usual = self._baseline
-        size, read = np.array(usual) + np.array(self._per_bit) * (bits - usual_bits)
+        size, read = np.array(usual) + np.array(self._per_bit[:2]) * (bits - usual_bits)
+        read += self._per_bit[2] * max(0, LEAST_TRUNK_BITS - bits)
         bandwidth = target.bandwidth_gb_per_s
         return BestSize(
             bits, int(size), bandwidth and float(bandwidth * 1e9 / (read + bytes_read(self._states, 0)))

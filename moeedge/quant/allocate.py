@@ -12,7 +12,7 @@ import numpy as np
 
 from moeedge.errors import MoeEdgeError
 from moeedge.model.spec import LayerNames, Spec
-from moeedge.quant.settings import QuantSettings
+from moeedge.quant.settings import LEAST_TRUNK_BITS, QuantSettings
 from moeedge.quant.survey import Survey
 from moeedge.store.head import COARSE_HEAD
 from moeedge.store.layout import stored_matrices
@@ -52,9 +52,12 @@ def narrowest_widths(spec: Spec, settings: QuantSettings) -> dict[str, int]:
     # DeltaNet's projection for beta and decay (the role "rates") is small, and its errors grow from token to
     # token. Without calibration text, the value projection is the best guess at the most sensitive matrix.
     wide = ("rates", "value") if settings.method == "rtn" else ("rates",)
-    # At 2 bits, likely tokens would miss the shortlist, and attention's error would outgrow its estimate.
     return {
-        name: 8 if weight.role in wide else bits if weight.role in ("gate_up", "down") else max(bits, 3)
+        name: 8
+        if weight.role in wide
+        else bits
+        if weight.role in ("gate_up", "down")
+        else max(bits, LEAST_TRUNK_BITS)
         for name, weight in stored_matrices(spec).items()
     }
 
@@ -100,9 +103,18 @@ class Budget:
         return np.array([model_size(manifest, self._other_bytes), bytes_per_token(manifest)], np.float64)
 
     def _amounts_at(self, bits: float) -> np.typing.NDArray[np.float64]:
-        """Returns what the model would take if every matrix had this many bits."""
+        """Returns what the model would take if every matrix had this many bits.
+
+        The reads allow for matrices that must be wider. Otherwise they would leave the experts no bits.
+        """
+
+        def uniform(width: int) -> np.typing.NDArray[np.float64]:
+            size = self._amounts(dict.fromkeys(self.narrowest, width))[0]
+            widths = {name: max(width, least) for name, least in self.narrowest.items()}
+            return np.array([size, self._amounts(widths)[1]])
+
         narrow, wide = next(pair for pair in pairwise(WIDTHS) if bits <= pair[1])
-        low, high = (self._amounts(dict.fromkeys(self.narrowest, each)) for each in (narrow, wide))
+        low, high = uniform(narrow), uniform(wide)
         return low + (high - low) * (bits - narrow) / (wide - narrow)
 
     def _check(self, needed: np.typing.NDArray[np.float64], widths: str) -> None:
