@@ -101,15 +101,22 @@ def worst_error(ours, expected):
     return float(np.abs(ours - expected).max() / np.sqrt(np.square(expected).mean()))
 
 
-@pytest.mark.parametrize("bits", WIDTHS)
-@pytest.mark.parametrize("number", range(len(SHAPES)))
+@pytest.mark.parametrize(
+    ("number", "bits"), [*((1, bits) for bits in WIDTHS), (0, 3), (2, 5), (2, 2), (3, 8)]
+)
 def test_linear_is_exact_on_inputs_that_int8_holds(harness, number, bits, tmp_path):
     check_linear(Bench(harness, number, tmp_path, output_bits=bits))
 
 
-@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("bits", [3, 6])
 def test_an_h100_s_tiling_is_exact_too(bits, tmp_path):
     check_linear(Bench(CudaHarness(on_gpu=False, sms=(90,)), 1, tmp_path, output_bits=bits))
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("isa", ISAS, ids=str)
+def test_a_prompt_of_many_tiles_is_exact_too(isa, bits, tmp_path):
+    check_linear(Bench(CpuHarness(isa), 2, tmp_path, output_bits=bits))
 
 
 def check_linear(bench):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tiny
-from harnesses import CONTEXT, CudaHarness
+from harnesses import CONTEXT, CudaHarness, stored
 
 from moeedge.backends import Segment
 from moeedge.backends.cuda import head
@@ -24,7 +24,8 @@ def rescored(coarse_logits, on_gpu, folder):
     _coarse_head, *rest = tape.take_launches()
     plan = Plan(CHUNK, 0, space.buffers, space.kernels, {"prefill": [], "decode": rest}, [])
     launcher = CudaHarness(on_gpu).launcher(model.manifest, plan, folder)
-    backend = CudaBackend(space.spec, plan, model.read_into, launcher, CONTEXT)
+    read_file = stored(model.manifest, model.weight_reader(), folder).read_into
+    backend = CudaBackend(space.spec, plan, read_file, launcher, CONTEXT)
     for row in coarse_logits:
         logits = launcher.memory.upload(backend.buffers["logits"], row)
         backend.forward([Segment(backend.new_state(), 0, [0])])

@@ -199,14 +199,17 @@ def _add_products(
         start += by_stream[each] if DEPTH == STREAMS else tl.where(stream == each, by_stream[each], 0.0)
     low = (start * (lowest_code(encoding) * (1 - plane) * _power_of_two(-place)))[:, None]
     high = 16 * low
+    nibbles = mask, mask << 4, mask << 8, mask << 12, mask << 16, mask << 20
+    inputs += 4 * stream
     for index in tl.static_range(len(words)):
-        x = hardware.load_four_shared(staged, inputs + 4 * stream, index // 4 * 4 + index % 4 * 16)
+        x = hardware.load_four_shared(staged, inputs, index // 4 * 4 + index % 4 * 16)
+        packed = words[index] >> (index % 4 * width & 3)
         for byte in tl.static_range(4):
-            # Only the lowest three bytes of a word are subnormal, so the fourth is shifted into the third.
-            packed = words[index] >> (index % 4 * width & 3) + (8 if byte == 3 else 0)
-            field = mask << 8 * min(byte, 2)
-            low += (packed & field).to(tl.float32, bitcast=True) * x[byte][:, None]
-            high += (packed & field << 4).to(tl.float32, bitcast=True) * x[byte][:, None]
+            if byte == 3:  # Only the lowest three bytes of a word are subnormal, so this one moves down.
+                packed >>= 8
+            value = x[byte][:, None]
+            low += (packed & nibbles[2 * min(byte, 2)]).to(tl.float32, bitcast=True) * value
+            high += (packed & nibbles[2 * min(byte, 2) + 1]).to(tl.float32, bitcast=True) * value
     if GROUPS % ACROSS:
         low, high = tl.where(group[:, None] < GROUPS, low, 0.0), tl.where(group[:, None] < GROUPS, high, 0.0)
     return totals[0] + low * _scale(scales[0], place), totals[1] + high * _scale(scales[1], place)
