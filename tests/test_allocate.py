@@ -126,6 +126,8 @@ def test_the_most_sensitive_matrices_get_the_room(made):
     folder = Folder(made("quantised"))
     matrices = json.loads(folder.read("calibration.json"))["matrices"]
     downs = sorted((m["sensitivity"], name) for name, m in matrices.items() if name.endswith("down"))
+    assert folder.manifest.bits(downs[0][1]) < folder.manifest.bits(downs[-1][1]) == 8
+    assert all((m["error"] < 0.01) == (folder.manifest.bits(name) == 8) for name, m in matrices.items())
     ranked = [name for _, name in sorted((m["sensitivity"], name) for name, m in matrices.items())]
     assert folder.manifest.bits(ranked[0]) < folder.manifest.bits(ranked[-1])
     errors = [
@@ -150,6 +152,8 @@ def test_a_target_gets_the_most_bits_that_fit(command, unpadded, calibration, tm
     words = "quantize", unpadded, "--calibration", calibration, *device, "-o", "out", "--json", "--reserve"
     written = json.loads(command(*words, f"{reserve}B").out)
     assert written["bits"] == tight["best"]["bits"] and planned("out", reserve)["fits"]
+    on_disk = sum(map(len, tiny.contents(tmp_path / "out").values()))  # The plan counts the manifest too.
+    assert on_disk == pytest.approx(tight["best"]["bytes"], rel=0.03)
     most_read = bytes_per_token(manifest_for(Folder(tmp_path / "out").manifest.spec, written["bits"]))
     used = written["bytes"] / tight["best"]["bytes"], written["bytes_per_token"] / most_read
     assert max(used) == pytest.approx(1, abs=0.03)  # Whichever budget runs out first ends the spending.

@@ -186,7 +186,7 @@ def test_starved_and_super_experts_are_handled_and_reported(tmp_path, calibratio
     read = folder.weight_reader()
     names = LayerNames(0)
     assert report.tokens[3] == 0 and 3 in report.starved_experts and report.super_experts == [1]
-    assert read(names.gate_up(1)).bits == read(names.down(1)).bits == 8 and read(names.down(3)).bits < 8
+    assert read(names.gate_up(1)).bits == read(names.down(1)).bits == 8 and read(names.down(3)).bits == 4
     starved = mlp.experts.down_proj[3].numpy()
     assert np.linalg.norm(dequantise(read(names.down(3))) - starved) < 0.5 * np.linalg.norm(starved)
     assert all(np.isfinite(dequantise(read(name))).all() for name in folder.manifest.spec.layer_weights(0))
