@@ -19,11 +19,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import Draw, Segment
-from moeedge.backends.cuda.backend import CudaBackend, Launcher
+from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.build import add_kernels, record_plan
 from moeedge.backends.cuda.driver import DriverLauncher
 from moeedge.backends.cuda.plan import Launch, Place, Plan
+from moeedge.backends.cuda.runner import Launcher
+from moeedge.backends.cuda.step import Step, rounded
 from moeedge.backends.experts.usage import memory_use
+from moeedge.backends.state import SequenceState
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
 from moeedge.errors import MoeEdgeError
@@ -31,12 +34,13 @@ from moeedge.measure.bandwidth import gpu_bandwidth
 from moeedge.measure.plan import count_parameters
 from moeedge.measure.random_model import SHAPES, RandomModel, manifest_for
 from moeedge.model.spec import Spec
+from moeedge.store.head import COARSE_HEAD
 from moeedge.store.layout import weights_file
 from moeedge.store.manifest import Manifest
 from moeedge.store.output import Output
 
 HERE = Path(__file__).parent
-PROMPT, ANSWER, ROUNDS = 2048, 128, 5
+PROMPT, ANSWER, STREAMS, ROUNDS = 2048, 128, 8, 5
 # Besides the weights: the cache, buffers and the host's copy of a layer.
 WORKING_BYTES = 3 << 29
 
@@ -54,9 +58,11 @@ def seconds(work: Callable[[], object]) -> float:
 def random_backend(
     spec: Spec, make_launcher: Callable[[Manifest, Plan], Launcher], context: int
 ) -> CudaBackend:
-    """Every matrix has 4 bits. Layers have the same values, each at its own address."""
+    """Every matrix has 4 bits. Layers of one kind have the same values, each at its own address."""
     model = RandomModel(spec)
     manifest = model.manifest
+
+    first_alike = {weights_file(n): spec.layers.index(layer) for n, layer in enumerate(spec.layers)}
 
     @cache
     def packed(layer: int | None) -> NDArray[np.uint8]:
@@ -66,9 +72,9 @@ def random_backend(
             return np.fromfile(output.staging / weights_file(layer), np.uint8)
 
     def read_file(name: str, buffer: NDArray[np.uint8]) -> None:
-        buffer[:] = packed(None if name == weights_file(None) else 0)
+        buffer[:] = packed(first_alike.get(name))
 
-    plan = record_plan(manifest, (gpu.sm,) if (gpu := detect.find_gpu()) else ())
+    plan = record_plan(manifest, gpu.multiprocessors if (gpu := detect.find_gpu()) else 1)
     return CudaBackend(spec, plan, read_file, make_launcher(manifest, plan), context)
 
 
@@ -90,19 +96,22 @@ def time_moeedge(backend: CudaBackend, prompt: int, answer: int) -> dict[str, fl
             backend.forward([Segment(state, start, tokens[start : start + backend.chunk])])
         backend.forward([Segment(state, last, tokens[last:], 1, Draw())])
 
-    def decode(depth: int) -> None:
-        token = 0
+    def decode(depth: int, states: Sequence[SequenceState]) -> None:
+        latest = list(range(len(states)))
         for position in range(depth, depth + answer):
-            [output] = backend.forward(
-                [Segment(state, position, [token], 1, Draw(position, temperature=1.0))]
-            )
-            assert output.token is not None and output.finite, "the logits are not finite"
-            token = output.token
+            segments = [
+                Segment(each, position, [token], 1, Draw(position * STREAMS + number, temperature=1.0))
+                for number, (each, token) in enumerate(zip(states, latest, strict=True))
+            ]
+            latest = [output.token or 0 for output in backend.forward(segments)]
+            assert min(latest) >= 0, "the logits are not finite"
 
+    streams = [backend.new_state() for _ in range(STREAMS)]
     return {
         "prefill": prompt / seconds(prefill),
-        "deep decode": answer / seconds(lambda: decode(prompt)),
-        "decode": answer / seconds(lambda: decode(0)),
+        "deep decode": answer / seconds(lambda: decode(prompt, [state])),
+        "decode": answer / seconds(lambda: decode(0, [state])),
+        "streams": STREAMS * answer / seconds(lambda: decode(0, streams)),
     }
 
 
@@ -116,17 +125,17 @@ def time_kernels(
     """
     launches = [launch for name in programs for launch in backend.plan.programs[name]]
     prompt = np.random.default_rng(0).integers(backend.spec.vocab, size=tokens).tolist()
-    state = backend.new_state()
+    segment = Segment(backend.new_state(), position, prompt, 1, Draw())
+    segment.state.prepare(0, position + tokens)
+    counts = rounded(Step([segment]).counts._replace(scored=1))
 
     def label(launch: Launch) -> str:
         function, bank = backend.plan.kernels[launch.kernel].function, launch.arguments.get("bank")
         return f"{function} {bank.buffer.split()[0].split('.')[-1]}" if isinstance(bank, Place) else function
 
     def time_only(kept: Collection[str]) -> float:
-        backend.forward(
-            [Segment(state, position, prompt, 1, Draw())]
-        )  # Leaves real routes and inputs behind.
-        replay = backend.link([launch for launch in launches if label(launch) in kept], state, capture=True)
+        backend.forward([segment])  # This leaves real routes and inputs behind.
+        replay = backend.link([launch for launch in launches if label(launch) in kept], counts, capture=True)
 
         def replay_and_wait() -> None:
             for _ in range(repeats):
@@ -160,10 +169,12 @@ def report(shape: str, bandwidth: float, free_bytes: int) -> dict[str, float]:
         return {}
     backend = random_backend(spec, compiled_launcher, 2 * PROMPT)
     speeds = time_moeedge(backend, PROMPT, ANSWER)
+    together = speeds["streams"]
     share = speeds["decode"] * backend.bytes_per_token(ANSWER // 2) / bandwidth
     print(f"\n{shape} on {backend.description}")
     print(f"  decode: {speeds['decode']:,.0f} tokens/s, {share:.0%} of the bandwidth")
     print(f"  decode at depth {PROMPT:,}: {speeds['deep decode']:,.0f} tokens/s")
+    print(f"  {STREAMS} streams: {together:,.0f} tokens/s, {together / speeds['decode']:.1f}x one")
     print(f"  prefill of {PROMPT:,}: {speeds['prefill']:,.0f} tokens/s")
     profiles = {
         f"a token at depth {ANSWER}": time_kernels(backend, ["decode", "head", "draw"], 1, ANSWER, 10),
@@ -172,10 +183,15 @@ def report(shape: str, bandwidth: float, free_bytes: int) -> dict[str, float]:
     for step, kernels in profiles.items():
         times = ", ".join(f"{name} {each * 1e6:.0f}" for name, each in kernels.items())
         print(f"  microseconds for {step}: {times}", flush=True)
+    head = manifest.weights[COARSE_HEAD].size / next(iter(profiles.values()))[f"project {COARSE_HEAD}"]
+    print(f"  the largest product, the coarse head: {head / bandwidth:.0%} of the bandwidth")
     return speeds
 
 
 def report_peer(shape: str, ours: dict[str, float], free_bytes: int, limit: float) -> None:
+    if len(SHAPES[shape].attentions) < len(SHAPES[shape].layers):
+        print(f"{shape}: transformers is left out, as its fast DeltaNet kernels are another package.")
+        return
     if 2 * count_parameters(SHAPES[shape])[0] + WORKING_BYTES > free_bytes:
         print(f"{shape}: transformers is left out, as its BF16 weights do not fit.")
         return

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from moeedge.backends.cuda.plan import PLAN, VERSION, Plan
 from moeedge.backends.engines.index import FOLDER, INDEX, Precision, read_index
 from moeedge.backends.engines.trt_build import add_engines
 from moeedge.backends.engines.trt_library import TensorRt
@@ -19,7 +20,6 @@ from moeedge.model.text import TOKENIZER
 from moeedge.progress import progress_bar
 from moeedge.store.folder import SELF_CHECK, Folder
 from moeedge.store.layout import WEIGHTS, file_layers
-from moeedge.store.migration import CUDA_WEIGHTS
 from moeedge.store.output import Output, new_output
 from moeedge.store.record import RECORD
 from moeedge.store.trace import TRACE, Trace
@@ -108,6 +108,12 @@ def _is_for(source: Folder, target: Target) -> bool:
     return "cuda" in source.manifest.backends and set(target.sm) <= set(source.manifest.target.sm)
 
 
+def _can_be_faster(source: Folder, target: Target) -> bool:
+    """Whether the source's kernels are of an older version, or have their grids chosen for another GPU."""
+    plan = msgspec.json.decode(source.read(PLAN), type=Plan)
+    return plan.version < VERSION or source.manifest.target.multiprocessors != target.multiprocessors
+
+
 def _has_graphs(source: Folder, precision: Precision) -> bool:
     return INDEX in source.manifest.files and read_index(source).precision == precision
 
@@ -151,13 +157,11 @@ def _prepare_cpu(source: Folder) -> None:
 def _add_cuda(source: Folder, output: Output, target: Target) -> None:
     from moeedge.backends.cuda.build import add_kernels, record_plan
 
-    # A migrated bundle's kernels need a second copy of the weights, so they are replaced if possible.
-    outdated = CUDA_WEIGHTS in source.manifest.files and find_spec("triton")
-    if _is_for(source, target) and not outdated:
+    if _is_for(source, target) and not (_can_be_faster(source, target) and find_spec("triton")):
         _link_folder(source, output, "cuda/")
     else:
         source.require_weights()
-        add_kernels(record_plan(source.manifest, target.sm), target.sm, output)
+        add_kernels(record_plan(source.manifest, target.multiprocessors), target.sm, output)
 
 
 def _add_graphs(source: Folder, output: Output, target: Target, precision: Precision) -> None:

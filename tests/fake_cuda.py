@@ -26,6 +26,7 @@ class Driver:
         self.blocks, self.graphs, self.limit = {}, {}, 1 << 40
         self.kernels, self.skipped = {}, None  # By cubin: its Triton function, and what was read from it.
         self.queue, self.captured = [], None
+        self._captures = 0
         self._freed = []  # Kept, so that no address is ever handed out twice.
         self._thread = threading.local()
 
@@ -187,13 +188,14 @@ class Driver:
 
     def cuStreamEndCapture(self, hStream):
         self.calls["capture"] += 1
+        self._captures += 1
         graph, self.captured = self.captured, None
         return OK, graph
 
     def cuGraphInstantiate(self, hGraph, flags):
         assert hGraph
-        self.graphs[self.calls["capture"]] = list(hGraph)
-        return OK, self.calls["capture"]
+        self.graphs[self._captures] = list(hGraph)
+        return OK, self._captures
 
     def cuGraphDestroy(self, hGraph):
         hGraph.clear()

@@ -1,5 +1,8 @@
 """Running one of the decoder's operations alone, on each back end that has kernels of its own."""
 
+from itertools import pairwise, starmap
+from typing import get_args
+
 import numpy as np
 from interpreter import Interpreter
 from stand_ins import runnable
@@ -14,9 +17,8 @@ from moeedge.backends.cuda import recorder as cuda
 from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.build import add_kernels
 from moeedge.backends.cuda.driver import DriverLauncher
-from moeedge.backends.cuda.plan import Plan
-from moeedge.backends.cuda.tape import Tape
-from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.backends.cuda.tape import Program, Tape
+from moeedge.backends.cuda.workspace import Workspace
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.state import SequenceState, whole_pages
 from moeedge.device import detect
@@ -59,18 +61,18 @@ class CpuHarness:
 
 
 class CudaHarness:
-    """The last two rows go through the kernels for decoding, and the rest through those for prompts."""
+    """The last three rows are decoded, as a token with a draft and then alone. The rest are a prompt."""
 
-    tolerance = 0.002
+    tolerance = CpuHarness.tolerance
 
-    def __init__(self, on_gpu, sms=()):
-        self.name = ("gpu" if on_gpu else "interpreter") + "".join(f"-sm{sm}" for sm in sms)
-        self._on_gpu, self._sms = on_gpu, sms
+    def __init__(self, on_gpu, multiprocessors=2):
+        self.name = "gpu" if on_gpu else "interpreter"
+        self._on_gpu, self._multiprocessors = on_gpu, multiprocessors
 
     def run(self, manifest, read, folder, operation, inputs, head=False):
-        space, programs, count = Workspace(manifest), {"prefill": [], "head": []}, len(inputs[0])
-        for name in ["decode"] if head else ["prefill", "decode"]:
-            tape = Tape(space, decoding=name == "decode", sms=self._sms)
+        space, programs, count = Workspace(manifest), {}, len(inputs[0])
+        for name in ["head"] if head else get_args(Program):
+            tape = Tape(space, "batch" if head else name, self._multiprocessors)
             # Attention's three inputs share a stride.
             stride = max(array.shape[1] for array in inputs) if len(inputs) == 3 else 0
             rows = [
@@ -78,7 +80,7 @@ class CudaHarness:
                 for number, x in enumerate(inputs)
             ]
             result, programs[name] = operation(cuda.Recorder(tape), *rows), tape.take_launches()
-        plan = Plan(CHUNK, 0, space.buffers, space.kernels, programs, list(space.routes.items()))
+        plan = space.plan({name: [] for name in ("head", *get_args(Program))} | programs)
         backend = CudaBackend(
             manifest.spec,
             plan,
@@ -92,16 +94,18 @@ class CudaHarness:
             for each, array in zip(rows, inputs, strict=True):
                 padded = np.pad(array[first:stop], [(0, 0), (0, each.stride - each.width)])
                 memory.upload(backend.buffers[each.place.buffer], padded)
-            [output] = backend.forward(
-                [Segment(state, first, [0] * (stop - first), stop - first)], routes=True
-            )
+            is_prompt = stop < count - 1
+            wanted = 0 if is_prompt else stop - first
+            backend.forward([Segment(state, first, [0] * (stop - first), wanted)])
             values = memory.download(backend.buffers[result.place.buffer].shaped(stop - first, result.stride))
-            return [values[:, : result.width], *output.routes]
+            choices = [
+                memory.download(backend.buffers[name].shaped(stop - first, each))
+                for name, each in plan.routes
+            ]
+            return [values[:, : result.width], *(x[:, : manifest.spec.layers[0].mlp.top_k] for x in choices)]
 
-        decoded_from = 0 if head else max(0, count - 2)
-        parts = [run(0, decoded_from)] if decoded_from else []
-        parts += [run(row, row + 1) for row in range(decoded_from, count)]
-        values, *routes = map(np.concatenate, zip(*parts, strict=True))
+        cuts = {0, count} if head else {0, max(0, count - 3), count - 1, count}
+        values, *routes = map(np.concatenate, zip(*starmap(run, pairwise(sorted(cuts))), strict=True))
         return values, routes
 
     def launcher(self, manifest, plan, folder):

@@ -1,12 +1,10 @@
 """Running a plan's launches in Triton's interpreter, where the driver would run their cubins."""
 
-import dataclasses
 import functools
 
 import numpy as np
-import torch
 import triton
-from triton.runtime import interpreter
+from triton_language import interpret_programs
 
 from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.build import record_plan
@@ -15,32 +13,17 @@ from moeedge.device.memory import HostMemory, Tensor, host_view
 from moeedge.language_model import Model
 from moeedge.store.folder import Folder
 
-_patch_once = functools.cache(interpreter._patch_lang)
-
-
-def _call(self, *arguments, **keywords):
-    """Patches the language only once. Triton does it at every nested call, which takes most of its time."""
-    _patch_once(self.fn)
-    return self.rewrite()(*arguments, **keywords)
-
-
-interpreter.InterpretedFunction.__call__ = _call
-# Triton computes its checks for integer overflow even when, as here, it does not assert them.
-_builder = interpreter.interpreter_builder
-_builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
+_order = np.random.default_rng(0)
 
 
 def interpret(kernel, arguments, grid):
-    def passed(name, kind):
-        if kind == "scalar":
-            return arguments[name]
-        assert arguments[name] % 16 == 0, "cubins are compiled for aligned addresses"
-        return torch.from_numpy(host_view(Tensor(arguments[name], (1,), np.dtype(kind))))
-
-    with np.errstate(all="ignore"):
-        find_function(kernel)[grid](
-            **{name: passed(name, kind) for name, kind in kernel.types}, **dict(kernel.constants)
-        )
+    """The programs run in a new order each time. So a join that depends on their order gives other bits."""
+    assert all(kind == "scalar" or arguments[name] % 16 == 0 for name, kind in kernel.types), (
+        "cubins are compiled for aligned addresses"
+    )
+    programs = _order.permutation(list(np.ndindex(grid))).tolist()
+    values = {name: (arguments[name], kind) for name, kind in kernel.types}
+    interpret_programs(find_function(kernel), values, dict(kernel.constants), grid, programs)
 
 
 class GuardedMemory(HostMemory):
@@ -86,8 +69,8 @@ class Interpreter:
         return enqueue
 
 
-def interpreted(quantised, context=700):
+def interpreted(quantised, context=700, multiprocessors=1):
     folder = Folder(quantised)
-    plan = record_plan(folder.manifest)
+    plan = record_plan(folder.manifest, multiprocessors)
     backend = CudaBackend(folder.manifest.spec, plan, folder.read_into, Interpreter(plan), context)
     return Model(backend, folder.read_tokenizer(), folder.manifest.text)

@@ -110,7 +110,7 @@ def test_linear_is_exact_on_inputs_that_int8_holds(harness, number, bits, tmp_pa
 
 @pytest.mark.parametrize("bits", [3, 6])
 def test_an_h100_s_tiling_is_exact_too(bits, tmp_path):
-    check_linear(Bench(CudaHarness(on_gpu=False, sms=(90,)), 1, tmp_path, output_bits=bits))
+    check_linear(Bench(CudaHarness(on_gpu=False, multiprocessors=132), 1, tmp_path, output_bits=bits))
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
@@ -130,8 +130,7 @@ def check_linear(bench):
     ours, _, expected = bench.compare(
         lambda ops, residual, x: ops.add_linear(residual, x, NAMES.output), bench.rows(bench.spec.hidden), x
     )
-    assert worst_error(ours[-2:], expected[-2:]) < 1e-4
-    assert worst_error(ours, expected) < 4e-3  # A GPU reads prompts in FP16.
+    assert worst_error(ours, expected) < 1e-4
 
 
 def test_attention(bench):

@@ -18,14 +18,17 @@ from interpreter import Interpreter
 
 import moeedge
 from moeedge import MoeEdgeError, bundling
+from moeedge.backends import Draw, Segment
 from moeedge.backends.cuda import driver
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Plan, cubin_file
+from moeedge.backends.cuda.state import CHUNK, STEP, TOKEN
 from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.backends.experts.policy import smallest_pool
 from moeedge.backends.experts.usage import MemoryUse
 from moeedge.cli.main import main
 from moeedge.device import detect
 from moeedge.device.target import find_target
+from moeedge.measure.expected_speed import INSTRUCTIONS
 from moeedge.measure.random_model import SHAPES, manifest_for
 from moeedge.sources import open_stored
 from moeedge.store.folder import Folder
@@ -68,12 +71,23 @@ def test_a_token_is_one_graph_launch(orin, for_orin, made, monkeypatch):
     ahead = generation.timing.decode_tokens  # A token that ends inside a character waits for the next.
     tokens += generation
     assert {name: count / (3 - ahead) for name, count in orin.calls.items()} == {
-        "uploaded bytes": 44,
+        "uploaded bytes": STEP.itemsize - (CHUNK - 1) * TOKEN.itemsize,
         "replay": 1,
         "download": 1,
         "wait": 1,
     }
     assert tokens == list(moeedge.load(made("quantised"), "reference").generate(prompt, 4, ignore_eos=True))
+
+
+def test_a_batch_with_a_prompt_is_one_graph_launch_too(orin, for_orin):
+    backend = moeedge.load(for_orin, context=8).scheduler.backend
+    states = [backend.new_state() for _ in range(3)]
+    for captures, order in enumerate((states, states[::-1])):
+        orin.calls.clear()
+        backend.forward(
+            [Segment(*each, 1, Draw()) for each in zip(order, [0] * 3, ([1], [2, 3], [4]), strict=True)]
+        )
+        assert (orin.calls["replay"], orin.calls["download"], orin.calls["capture"]) == (1, 1, 1 - captures)
 
 
 @pytest.fixture
@@ -96,7 +110,7 @@ def test_an_orin_s_bundle_holds_the_weights_once_and_the_device_makes_the_rest(
 
 
 def test_run_starts_on_cuda_and_a_failure_is_named_and_not_remembered(orin, finished, capsys):
-    orin.driver.skipped = "route"
+    orin.driver.skipped = "choose"
     assert moeedge.load(finished, context=4).backend.startswith("tensorrt")
     assert re.search("cuda.*failed its self-check.*router's choices of layer 0", capsys.readouterr().err)
     orin.driver.skipped = None
@@ -175,12 +189,12 @@ def test_tensorrt_is_left_out_for_thousands_of_experts(capsys, tmp_path):
     assert "6,144 experts" in capsys.readouterr().err
 
 
-def test_orin_s_decode_loops_are_lean():
-    kernels = json.loads(compiling(Path(__file__).parents[1] / "benchmarks" / "sass.py", "--json"))
-    assert len(kernels) == 10
-    for kernel in kernels:
-        assert 2 < kernel["loop_instructions_per_weight"] <= 2.5
-        assert kernel["weight_load_bytes"] == [16] and kernel["spilled_bytes"] == 0
+def test_orin_s_machine_code_is_lean():
+    """Granite's is the shape with the most overhead. benchmarks/sass.py also takes the others."""
+    script = Path(__file__).parents[1] / "benchmarks" / "sass.py"
+    found = json.loads(compiling(script, "--shape", "granite", "--bits", 4))
+    assert 1 < found["instructions_per_weight"] <= INSTRUCTIONS[4] <= 1.3
+    assert found["resident_prefill_programs"] >= 3 and found["spilled_bytes"] == 0
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])

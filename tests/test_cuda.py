@@ -4,7 +4,8 @@ import numpy as np
 import parity
 import pytest
 import tiny
-from harnesses import CONTEXT, CudaHarness
+import triton_language
+from harnesses import CONTEXT, CudaHarness, stored
 from interpreter import interpreted
 from msgspec.structs import replace
 
@@ -14,14 +15,14 @@ from moeedge.backends import Draw, Segment
 from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.build import record_plan
 from moeedge.backends.cuda.head import sampling_programs
-from moeedge.backends.cuda.plan import Plan
 from moeedge.backends.cuda.state import Bound
 from moeedge.backends.cuda.tape import Tape
-from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.backends.cuda.workspace import Workspace
 from moeedge.bundling import build
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
 from moeedge.measure.random_model import SHAPES, RandomModel, manifest_for
+from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.settings import Settings
 
@@ -38,9 +39,9 @@ def open_model(quantised, on_gpu):
 @pytest.mark.parametrize("family", tiny.COVERING)
 def test_two_prompts_in_a_row_follow_the_reference(made, family, on_gpu):
     model = open_model(made("quantised", family), on_gpu)
-    model.scheduler.backend.chunk = 512 if on_gpu else 5  # Each prompt takes more than one.
-    for ids in (tiny.tokens(600 if on_gpu else 8), tiny.tokens(6, seed=1)):
-        parity.assert_follows(made("quantised", family), parity.run(model, ids, decoded=2), within=0.03)
+    model.scheduler.backend.chunk = 512 if on_gpu else 32  # The first prompt takes more than one.
+    for ids in (tiny.tokens(600 if on_gpu else 54), tiny.tokens(6, seed=1)):
+        parity.assert_follows(made("quantised", family), parity.run(model, ids, decoded=2))
 
 
 @where
@@ -69,8 +70,8 @@ class Sampling:
     def __init__(self, logits, on_gpu, folder):
         manifest = manifest_for(tiny.spec_with_vocab(len(logits)))
         space = Workspace(manifest)
-        programs = {"prefill": [], "decode": [], "head": []} | sampling_programs(Tape(space, decoding=True))
-        plan = Plan(CHUNK, 0, space.buffers, space.kernels, programs, [])
+        programs = {"prefill": [], "decode": [], "head": []} | sampling_programs(Tape(space, "batch", 1))
+        plan = space.plan(programs)
         launcher = CudaHarness(on_gpu).launcher(manifest, plan, folder)
         self._backend = CudaBackend(manifest.spec, plan, lambda *_: None, launcher, CONTEXT)
         self._memory, self._state = launcher.memory, self._backend.new_state()
@@ -115,10 +116,105 @@ def test_draws_follow_the_distribution(tmp_path, on_gpu):
     assert sampling.draw(Draw()) == 1099
 
 
+@pytest.mark.parametrize("multiprocessors", [8, 16])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_layer_takes_at_most_six_launches(shape):
-    spec = SHAPES[shape]
-    assert len(record_plan(manifest_for(spec)).programs["decode"]) <= 1 + 6 * len(spec.layers)
+def test_an_attention_layer_with_its_experts_takes_five_launches(shape, multiprocessors):
+    layer = SHAPES[shape].layers[-1]
+    plan = record_plan(manifest_for(replace(SHAPES[shape], layers=(layer,) * 2)), multiprocessors)
+    functions = [plan.kernels[launch.kernel].function for launch in plan.programs["decode"]]
+    assert functions == ["embed", "prepare", *["project", "attend", "add_product", "gate_up", "down"] * 2]
+
+
+# Whole groups, so that attention prepares its own result. The second layer is dense, and has a window.
+FUSED = Spec(
+    70,
+    128,
+    700,
+    1e-6,
+    True,
+    (
+        Layer(Attention(2, 1, 32, 0.2, 1e4, qk_norm=True, gated=True), Mlp(5, 64, Router(2, True, shared=1))),
+        Layer(Attention(2, 2, 64, 0.1, 1e4, window=66, sinks=True), Mlp(1, 100)),
+    ),
+)
+
+
+@where
+@pytest.mark.parametrize("multiprocessors", [1, 132])
+def test_a_token_has_the_same_bits_alone_in_a_batch_in_a_draft_and_beside_a_prompt(
+    tmp_path, on_gpu, multiprocessors
+):
+    """The interpreter shuffles its programs, so this also fails if a join depends on their order."""
+    source = RandomModel(FUSED, 4.5)
+    plan = record_plan(source.manifest, multiprocessors)
+    launcher = CudaHarness(on_gpu).launcher(source.manifest, plan, tmp_path)
+    read_file = stored(source.manifest, source.weight_reader(), tmp_path).read_into
+    backend = CudaBackend(FUSED, plan, read_file, launcher, CONTEXT)
+    ids, (own, other) = (
+        [token % FUSED.vocab for token in tiny.tokens(66)],
+        (backend.new_state() for _ in range(2)),
+    )
+
+    def run(start, stop, *beside):
+        output = backend.forward([*beside, Segment(own, start, ids[start:stop], stop - start)], routes=True)[
+            -1
+        ]
+        return np.hstack([output.logits, *output.routes])
+
+    # The three tokens cross from one split of the context to two.
+    backend.forward([Segment(own, 0, ids[:63])])
+    alone = np.vstack([run(at, at + 1) for at in range(63, 66)])
+    run(63, 64, Segment(other, 0, [1], 1))
+    np.testing.assert_array_equal(run(64, 65, Segment(other, 1, [2], 1)), alone[1:2])
+    np.testing.assert_array_equal(run(65, 66, Segment(other, 2, ids[:9])), alone[2:])
+    ids[63:], kept = [3, 4, 5], ids[63:]
+    assert not np.array_equal(run(63, 66), alone)  # The next draft must overwrite these in the KV cache.
+    ids[63:] = kept
+    np.testing.assert_array_equal(run(63, 66), alone)
+    if multiprocessors == 1:
+        parity.assert_follows(source, parity.run(tiny.on_backend(backend), ids, decoded=3))
+
+
+@where
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_next"])
+def test_a_prompt_has_the_same_bits_wherever_the_scheduler_cuts_it(made, family, on_gpu):
+    model = open_model(made("quantised", family), on_gpu)
+    ids, results = tiny.tokens(49), []
+    for chunk in (512, 40):
+        model.scheduler.backend.chunk = chunk
+        model.scheduler.clear_cache()
+        results.append(tiny.next_logits(model, ids))
+    np.testing.assert_array_equal(*results)
+
+
+@where
+def test_more_segments_and_rows_than_one_step_takes(tmp_path, on_gpu):
+    source = RandomModel(tiny.spec_with_vocab(40))
+    plan = record_plan(source.manifest, 1)
+    read_file = stored(source.manifest, source.weight_reader(), tmp_path).read_into
+    launcher = CudaHarness(on_gpu).launcher(source.manifest, plan, tmp_path)
+    backend = CudaBackend(source.manifest.spec, plan, read_file, launcher, CONTEXT)
+    segments = [
+        Segment(backend.new_state(), 0, [token], 1, Draw() if token % 2 else None) for token in range(34)
+    ]
+    outputs = backend.forward(segments)
+    for number in (0, 31, 32, 33):
+        [alone] = backend.forward([segments[number]._replace(draw=None)])
+        if number % 2:
+            assert outputs[number].token == alone.logits.argmax()
+        else:
+            np.testing.assert_array_equal(outputs[number].logits, alone.logits)
+    whole, last = (backend.forward([Segment(segments[0].state, 0, range(34), n)])[0].logits for n in (34, 3))
+    np.testing.assert_array_equal(whole[-3:], last)
+
+
+def test_the_interpreter_s_short_cuts_change_nothing(made, monkeypatch):
+    def logits():
+        return tiny.next_logits(interpreted(made("quantised")), tiny.tokens(1))
+
+    fast = logits()
+    monkeypatch.setattr(triton_language, "short_cuts", False)
+    np.testing.assert_array_equal(logits(), fast)
 
 
 @pytest.mark.gpu
@@ -158,10 +254,10 @@ def test_real_shapes_are_right_deep_in_the_context_and_their_joins_never_race(tm
 
     Two tokens take turns here. A join that ran too early would read the other token's parts.
     """
-    spec = replace(SHAPES[shape], layers=SHAPES[shape].layers[:2], vocab=20_000)
+    spec = replace(SHAPES[shape], layers=SHAPES[shape].layers[-2:], vocab=20_000)
     source, ids = RandomModel(spec), np.random.default_rng(0).integers(spec.vocab, size=2200).tolist()
     model = moeedge.load(build(source, tmp_path / "bundle", detect.detect_target(), ["cuda"]).path)
-    parity.assert_follows(source, parity.run(model, ids, decoded=4), within=0.03)
+    parity.assert_follows(source, parity.run(model, ids, decoded=4))
 
     def step(token):
         return tiny.next_logits(model, [*ids, token])

@@ -128,7 +128,7 @@ def test_the_gpu_s_slots_in_the_interpreter(made, squeeze, monkeypatch):
     source = Folder(made("quantised"))
     squeeze(0)
     monkeypatch.setattr(driver, "memory_use", lambda memory: MemoryUse(0, 0, discrete=True))
-    plan = record_plan(source.manifest)
+    plan = record_plan(source.manifest, 1)
     backend = driver.open_plan(source, plan, Interpreter(plan), budget.MemoryLimits(64))
     models = Model(backend, source.read_tokenizer(), source.manifest.text), interpreted(source.path)
     ids = tiny.tokens(6)

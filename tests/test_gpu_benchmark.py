@@ -26,10 +26,11 @@ def test_it_times_every_kernel(monkeypatch):
     gpu = runpy.run_path(str(BENCHMARKS / "gpu.py"))
     monkeypatch.setitem(gpu["seconds"].__globals__, "ROUNDS", 1)
     backend = gpu["random_backend"](tiny_shape(qk_norm=True), lambda manifest, plan: Interpreter(plan), 32)
-    assert set(gpu["time_moeedge"](backend, 2, 1)) == {"prefill", "decode", "deep decode"}
+    assert set(gpu["time_moeedge"](backend, 2, 1)) == {"prefill", "decode", "deep decode", "streams"}
     assert list(gpu["time_kernels"](backend, ["head", "draw"], 1, 0, 1)) == [
         "all",
-        "matvec draft_head",
+        "prepare draft_head",
+        "project draft_head",
         "shortlist",
         "rescore",
         "draw",

@@ -83,6 +83,18 @@ def test_a_large_model_is_resident_on_16_gb_at_fewer_bits(command, large):
         assert f"quantize --target {name}" in fit["remedy"]
 
 
+def test_the_expected_speed_counts_power_modes_and_paging_and_advice_keeps_to_one_kind(command, large):
+    fits = {fit["target"]: fit for fit in json.loads(command("plan", large, "--json").out)["targets"]}
+    agx, nano = fits["orin-agx"], fits["orin-nano"]
+    shipped = agx["projected_tokens_per_second_by_power_mode"]["30 W (as shipped)"]
+    assert 50 < shipped < agx["projected_tokens_per_second"] < 0.85 * agx["ceiling_tokens_per_second"]
+    assert nano["projected_tokens_per_second"] < 2e9 / nano["paged"]["fetched_per_token"]
+    assert "such as orin-" in nano["remedy"] and "such as rtx-" in fits["rtx-4060"]["remedy"]
+    assert fits["orin-nano-4"]["projected_tokens_per_second"] is None
+    assert re.search(r"(?m)^orin-nano .* \d+ paged", command("plan", large).out)
+    assert f"{shipped:.0f} tokens/s" in command("plan", large, "--target", "orin-agx").out
+
+
 def test_plan_needs_no_torch(large):
     script = "import sys; sys.modules['torch'] = None; import moeedge.__main__"
     assert "orin-agx" in subprocess.check_output([sys.executable, "-c", script, "plan", large], text=True)

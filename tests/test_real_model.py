@@ -104,33 +104,22 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
         backend = open_plan(bundle, plan, Interpreter(plan), MemoryLimits(64))
         model = Model(backend, bundle.read_tokenizer(), bundle.manifest.text)
 
-    # Each token's logits are read where the step that drew it left them, which spares a second pass.
-    backend, rows, routes = model.scheduler.backend, [], []
-    forward = backend.forward
-
-    def forward_and_note(segments, **_):
-        [segment] = segments
-        outputs = forward([segment._replace(wanted=len(segment.tokens))], routes=True)
-        routes.append(outputs[0].routes)
-        rows.append(backend.memory.download(backend.buffers["logits"])[: model.spec.vocab])
-        return outputs
-
-    backend.forward = forward_and_note
-    model.scheduler.clear_cache()
     messages = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Why is the sky blue?"},
     ]
-    answer = model.chat(messages, max_tokens=48 if gpu else 5)
-    text = "".join(token.text for token in answer)
-    ids, first = answer.tokens[: answer.prompt_tokens + len(rows) - 1], answer.prompt_tokens - 1
-    free = tiny.divergence(moeedge.load(granite.path, "reference").logits(ids)[first:], np.stack(rows))
+    on_cpu = moeedge.load(out, "cpu")
+    answer = on_cpu.chat(messages, max_tokens=48 if gpu else 4)
+    list(answer)
+    ids, decoded = answer.tokens, len(answer.tokens) - answer.prompt_tokens
+    ours, theirs = (parity.run(each, ids, decoded) for each in (model, on_cpu))
+    free = tiny.divergence(theirs.logits, ours.logits)
+    print(f"{model.backend}, {len(ids)} tokens: mean KL from cpu {free.mean():.5f}, worst {free.max():.5f}")
+    assert free.mean() < 0.002
     # One near tie in a router can cost a token KL 0.1, so the worst is bounded on the kernels' own routes.
     ops = Reference(model.spec, dequantising(granite.weight_reader()), [ids])
-    taken = [np.concatenate(layer) for layer in zip(*routes, strict=True)]
-    [expected], keys = parity.follow(ops, taken)
-    forced = tiny.divergence(expected[first:], np.stack(rows))
-    print(f"{model.backend}: {text!r}, mean KL {free.mean():.5f}, worst on its routes {forced.max():.5f}")
-    assert len(rows) >= 5 and free.mean() < 0.005 and forced.max() < 0.005
-    assert gpu or free.max() < 0.005  # The five tokens of the interpreter meet no such tie.
-    assert max(parity.shortfall(*layer).max() for layer in zip(keys, taken, strict=True)) < 0.01
+    [expected], _ = parity.follow(ops, ours.routes)
+    forced = tiny.divergence(expected, ours.logits)[-decoded - 1 :]
+    print(f"Worst KL of the answer from the reference, on the same routes: {forced.max():.5f}")
+    assert forced.max() < 0.005
+    parity.assert_follows(granite, ours)

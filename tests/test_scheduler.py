@@ -139,7 +139,7 @@ def test_a_closed_or_dropped_answer_gives_up_its_place(made, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "reference", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_other_back_ends_run_the_segments_in_turn(made, monkeypatch, backend):
+def test_other_back_ends_take_several_segments_too(made, monkeypatch, backend):
     model = moeedge.load(made("quantised"), backend, sequences=3)
     expected = [ids_of(model.generate([seed, 9], 5, ignore_eos=True)) for seed in range(3, 6)]
     model.scheduler.clear_cache()

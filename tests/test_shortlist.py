@@ -8,9 +8,9 @@ from harnesses import CONTEXT, CudaHarness, stored
 from moeedge.backends import Segment
 from moeedge.backends.cuda import head
 from moeedge.backends.cuda.backend import CudaBackend
-from moeedge.backends.cuda.plan import Plan
+from moeedge.backends.cuda.state import BLOCK_ROWS
 from moeedge.backends.cuda.tape import Tape
-from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.backends.cuda.workspace import Workspace
 from moeedge.measure.random_model import RandomModel
 from moeedge.store.head import CLASSES, RESCORED_ROWS, shortlist
 
@@ -19,17 +19,18 @@ def rescored(coarse_logits, on_gpu, folder):
     """Runs the head from these coarse logits on. The residual is zero, so a rescored logit becomes zero."""
     model = RandomModel(tiny.spec_with_vocab(coarse_logits.shape[1]))
     space = Workspace(model.manifest)
-    tape = Tape(space, decoding=True)
+    tape = Tape(space, "batch", 1)
     head.logits(tape, tape.rows("residual", space.spec.hidden))
-    _coarse_head, *rest = tape.take_launches()
-    plan = Plan(CHUNK, 0, space.buffers, space.kernels, {"prefill": [], "decode": rest}, [])
+    _prepare, _coarse_head, *rest = tape.take_launches()
+    plan = space.plan({"prefill": [], "batch": [], "head": rest})
     launcher = CudaHarness(on_gpu).launcher(model.manifest, plan, folder)
     read_file = stored(model.manifest, model.weight_reader(), folder).read_into
     backend = CudaBackend(space.spec, plan, read_file, launcher, CONTEXT)
-    for row in coarse_logits:
-        logits = launcher.memory.upload(backend.buffers["logits"], row)
-        backend.forward([Segment(backend.new_state(), 0, [0])])
-        yield launcher.memory.download(logits) == 0
+    count, vocab = coarse_logits.shape
+    launcher.memory.upload(
+        backend.buffers["logits"], np.pad(coarse_logits, [(0, 0), (0, -vocab % BLOCK_ROWS)])
+    )
+    return backend.forward([Segment(backend.new_state(), 0, [0] * count, count)])[0].logits == 0
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
@@ -40,4 +41,4 @@ def test_cuda_rescores_the_shared_shortlist(tmp_path, vocab, on_gpu):
     tied = np.floor(4 * plain) + 0.5
     best_share_classes = plain + 10 * (np.arange(vocab) % CLASSES < 70)
     coarse_logits = np.array([plain, negative, tied, best_share_classes], np.float32)
-    np.testing.assert_array_equal(list(rescored(coarse_logits, on_gpu, tmp_path)), shortlist(coarse_logits))
+    np.testing.assert_array_equal(rescored(coarse_logits, on_gpu, tmp_path), shortlist(coarse_logits))

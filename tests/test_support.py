@@ -42,7 +42,7 @@ def opened(made, plug_in):
 def test_prompts_and_steps_match_transformers_past_the_window(made, opened, float_inputs, family, backend):
     ids, quantised = tiny.tokens(8 if backend == "cuda" else 300), made("quantised", family, 8)
     ran = parity.run(opened(backend, family), ids, decoded=2)
-    parity.assert_follows(quantised, ran, within=None if backend == "cpu" else 0.03)
+    parity.assert_follows(quantised, ran, within=None if backend in ("cpu", "cuda") else 0.03)
 
     # transformers cannot be given routes, so the float reference stands for it, and is first held to it.
     checkpoint, folder = Checkpoint(made("checkpoint", family)), Folder(quantised)
@@ -60,7 +60,7 @@ def test_prompts_and_steps_match_transformers_past_the_window(made, opened, floa
     # Random networks magnify the rounding of weights, each by its own amount. The reference shows how much.
     rounding = errors(exact)
     assert rounding.mean() < 0.15
-    if backend != "cpu":  # Which also rounds its inputs, and has been bounded for that above.
+    if backend not in ("cpu", "cuda"):  # These also round their inputs, and have been bounded for that above.
         assert (errors(ran.logits) < 1.1 * rounding + 0.005).all()
 
 

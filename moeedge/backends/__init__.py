@@ -71,6 +71,7 @@ class Backend(ABC):
     context: int
     chunk: int  # The most tokens in one segment, or in all of them together if the back end batches.
     batches = False  # Whether segments share one pass over the weights. Otherwise they run in turn.
+    prompt_multiple = 1  # Cutting a prompt into multiples of this many tokens leaves its results the same.
     description: str
     platform: str  # The device and its software, in enough detail that a change could change the results.
     weight_bytes: int  # What one decoded token reads.

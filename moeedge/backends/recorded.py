@@ -21,6 +21,7 @@ class Cut(NamedTuple):
 
     end: int  # The number of calls before it.
     router: int | None = None  # That router's layer.
+    router_calls: int = 1
 
 
 class Stage(NamedTuple):
@@ -31,7 +32,7 @@ class Stage(NamedTuple):
 
 class RecordedBackend(Backend):
     memory: Memory
-    guesses_routes = True  # This needs each router to be a call of its own.
+    guesses_routes = True  # This needs each router to have calls of its own.
 
     def _stages(
         self,
@@ -48,7 +49,9 @@ class RecordedBackend(Backend):
             part = list(calls[start : cut.end])
             if guess := next_router.get(cut):
                 # Routers share their buffer of gates, so the guess runs before the layer's own router.
-                part.insert(-1, calls[guess.end - 1])
+                part[-cut.router_calls : -cut.router_calls] = calls[
+                    guess.end - guess.router_calls : guess.end
+                ]
             stages.append(Stage(link(part), cut, guess.router if guess else None))
             start = cut.end
         return [*stages, Stage(link(calls[start:]), None)]

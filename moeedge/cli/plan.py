@@ -22,7 +22,9 @@ from moeedge.cli.output import format_table, megabytes, print_result
 if TYPE_CHECKING:
     from moeedge.measure.plan import Fit, Paged
 
-_CAVEAT = "Speeds are projections: the full bandwidth divided by the bytes read or fetched for each token."
+_CAVEAT = (
+    "Speeds are projections, from bytes, instruction counts, launches and power modes. None is measured."
+)
 _FITS = {True: "yes", False: "no", None: "unknown"}
 
 _megabytes = partial(megabytes, decimals=0)
@@ -79,16 +81,11 @@ def plan(
 
 
 def _detail_rows(fit: Fit) -> list[tuple[str, str]]:
-    if speed := fit.projected_tokens_per_second:
-        at_full_context = fit.projected_tokens_per_second_at_full_context
-        ceiling = f"{speed:,.0f} tokens/s, and {at_full_context:,.0f} with a full KV cache"
-    else:
-        ceiling = "Unknown, because the target has no bandwidth_gb_per_s"
     rows = [
         ("Bundle", f"{_megabytes(fit.bundle_bytes)}, for the {fit.backend} back end"),
         ("Fits", f"{_FITS[fit.fits].capitalize()}. {fit.verdict()}"),
         ("Read for each token", _megabytes(fit.bytes_per_token)),
-        ("Decode ceiling", ceiling),
+        *_speed_rows(fit),
         ("Least memory", _megabytes(fit.least_bytes)),
     ]
     if fit.available_bytes:
@@ -96,6 +93,20 @@ def _detail_rows(fit: Fit) -> list[tuple[str, str]]:
     if fit.paged:
         rows.append(("Expert cache", _describe_expert_cache(fit.paged)))
     return rows
+
+
+def _speed_rows(fit: Fit) -> list[tuple[str, str]]:
+    if not fit.ceiling_tokens_per_second:
+        return [("Expected speed", "Unknown, because the target has no bandwidth_gb_per_s")]
+    rows = []
+    if speed := fit.projected_tokens_per_second:
+        at_full_context = f"{fit.projected_tokens_per_second_at_full_context:,.0f} with a full KV cache"
+        rows.append(
+            ("Expected speed", f"{speed:,.0f} tokens/s{' paged' * bool(fit.paged)}, and {at_full_context}")
+        )
+    modes = fit.projected_tokens_per_second_by_power_mode
+    rows += [(f"  at {mode}", f"{each:,.0f} tokens/s") for mode, each in modes.items()]
+    return [*rows, ("Bandwidth's limit", f"{fit.ceiling_tokens_per_second:,.0f} tokens/s")]
 
 
 def _describe_best(fit: Fit) -> str:
@@ -118,6 +129,7 @@ def _overview(fits: list[Fit]) -> str:
     for fit in fits:
         has = _megabytes(fit.available_bytes) if fit.available_bytes else "-"
         speed = f"{fit.projected_tokens_per_second:,.0f}" if fit.projected_tokens_per_second else "-"
+        speed += " paged" * bool(fit.paged)
         best = _describe_best(fit) if fit.available_bytes else "-"
         rows.append(
             (fit.target, _megabytes(fit.needed_bytes), has, _FITS[fit.fits], speed, best, fit.remedy or "")

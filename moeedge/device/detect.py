@@ -132,7 +132,12 @@ def detect_target() -> Target:
         default=Target(f"sm{gpu.sm}", engines="tensorrt", sm=(gpu.sm,)),
     )
     target = replace(target, memory_gb=round(memory, 1))
-    if gpu.integrated:  # A Jetson's driver does not give the memory's real clock.
+    if gpu.integrated:  # A Jetson's driver does not give the memory's real clock, or the cores that are off.
         return replace(target, usable_gb=round(max(memory - _SYSTEM_GIB, memory / 4), 1))
     bandwidth = round(gpu.bandwidth / 1e9) or None
-    return replace(target, description=gpu.name, bandwidth_gb_per_s=bandwidth)
+    return replace(
+        target,
+        description=gpu.name,
+        bandwidth_gb_per_s=bandwidth,
+        multiprocessors=gpu.multiprocessors or target.multiprocessors,
+    )

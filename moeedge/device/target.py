@@ -10,9 +10,18 @@ import msgspec
 
 from moeedge.errors import MoeEdgeError
 from moeedge.model.files import read_text
-from moeedge.model.spec import Frozen, Positive
+from moeedge.model.spec import Count, Frozen, Positive
 
 Library = Literal["tensorrt", "tensorrt-rtx"]
+
+
+class PowerMode(Frozen, frozen=True):
+    """A slower setting of a device. What it leaves out is the same as in the fastest."""
+
+    name: str
+    multiprocessors: Count | None = None
+    clock_mhz: Positive | None = None
+    bandwidth_gb_per_s: Positive | None = None
 
 
 class Target(Frozen, frozen=True):
@@ -24,6 +33,9 @@ class Target(Frozen, frozen=True):
     memory_gb: Positive | None = None
     usable_gb: Positive | None = None  # The memory that the system leaves free, if that is known.
     bandwidth_gb_per_s: Positive | None = None
+    multiprocessors: Count | None = None  # The kernels' grids are chosen to fill them.
+    clock_mhz: Positive | None = None  # The GPU's.
+    power_modes: tuple[PowerMode, ...] = ()  # The figures above are for the fastest mode.
     detected_by: str | None = None  # A part of the board's or the GPU's name.
 
     def __post_init__(self) -> None:

@@ -21,6 +21,7 @@ from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.policy import ABSENT
 from moeedge.device.limits import default_threads
 from moeedge.device.target import Target, known_targets
+from moeedge.measure.expected_speed import TokenWork, power_modes, token_seconds
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.spec import EMBEDDING, Spec
 from moeedge.model.state import PAGE, bytes_per_position, bytes_read, model_states
@@ -67,8 +68,11 @@ class Fit(Struct):
     fits: bool | None
     remedy: str | None
     bytes_per_token: int
+    # The speeds to expect in the fastest power mode. With `paged`, they count its fetches.
     projected_tokens_per_second: float | None
     projected_tokens_per_second_at_full_context: float | None
+    projected_tokens_per_second_by_power_mode: dict[str, float]
+    ceiling_tokens_per_second: float | None  # The full bandwidth, divided by the bytes.
     paged: Paged | None
     best: BestSize | None  # None if no size fits, or if the target's memory is unknown.
 
@@ -119,13 +123,15 @@ class Planner:
         available = self._available(target)
         fits = None if available is None else needed <= available
         bandwidth = target.bandwidth_gb_per_s
-        ceiling = bandwidth and bandwidth * 1e9 / (read + bytes_read(self._states, 0))
         refill = refill_gb_per_s or (_PCIE_GB_PER_S if target.engines == "tensorrt-rtx" else _DISK_GB_PER_S)
-        paged = (
-            self._paged(needs, available, refill, ceiling)
-            if available and least <= available < needed
-            else None
-        )
+        paged = self._paged(target, available, refill) if available and least <= available < needed else None
+        fetching = paged.fetched_per_token / (refill * 1e9) if paged else None
+
+        def speed(device: Target, position: int = 0) -> float | None:
+            runs = not available or least <= available
+            return self._speed(device, read, position, fetching) if runs else None
+
+        by_mode = {name: found for name, device in power_modes(target).items() if (found := speed(device))}
         best = self._best_size(target)
         return Fit(
             target=target.name,
@@ -137,9 +143,10 @@ class Planner:
             fits=fits,
             remedy=self._remedy(target, available, paged, best) if available and not fits else None,
             bytes_per_token=read,
-            projected_tokens_per_second=ceiling,
-            projected_tokens_per_second_at_full_context=bandwidth
-            and bandwidth * 1e9 / (read + bytes_read(self._states, context)),
+            projected_tokens_per_second=speed(target),
+            projected_tokens_per_second_at_full_context=speed(target, paged.context if paged else context),
+            projected_tokens_per_second_by_power_mode=by_mode,
+            ceiling_tokens_per_second=bandwidth and bandwidth * 1e9 / (read + bytes_read(self._states, 0)),
             paged=paged,
             best=best,
         )
@@ -162,6 +169,19 @@ class Planner:
         in_trunk = [region.weight.role not in ("gate_up", "down") for region in matrices]
         return float(sizes.sum()), float(sizes @ shares), float(sizes @ in_trunk)
 
+    @cached_property
+    def _work(self) -> TokenWork:
+        return TokenWork.of(self._manifest)
+
+    def _speed(
+        self, target: Target, read: float, position: int = 0, fetching: float | None = None
+    ) -> float | None:
+        """`fetching` is the seconds that a token waits for experts, if they are paged."""
+        if not target.bandwidth_gb_per_s:
+            return 1 / fetching if fetching else None
+        read += bytes_read(self._states, position)
+        return 1 / (token_seconds(target, self._work, read, paged=fetching is not None) + (fetching or 0))
+
     def _size_of(self, manifest: Manifest) -> int:
         return model_size(manifest, _TOKENIZER_BYTES_PER_TOKEN * self.spec.vocab)
 
@@ -180,13 +200,11 @@ class Planner:
         usual_bits, *usual = self._baseline
         size, read = np.array(usual) + np.array(self._per_bit[:2]) * (bits - usual_bits)
         read += self._per_bit[2] * max(0, LEAST_TRUNK_BITS - bits)
-        bandwidth = target.bandwidth_gb_per_s
-        return BestSize(
-            bits, int(size), bandwidth and float(bandwidth * 1e9 / (read + bytes_read(self._states, 0)))
-        )
+        return BestSize(bits, int(size), self._speed(target, float(read)))
 
-    def _paged(self, needs: MemoryNeeds, memory: int, refill: float, ceiling: float | None) -> Paged | None:
+    def _paged(self, target: Target, memory: int, refill: float) -> Paged | None:
         """Assumes a pool of calibration's most used experts. The real policy usually does better."""
+        needs = self._needs(target)
         allocation = divide_memory(needs, self._limits, memory)
         if allocation.pool is None:
             return None
@@ -194,7 +212,8 @@ class Planner:
         uses = np.concatenate(self._manifest.expert_shares())
         missed = uses * (policy.offsets == ABSENT)
         fetched = int(missed @ policy.sizes)
-        speed = min(refill * 1e9 / (fetched or 1), ceiling or math.inf)
+        speed = self._speed(target, self._read, fetching=(fetched or 1) / (refill * 1e9))
+        assert speed
         hit_rate = float(1 - missed.sum() / uses.sum())
         return Paged(
             memory, allocation.context, policy.pool / needs.all_experts, hit_rate, fetched, refill, speed
@@ -205,7 +224,8 @@ class Planner:
         resident = needs.fixed + needs.all_experts
         if (longest := (available - resident) // (needs.cache(1) or 1) * PAGE) > 0:
             return f"Run it with --context {longest}."
-        gpus = [(_device_memory(each) or 0, name) for name, each in known_targets().items() if each.sm]
+        same_kind = (each for each in known_targets().values() if each.sm and each.engines == target.engines)
+        gpus = [(_device_memory(each) or 0, each.name) for each in same_kind]
         roomy = [name for room, name in sorted(gpus) if room >= resident + self.cache_bytes]
         speed = f"{paged.projected_tokens_per_second:,.0f}" if paged else ""
         start = f"It runs from an expert cache, at about {speed} tokens/s. Or use" if paged else "Use"

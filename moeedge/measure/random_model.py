@@ -9,7 +9,7 @@ import safetensors.numpy
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec, Weight
+from moeedge.model.spec import Attention, DeltaNet, Layer, Mlp, Router, Spec, Weight
 from moeedge.model.text import TOKENIZER, TextSettings
 from moeedge.store.cache import cache_folder, digest
 from moeedge.store.folder import SELF_CHECK, Folder
@@ -22,9 +22,15 @@ _GRANITE_LAYER = Layer(Attention(16, 8, 64, 1 / 64, 1.5e6), Mlp(32, 512, Router(
 _QWEN_LAYER = Layer(
     Attention(32, 4, 128, 128**-0.5, 1e6, qk_norm=True), Mlp(128, 768, Router(8, renormalise=True))
 )
+_HYBRID_MLP = Mlp(257, 512, Router(8, renormalise=True, shared=1, shared_gate=True))
+_HYBRID_LAYERS = (
+    *[Layer(DeltaNet(16, 32, 128, 128, 4), _HYBRID_MLP)] * 3,
+    Layer(Attention(16, 2, 256, 256**-0.5, 1e7, qk_norm=True, pass_through_dim=192, gated=True), _HYBRID_MLP),
+)
 SHAPES = {
     "granite": Spec(49155, 1024, 131072, 1e-6, True, (_GRANITE_LAYER,) * 24, embedding_scale=12.0),
     "qwen3-30b-a3b": Spec(151936, 2048, 40960, 1e-6, False, (_QWEN_LAYER,) * 48),
+    "qwen3.6-35b-a3b": Spec(248320, 2048, 262144, 1e-6, False, _HYBRID_LAYERS * 10),
 }
 
 

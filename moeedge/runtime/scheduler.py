@@ -90,7 +90,7 @@ class Scheduler:
         batch: dict[Request, Segment] = {}
         try:
             slots = self._cache.assign(requests)
-            batch = _choose_segments(slots, backend.chunk)
+            batch = _choose_segments(slots, backend.chunk, backend.prompt_multiple)
             for request in batch:
                 slots[request].begin_forward()
             routes = routes or any(request.wants_routes for request in batch)
@@ -128,7 +128,7 @@ class Scheduler:
         self._receiving = None
 
 
-def _choose_segments(slots: dict[Request, Slot], chunk: int) -> dict[Request, Segment]:
+def _choose_segments(slots: dict[Request, Slot], chunk: int, multiple: int) -> dict[Request, Segment]:
     """Prompts come first and decoded tokens last, as the last layer skips the rows before any wanted one."""
     missing = {request: len(request.tokens) - len(slot.tokens) for request, slot in slots.items()}
     decoding = {request: 1 for request, count in missing.items() if count == 1}
@@ -137,7 +137,11 @@ def _choose_segments(slots: dict[Request, Slot], chunk: int) -> dict[Request, Se
     for request, count in (_share_prefill(prompts, chunk, bool(decoding)) | decoding).items():
         slot = slots[request]
         start = len(slot.tokens)
-        stop = slot.next_stop(min(start + count, request.first_wanted + request.most_wanted))
+        stop = slot.next_stop(min(len(request.tokens), request.first_wanted + request.most_wanted))
+        if start + count < stop:  # The step is full. What is left over must still be run as a prompt.
+            stop = start + min(count, stop - start - multiple) // multiple * multiple
+        if stop <= start:
+            continue
         wanted = max(0, stop - request.first_wanted)
         draw = request.draw() if wanted else None
         segments[request] = Segment(slot.state, start, request.tokens[start:stop], wanted, draw)

@@ -2,33 +2,44 @@
 
 from __future__ import annotations
 
+from typing import get_args
+
 import msgspec
 
 from moeedge.backends.cuda.head import sampling_programs
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Cubin, Plan, cubin_file
 from moeedge.backends.cuda.recorder import Recorder
-from moeedge.backends.cuda.tape import Tape
-from moeedge.backends.cuda.workspace import CHUNK, Workspace
+from moeedge.backends.cuda.tape import Program, Tape
+from moeedge.backends.cuda.workspace import Workspace
 from moeedge.errors import MoeEdgeError, import_extra
 from moeedge.model.decoder import run_body
 from moeedge.progress import progress_bar
 from moeedge.store.manifest import Manifest
 from moeedge.store.output import Output
-from moeedge.store.sizes import bytes_per_token
+
+_USUAL_MULTIPROCESSORS = 16
 
 
-def record_plan(manifest: Manifest, sms: tuple[int, ...] = ()) -> Plan:
+def record_plan(manifest: Manifest, multiprocessors: int | None = None) -> Plan:
+    """The grids are chosen to fill this many multiprocessors. They also run on any other number."""
     space = Workspace(manifest)
+    multiprocessors = multiprocessors or _USUAL_MULTIPROCESSORS
     programs = {}
-    for name in ("prefill", "decode"):
-        tape = Tape(space, decoding=name == "decode", sms=sms)
+    for name in get_args(Program):
+        tape = Tape(space, name, multiprocessors)
         residual = run_body(Recorder(tape), manifest.spec)
         programs[name] = tape.take_launches()
+    tape = Tape(space, "batch", multiprocessors)
     Recorder(tape).logits(residual)
     programs["head"] = tape.take_launches()
-    programs |= sampling_programs(tape)
-    weight_bytes = bytes_per_token(manifest)
-    return Plan(CHUNK, weight_bytes, space.buffers, space.kernels, programs, list(space.routes.items()))
+    return space.plan(programs | sampling_programs(tape))
+
+
+def launches_per_token(manifest: Manifest) -> tuple[int, int]:
+    """Returns the number with every expert on the GPU, and the number with an expert cache."""
+    programs = record_plan(manifest).programs
+    head = len(programs["head"]) + len(programs["draw"])
+    return len(programs["decode"]) + head, len(programs["batch"]) + head
 
 
 def add_kernels(plan: Plan, sms: tuple[int, ...], output: Output) -> None:

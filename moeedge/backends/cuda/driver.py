@@ -9,9 +9,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from moeedge.backends.cuda.backend import CudaBackend, Launcher
+from moeedge.backends.cuda.backend import CudaBackend
 from moeedge.backends.cuda.paging import Pager
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Plan, cubin_file
+from moeedge.backends.cuda.runner import Launcher, PlanRunner
+from moeedge.backends.cuda.version1 import Version1Backend
 from moeedge.backends.experts.budget import MemoryLimits, fit_budget
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.pool import READERS
@@ -29,12 +31,12 @@ logger = logging.getLogger(__name__)
 _HOST_SHARE = 0.8  # Copies of the experts may take this share of the free host memory.
 
 
-def on_cuda(bundle: Folder, limits: MemoryLimits, *, eager: bool) -> CudaBackend:
+def on_cuda(bundle: Folder, limits: MemoryLimits, *, eager: bool) -> PlanRunner:
     plan = msgspec.json.decode(bundle.read(PLAN), type=Plan)
     return open_plan(bundle, plan, DriverLauncher(bundle, eager=eager), limits)
 
 
-def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, limits: MemoryLimits) -> CudaBackend:
+def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, limits: MemoryLimits) -> PlanRunner:
     spec = bundle.manifest.spec
     files = LayerFiles(bundle.manifest)
     if CUDA_WEIGHTS in bundle.manifest.files:  # This plan's kernels read files of their own.
@@ -54,7 +56,8 @@ def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, limits: MemoryLimi
         on_host = use.discrete and needs.all_experts < _HOST_SHARE * free_memory()
         logger.info(f"The other experts will come from {'host memory' if on_host else 'the disk'}.")
         pager = Pager(bundle, plan, files, pool_bytes, launcher.another_stream(), on_host=on_host)
-    backend = CudaBackend(spec, plan, bundle.read_into, launcher, context, pager)
+    runner = Version1Backend if plan.version == 1 else CudaBackend
+    backend = runner(spec, plan, bundle.read_into, launcher, context, pager)
     backend.spare_bytes = spare_bytes
     return backend
 

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from moeedge.backends.cuda.plan import Launch
-from moeedge.backends.cuda.products import Product, to_all
-from moeedge.backends.cuda.state import CLASS_BLOCK, SHIFTS, Bound
+from moeedge.backends.cuda.plan import Launch, Per
+from moeedge.backends.cuda.products import Bank, project
+from moeedge.backends.cuda.state import BLOCK_ROWS, CLASS_BLOCK, MOST_SCORED, SHIFTS, Bound
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape
-from moeedge.backends.cuda.workspace import ROW_MULTIPLE
 from moeedge.model.spec import FINAL_NORM
 from moeedge.store.head import CLASSES, COARSE_HEAD
 from moeedge.store.weights import round_up
 
 _LOGIT_BLOCK = 1024  # The logits in a program of `narrow` or `draw`.
 _RESCORE_BLOCK = 256  # The logits in a program of `rescore`.
+_ROWS = Per(counted="scored")
 
 
 def logits(tape: Tape, x: Rows) -> Rows:
-    """Scores the one row of `x` that the state names."""
-    assert tape.decoding
+    """Scores the rows of `x` that the step names."""
     space, vocab = tape.space, tape.space.spec.vocab
-    logits = Rows(space.logits, round_up(vocab, ROW_MULTIPLE), vocab)
-    Product(x, [COARSE_HEAD], to_all(tape, 1), logits, normalise=True).record(tape)
-    tape.launch("shortlist", [CLASSES // CLASS_BLOCK], **_over_logits(tape))
+    logits = Rows(space.logits, round_up(vocab, BLOCK_ROWS), vocab)
+    bank = Bank(tape, "head", [COARSE_HEAD])
+    bank.prepare(x, norm=True, rows=_ROWS, SCORED=True)
+    project(tape, bank, logits.place, logits.stride, scored=True)
+    tape.launch("shortlist", [CLASSES // CLASS_BLOCK, _ROWS], **_over_logits(tape))
     tape.launch(
         "rescore",
-        [-(-vocab // _RESCORE_BLOCK)],
-        state=space.state,
+        [-(-vocab // _RESCORE_BLOCK), _ROWS],
         table=space.weight(space.spec.head, "int8"),
         source=x,
         gains=space.weight(FINAL_NORM, "float32"),
@@ -40,8 +40,8 @@ def logits(tape: Tape, x: Rows) -> Rows:
 
 def sampling_programs(tape: Tape) -> dict[str, list[Launch]]:
     space = tape.space
-    grid = [-(-space.spec.vocab // _LOGIT_BLOCK)]
-    common: Arguments = _over_logits(tape) | {"state": space.state, "BLOCK": _LOGIT_BLOCK}
+    grid = -(-space.spec.vocab // _LOGIT_BLOCK), _ROWS
+    common: Arguments = _over_logits(tape) | {"BLOCK": _LOGIT_BLOCK}
     programs = {}
     for name, bound in (("top-k", Bound.TOP_K), ("top-p", Bound.TOP_P)):
         for shift in SHIFTS:
@@ -53,10 +53,12 @@ def sampling_programs(tape: Tape) -> dict[str, list[Launch]]:
 
 def _over_logits(tape: Tape) -> Arguments:
     space, vocab = tape.space, tape.space.spec.vocab
+    parts = max(CLASSES, 32 * -(-vocab // _LOGIT_BLOCK))
     return {
-        "logits": space.logits,
-        "bounds": space.buffer("bounds", (len(Bound),), "int32"),
-        "parts": space.buffer("logit parts", (max(CLASSES, 32 * -(-vocab // _LOGIT_BLOCK)),)),
+        "step": space.step,
+        "logits": Rows(space.logits, round_up(vocab, BLOCK_ROWS), vocab),
+        "bounds": space.buffer("bounds", (MOST_SCORED, len(Bound)), "int32"),
+        "parts": Rows(space.buffer("logit parts", (MOST_SCORED, parts)), parts, parts),
         "counters": space.counters,
         "VOCAB": vocab,
     }

@@ -6,6 +6,7 @@ It is stored, and not recorded again on the device, so a bundle outlives any cha
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Final, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,9 +17,31 @@ from moeedge.model.spec import Attention, Frozen, Spec, StateSpec
 from moeedge.model.state import States, model_states
 
 PLAN, CUBINS = "cuda/plan.json", "cuda/cubins.json"
+VERSION: Final = 2
+ADDRESSES = "addresses"  # For each of a sequence's tensors, a row with its address in each segment.
 RECURRENT = "recurrent"  # The buffer with every layer's recurrent state, if any has one.
 
-Constant = int | float | bool | str
+
+class RouterShape(Frozen, frozen=True):
+    """A router's constants. kernels/route.py reads them."""
+
+    width: int
+    groups: int
+    panels: int
+    stride: int  # From one group's scores to the next one's. The sum of squares follows the scores.
+    routed: int
+    top_k: int
+    shared: int
+    shared_gate: bool
+    score: str
+    bias: str
+    renormalise: bool
+    norm_eps: float
+    sum_eps: float
+    scale: float
+
+
+Constant = int | float | bool | str | tuple[int, ...] | RouterShape
 
 
 class Buffer(Frozen, frozen=True, omit_defaults=True):
@@ -54,21 +77,37 @@ class Kernel(Frozen, frozen=True):
         return f"{self.function}-{xxhash.xxh3_64_hexdigest(msgspec.json.encode(self))[:10]}"
 
 
-class PerTokens(Frozen, frozen=True, array_like=True):
-    """A grid axis that grows with the tokens. A token has `each` rows, and a program takes `size` rows."""
+class Counts(NamedTuple):
+    """The sizes of a step, which the grids depend on."""
+
+    tokens: int
+    decoded: int = 0  # Decoded tokens and their drafts.
+    prompt_tokens: int = 0
+    segments: int = 0
+    prompts: int = 0
+    scored: int = 0
+
+
+class Per(Frozen, frozen=True, array_like=True):
+    """A grid axis that grows with one of the counts. An item has `each` rows, and a program takes `size`."""
 
     size: int = 1
     each: int = 1
+    counted: Literal["tokens", "decoded", "prompt_tokens", "segments", "prompts", "scored"] = "tokens"
+    unfilled: int = 0  # The most programs that take fewer rows, besides the last.
+
+    def programs(self, counts: Counts) -> int:
+        rows: int = getattr(counts, self.counted) * self.each
+        return min(rows, -(-rows // self.size) + self.unfilled)
 
 
 class Launch(Frozen, frozen=True):
     kernel: str
-    axes: tuple[int | PerTokens, ...]
+    axes: tuple[int | Per, ...]
     arguments: dict[str, Place | int]
 
-    def grid(self, tokens: int) -> tuple[int, ...]:
-        sizes = [axis if isinstance(axis, int) else -(-tokens * axis.each // axis.size) for axis in self.axes]
-        return (*sizes, 1, 1)[:3]
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        return (*(axis if isinstance(axis, int) else axis.programs(counts) for axis in self.axes), 1, 1)[:3]
 
 
 class Plan(Frozen, frozen=True):
@@ -76,9 +115,11 @@ class Plan(Frozen, frozen=True):
     weight_bytes: int  # What one decoded token reads.
     buffers: dict[str, Buffer]
     kernels: dict[str, Kernel]
-    # "prefill" and "decode" run the layers; then "head"; then "top-k" and "top-p" if wanted, and "draw".
+    # One of tape.Program runs the layers; then "head"; then "top-k" and "top-p" if wanted, and "draw".
     programs: dict[str, list[Launch]]
     routes: list[tuple[str, int]]  # For each routed layer: its buffer of choices, and how many a token has.
+    version: Literal[1, 2] = 1  # How the host talks to the kernels.
+    addressed: Sequence[str] = ()  # The tensor of each row of ADDRESSES.
 
     def states(self, spec: Spec) -> States:
         """Returns the buffers that each sequence has its own copy of."""
@@ -88,14 +129,14 @@ class Plan(Frozen, frozen=True):
         return states
 
     def cuts(self, spec: Spec, launches: Sequence[Launch]) -> list[Cut]:
-        """A router is the first launch to name its buffer of choices. The embedding names the residual."""
+        """A router ends with the first launch to name its choices. The embedding names the residual."""
         routed = [number for number, layer in enumerate(spec.layers) if layer.mlp.router]
         routers = {Place(name, "int32"): layer for (name, _), layer in zip(self.routes, routed, strict=False)}
-        residual = [launch.arguments.get("target") for launch in self.programs["decode"][:1]]
+        residual = [launch.arguments.get("target") for launch in self.programs["prefill"][:1]]
         cuts = []
         for end, launch in enumerate(launches, 1):
             if isinstance(choices := launch.arguments.get("choices"), Place) and choices in routers:
-                cuts.append(Cut(end, routers.pop(choices)))
+                cuts.append(Cut(end, routers.pop(choices), router_calls=1 if self.version == 1 else 2))
             elif launch.arguments.get("target") in residual:
                 cuts.append(Cut(end))
         return cuts

@@ -1,119 +1,127 @@
-"""Recording a quantised product: one launch while decoding, and a few for a prompt."""
+"""Recording quantised products: how each is divided between warps, and which launch prepares its inputs."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import accumulate
 
-import numpy as np
+from moeedge.backends.cuda.plan import Per, Place
+from moeedge.backends.cuda.state import BLOCK_ROWS, CHUNK, RECORD_WORDS, TILE
+from moeedge.backends.cuda.tape import Arguments, Given, Rows, Tape, span
+from moeedge.store.weights import GROUP, round_up
 
-from moeedge.backends.cuda.plan import PerTokens, Place
-from moeedge.backends.cuda.tape import Arguments, Rows, Tape, span
-from moeedge.backends.cuda.workspace import CHUNK, ROW_MULTIPLE
-from moeedge.model.spec import SwiGlu
-from moeedge.store.layout import Region
-from moeedge.store.planes import PANEL, STREAMS
-from moeedge.store.weights import GROUP
-
-_TOKEN_TILE = 64
+_MOST_TOKENS = 4 * TILE  # In a program of a prompt.
+_WARPS_TO_FILL = 16  # With this many warps, a multiprocessor has enough loads on their way.
+_LARGE_GPU = 64  # In multiprocessors.
 
 
-class Routing(NamedTuple):
-    choices: Place
-    gates: Place
-    each: int
+def is_large(tape: Tape) -> bool:
+    """A large GPU waits more for each program than for its memory, so it gets more and shorter ones."""
+    return tape.multiprocessors >= _LARGE_GPU
 
 
-def to_all(tape: Tape, matrices: int) -> Routing:
-    choices = tape.space.constant(f"all of {matrices}", np.tile(np.arange(matrices, dtype=np.int32), CHUNK))
-    return Routing(choices, tape.space.constant("ones", np.ones(CHUNK, np.float32)), matrices)
+class Bank:
+    """Matrices with the same columns, and the buffer for their INT8 inputs.
 
+    A token uses `routed` of them, or else all. The purpose keeps one product's inputs apart from the next's.
+    """
 
-class Product(NamedTuple):
-    """Each token's row of `x`, times the matrices that its routing names."""
-
-    x: Rows
-    matrices: Sequence[str]
-    routing: Routing
-    target: Rows
-    normalise: bool = False
-    activation: SwiGlu | None = None  # With this, `x` has a row of gate and up values for each choice.
-    add: bool = False  # The gated results are added to the token's row. Otherwise each choice has a row.
-
-    def record(self, tape: Tape) -> None:
-        region = tape.space.regions[self.matrices[0]]
-        bank: Arguments = {
-            "weights": tape.space.file_of(self.matrices[0]),
-            "bank": tape.space.bank(self.matrices),
-            "INPUTS": region.columns,
-            "SCALE_BITS": region.scale_bits,
-        }
-        activation = self.activation or SwiGlu()
-        reading: Arguments = bank | {
-            "choices": self.routing.choices,
-            "source": self.x,
-            "EACH": self.routing.each,
-            "WIDTH": region.weight.shape[1],
-            "EPS": tape.eps if self.normalise else 0.0,
-            "SWIGLU": self.activation is not None,
-            "ALPHA": float(activation.alpha),
-            "LIMIT": float(activation.limit or 0),
-            "SHIFT": float(activation.shift),
-        }
-        parts = tape.rows("parts", self.target.width, self.routing.each) if self.add else self.target
-        if tape.decoding:
-            self._decode(tape, region, reading, parts)
-        else:
-            self._prefill(tape, region, bank, reading, parts)
-
-    def _decode(self, tape: Tape, region: Region, reading: Arguments, parts: Rows) -> None:
+    def __init__(self, tape: Tape, purpose: str, matrices: Sequence[str], routed: int = 0) -> None:
         space = tape.space
-        each = self.routing.each
-        groups = region.columns // GROUP
-        routed = self.routing.choices.buffer in space.routes
-        rows = region.rows if routed else sum(space.regions[name].rows for name in self.matrices)
-        slots = each if routed else 1
-        # Where few programs would leave most of the GPU idle, each takes less and has more threads.
-        panels = 1 if tape.spread and slots * rows < 1 << 15 else 2
-        # The groups in a pass. If they divide the matrix's groups, no thread is idle in the last pass.
-        across = math.gcd(groups, 16) if groups % 4 == 0 else min(max(span(groups), 2), 16)
-        depth = STREAMS if panels == 2 and groups >= 8 else 1
-        tape.launch(
-            "matvec",
-            [rows // (panels * PANEL), slots],
-            state=space.state,
-            gates=self.routing.gates,
-            target=self.target,
-            parts=parts.place,
-            counters=space.counters,
-            staging=space.buffer("staging", (each, span(groups), GROUP + STREAMS)),
-            ADD=self.add,
-            BIAS=region.weight.biased,
-            ROUTED=routed,
-            WARPS=panels * across * STREAMS // depth // 8,
-            PANELS=panels,
-            DEPTH=depth,
-            **reading,
+        self._tape = tape
+        self._regions = regions = [space.regions[name] for name in matrices]
+        self._routed = routed
+        self.width, self.groups = regions[0].weight.shape[1], regions[0].columns // GROUP
+        self.blocks = [region.rows // BLOCK_ROWS for region in regions]
+        self.each = routed or len(matrices)
+        # An expert's last tile may be nearly empty.
+        self.slots = round_up(CHUNK * self.each + (TILE - 1) * len(matrices) * bool(routed), TILE)
+        self.places: Arguments = {
+            "weights": space.file_of(matrices[0]),
+            "bank": space.bank(matrices),
+            "inputs": space.buffer(
+                f"{purpose} inputs", (self.slots // TILE, self.groups, RECORD_WORDS), "int32"
+            ),
+        }
+
+    def as_next(self) -> Arguments:
+        """The arguments with which the kernel before prepares the inputs."""
+        return {f"next_{name}": place for name, place in self.places.items()} | {"NEXT_GROUPS": self.groups}
+
+    def warps(self, blocks_at_once: int = 1, least: int = 1) -> int:
+        """The warps that share a block add their sums in order. So every program must choose the same."""
+        blocks = self._routed * self.blocks[0] or sum(self.blocks)
+        split = min(span(-(-_WARPS_TO_FILL * self._tape.multiprocessors // blocks)), span(self.groups))
+        return min(max(split * blocks_at_once, least), 8 if is_large(self._tape) else 4)
+
+    def operands(self, warps: int) -> Arguments:
+        return self.places | {
+            "GROUPS": self.groups,
+            "WIDTHS": tuple(sorted({region.bits for region in self._regions})),
+            "SCALE_BITS": self._regions[0].scale_bits,
+            "BIAS": self._regions[0].weight.biased,
+            "WARPS": warps,
+            "TOKENS": tokens_at_once(self._tape),
+        }
+
+    def prepare(self, x: Rows, *, norm: bool, rows: Per | None = None, **more: Given) -> None:
+        grid = rows or Per(), -(-self.each * self.groups // 32)
+        shape: Arguments = {"WIDTH": self.width, "EACH": self.each, "NORM": norm}
+        self._tape.launch(
+            "prepare", grid, step=self._tape.space.step, source=x, **self.places, **shape, **more
         )
 
-    def _prefill(self, tape: Tape, region: Region, bank: Arguments, reading: Arguments, parts: Rows) -> None:
-        choices, gates, each = self.routing
-        space, count = tape.space, len(self.matrices)
-        prepared: Arguments = {
-            "inputs": space.buffer("inputs", (CHUNK * each, region.columns), "float16"),
-            "peaks": space.buffer("peaks", (CHUNK * each,)),
-        }
-        groups: Arguments = {
-            "members": space.buffer("members", (count, CHUNK), "int32"),
-            "counts": space.buffer("counts", (count,), "int32"),
-        }
-        tape.launch("prepare", [PerTokens(), each], **reading, **prepared)
-        if self.activation is None:  # An expert's down matrix reuses the groups of its gate and up matrix.
-            tape.launch("group", [count], state=space.state, choices=choices, EACH=each, **groups)
-        blocks = self.target.stride // ROW_MULTIPLE
-        operands: Arguments = bank | prepared | groups | {"target": parts, "BIAS": region.weight.biased}
-        tape.launch("matmul", [PerTokens(_TOKEN_TILE), blocks, count], TILE=_TOKEN_TILE, **operands)
-        if self.add:
-            grid = PerTokens(), blocks
-            tape.launch("combine", grid, parts=parts.place, gates=gates, target=self.target, EACH=each)
+    def prepare_residual(self, x: Rows) -> None:
+        """The launch that has just finished the residual has its values at hand, so it prepares them."""
+        last = self._tape.last("add_product", "combine", "down")
+        if last:
+            last |= self.as_next() | {"NEXT_MATRICES": self.each}
+        else:
+            self.prepare(x, norm=True)
+
+    def prepare_mixed(self, x: Rows) -> None:
+        """A gate becomes part of the preparation. Attention can do both, if it has only whole groups."""
+        tape = self._tape
+        gating: Arguments = {}
+        if gate := tape.last("gate"):
+            gating = {name: gate[name] for name in ("by", "ACTIVATION")}
+            tape.calls.pop()
+        attend = tape.last("attend")
+        if attend and x.width % (GROUP * _kv_heads(tape)) == 0:
+            attend |= self.as_next() | gating
+        else:
+            self.prepare(x, norm=False, rows=None, **gating)
+
+
+def _kv_heads(tape: Tape) -> int:
+    heads = tape.calls[-1].grid[1]
+    assert isinstance(heads, int)
+    return heads
+
+
+def tokens_at_once(tape: Tape) -> int:
+    """A large GPU has twice the warps in a program, so the same shared memory holds half the tokens."""
+    return {"decode": 1, "batch": TILE, "prefill": _MOST_TOKENS // (1 + is_large(tape))}[tape.program]
+
+
+def project(tape: Tape, bank: Bank, target: Place, stride: int, *, scored: bool = False) -> None:
+    """A token has a row of `stride` values in the target for each matrix."""
+    *starts, blocks = 0, *accumulate(bank.blocks)
+    tape.launch(
+        "project",
+        [Per(tokens_at_once(tape), counted="scored" if scored else "tokens"), blocks],
+        step=tape.space.step,
+        target=target,
+        TARGET_STRIDE=stride,
+        STARTS=tuple(starts),
+        WIDTH=bank.width,
+        EPS=tape.eps,
+        SCORED=scored,
+        **bank.operands(bank.warps()),
+    )
+
+
+def add_product(tape: Tape, bank: Bank, residual: Rows) -> None:
+    operands = bank.operands(bank.warps(least=4))  # The router needs four warps.
+    grid = Per(tokens_at_once(tape)), bank.blocks[0]
+    tape.launch("add_product", grid, step=tape.space.step, target=residual, **operands)

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from moeedge.backends.cuda.plan import Constant, Kernel, Launch, PerTokens, Place
-from moeedge.backends.cuda.workspace import CHUNK, ROW_MULTIPLE, Workspace
+from moeedge.backends.cuda.plan import Constant, Kernel, Launch, Per, Place
+from moeedge.backends.cuda.state import BLOCK_ROWS, CHUNK
+from moeedge.backends.cuda.workspace import Workspace
 from moeedge.store.weights import round_up
+
+# "decode" takes one token, in the fewest launches. "batch" takes a tile of decoded tokens. "prefill" takes
+# any step. They all give a token the same bits.
+Program = Literal["decode", "batch", "prefill"]
 
 
 class Rows(NamedTuple):
@@ -16,8 +21,14 @@ class Rows(NamedTuple):
     width: int
 
 
-Given = Rows | Place | Constant
+Given = Rows | Place | Constant | None
 Arguments = dict[str, Given]
+
+
+class Call(NamedTuple):
+    function: str
+    grid: Sequence[int | Per]
+    given: Arguments
 
 
 def span(count: int) -> int:
@@ -26,36 +37,41 @@ def span(count: int) -> int:
 
 
 class Tape:
-    def __init__(self, space: Workspace, *, decoding: bool, sms: Sequence[int] = ()) -> None:
-        self.space, self.decoding = space, decoding
-        # An H100 has over a hundred multiprocessors, so it decodes faster with more and smaller programs.
-        self.spread = decoding and set(sms) == {90}
+    def __init__(self, space: Workspace, program: Program, multiprocessors: int) -> None:
+        self.space, self.program, self.multiprocessors = space, program, multiprocessors
         self.eps = max(float(space.spec.norm_eps), 1e-37)
-        self._launches: list[Launch] = []
-
-    def take_launches(self) -> list[Launch]:
-        launches, self._launches = self._launches, []
-        return launches
+        self.calls: list[Call] = []
 
     def rows(self, purpose: str, width: int, each: int = 1) -> Rows:
-        stride = round_up(width, ROW_MULTIPLE)
+        stride = round_up(width, BLOCK_ROWS)
         return Rows(self.space.buffer(purpose, (CHUNK * each, stride)), stride, width)
 
-    def launch(self, function: str, grid: Sequence[int | PerTokens], **given: Given) -> None:
+    def launch(self, function: str, grid: Sequence[int | Per], **given: Given) -> None:
         """Constants have upper-case names. Rows passed as `x` also give the kernel the constant X_STRIDE."""
+        self.calls.append(Call(function, grid, given))
+
+    def last(self, *functions: str) -> Arguments | None:
+        """Gives the last launch's arguments if it is one of these, so that it can be given more to do."""
+        return self.calls[-1].given if self.calls and self.calls[-1].function in functions else None
+
+    def take_launches(self) -> list[Launch]:
+        calls, self.calls = self.calls, []
+        return list(map(self._finish, calls))
+
+    def _finish(self, call: Call) -> Launch:
         constants: dict[str, Constant] = {}
         arguments: dict[str, Place | int] = {}
-        for name, value in given.items():
+        for name, value in call.given.items():
             if isinstance(value, Rows):
                 arguments[name] = value.place
                 constants[f"{name.upper()}_STRIDE"] = value.stride
             elif isinstance(value, Place) or (isinstance(value, int) and name.islower()):
                 arguments[name] = value
-            else:
+            elif value is not None:
                 constants[name] = value
         types = tuple(
             (name, each.dtype if isinstance(each, Place) else "scalar") for name, each in arguments.items()
         )
-        kernel = Kernel(function, types, tuple(sorted(constants.items())))
+        kernel = Kernel(call.function, types, tuple(sorted(constants.items())))
         self.space.kernels[kernel.key] = kernel
-        self._launches.append(Launch(kernel.key, tuple(grid), arguments))
+        return Launch(kernel.key, tuple(call.grid), arguments)

@@ -9,43 +9,56 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends.cuda.plan import RECURRENT, Buffer, Kernel, Place
-from moeedge.backends.cuda.state import STATE_WORDS
+from moeedge.backends.cuda.plan import ADDRESSES, RECURRENT, VERSION, Buffer, Kernel, Launch, Place, Plan
+from moeedge.backends.cuda.state import (
+    BLOCK_ROWS,
+    CHUNK,
+    MOST_DECODED,
+    MOST_SCORED,
+    MOST_SEGMENTS,
+    STATE_UNIT,
+    STEP,
+)
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.model.spec import Attention, LayerNames, Mlp, layer_of
 from moeedge.model.state import model_states
 from moeedge.store.layout import weights_file
 from moeedge.store.manifest import Manifest
-from moeedge.store.planes import PLANES
-from moeedge.store.weights import code_range, round_up
-
-# The most tokens in one run of the layers.
-CHUNK = 512
-ROW_MULTIPLE = (
-    128  # A buffer's rows are padded to this, which is the outputs in a program of a prompt's product.
-)
+from moeedge.store.sizes import bytes_per_token
+from moeedge.store.weights import round_up
 
 
 class Workspace:
     def __init__(self, manifest: Manifest) -> None:
-        self.spec = manifest.spec
-        self._states = model_states(self.spec)
+        self.spec = spec = manifest.spec
         self.regions = manifest.all_regions()
-        self._entries = manifest.weights
         self.buffers: dict[str, Buffer] = {}
         self.kernels: dict[str, Kernel] = {}
-        self.routes: dict[str, int] = {}
-        self._recurrent: dict[str, Place] = {}
+        self._manifest = manifest
+        self._states = model_states(spec)
+        self._routes: dict[str, int] = {}
+        self._recurrent: dict[str, int] = {}
+        self._addressed: list[str] = []
         # One buffer for each layer, as very large allocations fail early on a Jetson.
         for layer, size in LayerFiles(manifest).file_sizes.items():
             self._add(weights_file(layer), Buffer("uint8", size, file=weights_file(layer)))
-        # The host knows these four by name.
-        self.state = self._add("state", Buffer("int32", STATE_WORDS + CHUNK))
-        self.logits = self._add("logits", Buffer("float32", round_up(self.spec.vocab, ROW_MULTIPLE)))
-        self.seen = self._add("seen", Buffer("int8", self.spec.vocab))
-        self.chosen = self._add("chosen", Buffer("int32", 1))
-        # There is a counter for each token, each head, or each block of the residual.
-        self.counters = self.buffer("counters", (max(2 * CHUNK, self.spec.hidden),), "int32")
+        # The host knows these by name.
+        self.step = self._add("step", Buffer("int32", STEP.itemsize // 4))
+        self.logits = self._add("logits", Buffer("float32", MOST_SCORED * round_up(spec.vocab, BLOCK_ROWS)))
+        self.seen = self._add("seen", Buffer("int8", MOST_SCORED * spec.vocab))
+        self.chosen = self._add("chosen", Buffer("int32", MOST_SCORED))
+        self._add(ADDRESSES, Buffer("int64", MOST_SEGMENTS * len(self._states)))
+        # There is a counter for each scored row, each KV head of a decoded token, or each block of a row.
+        heads = max((mixer.kv_heads for mixer in spec.attentions), default=1)
+        self.counters = self.buffer(
+            "counters", (max(MOST_SCORED, MOST_DECODED * heads, spec.hidden),), "int32"
+        )
+
+    def plan(self, programs: dict[str, list[Launch]]) -> Plan:
+        routes, weight_bytes = list(self._routes.items()), bytes_per_token(self._manifest)
+        return Plan(
+            CHUNK, weight_bytes, self.buffers, self.kernels, programs, routes, VERSION, self._addressed
+        )
 
     def buffer(self, purpose: str, shape: tuple[int, ...], dtype: str = "float32") -> Place:
         """Layers that ask for the same purpose and shape share one."""
@@ -54,17 +67,19 @@ class Workspace:
     def constant(self, name: str, array: NDArray[Any]) -> Place:
         return self._add(name, Buffer(array.dtype.name, array.size, data=array.tobytes()))
 
-    def sequence_state(self, name: str) -> Place:
-        """Recurrent states all lie in one buffer, so that one copy saves them."""
+    def kv_cache(self, name: str) -> Place:
         state = self._states[name]
-        values = math.prod(state.shape)
-        if state.per_position:
-            return self._add(name, Buffer(state.dtype, values, per_position=True))
+        self._add(name, Buffer(state.dtype, math.prod(state.shape), per_position=True))
+        return self._addresses(name)
+
+    def recurrent(self, name: str) -> tuple[Place, int]:
+        """Recurrent states all lie in one buffer, so that one copy saves them. This also gives the offset."""
         if name not in self._recurrent:
             used = self.buffers[RECURRENT].count if self._recurrent else 0
-            self._add(RECURRENT, Buffer(state.dtype, round_up(used + values, 64)))
-            self._recurrent[name] = Place(RECURRENT, state.dtype, 4 * used)
-        return self._recurrent[name]
+            values = math.prod(self._states[name].shape)
+            self._add(RECURRENT, Buffer("float32", round_up(used + values, STATE_UNIT)))
+            self._recurrent[name] = used // STATE_UNIT
+        return self._addresses(RECURRENT), self._recurrent[name]
 
     def angles(self, mixer: Attention) -> Place:
         buffer = Buffer("float32", mixer.rotary_dim, per_position=True, angles=mixer)
@@ -72,29 +87,28 @@ class Workspace:
 
     def choices(self, names: LayerNames, mlp: Mlp) -> Place:
         place = self.buffer(names.router, (CHUNK, mlp.active), "int32")
-        self.routes[place.buffer] = mlp.active
+        self._routes[place.buffer] = mlp.active
         return place
 
     def file_of(self, name: str) -> Place:
         return Place(weights_file(layer_of(name)), "int32")
 
     def weight(self, name: str, dtype: str) -> Place:
-        return Place(self.file_of(name).buffer, dtype, self._entries[name].offset)
+        return Place(self.file_of(name).buffer, dtype, self._manifest.weights[name].offset)
 
     def bank(self, names: Sequence[str]) -> Place:
-        """Makes a table with each matrix's first word in its file, its encoding, and its rows."""
+        """Makes a table with each matrix's first word in its file, its bits, and its rows."""
         entries = [
-            (self._entries[name].offset // 4, _encoding(self.regions[name].bits), self.regions[name].rows)
+            (self._manifest.weights[name].offset // 4, self.regions[name].bits, self.regions[name].rows)
             for name in names
         ]
         return self.constant(f"{names[0]} bank", np.array(entries, np.int32))
 
+    def _addresses(self, name: str) -> Place:
+        if name not in self._addressed:
+            self._addressed.append(name)
+        return Place(ADDRESSES, "int64", 8 * MOST_SEGMENTS * self._addressed.index(name))
+
     def _add(self, name: str, buffer: Buffer) -> Place:
         self.buffers[name] = buffer
         return Place(name, buffer.dtype)
-
-
-def _encoding(bits: int) -> int:
-    """From the lowest nibble up: the bits, each plane's width and place, and then the lowest code."""
-    planes = sum((plane.width | plane.place << 4) << 8 * at for at, plane in enumerate(PLANES[bits]))
-    return bits | planes << 4 | code_range(bits).start << 20

@@ -1,91 +1,79 @@
-"""Causal attention over an FP16 KV cache of shape [KV heads, context, channels]."""
+"""Causal attention: one kernel for prompts, and one for decoded tokens and their drafts."""
 
 import triton
 import triton.language as tl
 
-from moeedge.backends.cuda.kernels.fields import CONTEXT, COUNT, POSITION
+from moeedge.backends.cuda.kernels import fields
 from moeedge.backends.cuda.kernels.hardware import prefetch, wait_for_previous_kernel
-from moeedge.backends.cuda.kernels.shared import arrives_last, load_part, load_row, rms_scale, span, store_row
-
-_JOINED_VALUES = tl.constexpr(8192)  # The most values that a program holds in its registers.
+from moeedge.backends.cuda.kernels.inputs import gated, load_group, store_for_each
+from moeedge.backends.cuda.kernels.rope import find_cache, rope_queries, write_cache
+from moeedge.backends.cuda.kernels.shared import LOG2_E, arrives_last, load_part, span
+from moeedge.backends.cuda.kernels.weights import GROUP
 
 
 @triton.jit
-def rope_and_cache(
-    state: tl.tensor,
+def attend_prompt(
+    step: tl.tensor,
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    angles: tl.tensor,
-    query_gains: tl.tensor,
-    key_gains: tl.tensor,
-    key_cache: tl.tensor,
-    value_cache: tl.tensor,
+    key_caches: tl.tensor,
+    value_caches: tl.tensor,
+    target: tl.tensor,
     STRIDE: tl.constexpr,
+    TARGET_STRIDE: tl.constexpr,
     GQA_GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    EPS: tl.constexpr,
-    ROTARY_DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    sinks: tl.tensor = None,
 ) -> None:
-    """A program takes one GQA group of a prompt token. It applies RoPE in place, and fills the KV cache."""
+    """A program takes a TILE of one prompt's queries that share a KV head."""
+    tile, head = tl.program_id(0), tl.program_id(1)
+    segment = tl.load(step + fields.FIRST_PROMPT) + tl.program_id(2)
+    if segment >= tl.load(step + fields.SEGMENTS):
+        return
+    first_row, count, position, capacity = fields.load_segment(step, segment)
+    if tile * TILE >= count * GQA_GROUP:
+        return
+    stop = position + tl.minimum(count, tl.cdiv((tile + 1) * TILE, GQA_GROUP))
+    # Blocks start at fixed positions, so the result does not depend on where a prompt was cut.
+    first = tl.maximum(position + tile * TILE // GQA_GROUP + 1 - WINDOW, 0) // BLOCK * BLOCK if WINDOW else 0
+    key_cache = find_cache(key_caches, segment, head, capacity, HEAD_DIM)
+    value_cache = find_cache(value_caches, segment, head, capacity, HEAD_DIM)
     wait_for_previous_kernel()
-    token, head = tl.program_id(0), tl.program_id(1)
-    position = tl.load(state + POSITION) + token
-    angles += position * ROTARY_DIM
-    member = tl.arange(0, span(GQA_GROUP))[:, None]
-    channel = tl.arange(0, span(HEAD_DIM))
-    queries += token * STRIDE + (head * GQA_GROUP + member % GQA_GROUP) * HEAD_DIM
-    query = _rope(queries, query_gains, angles, channel[None, :], HEAD_DIM, EPS, ROTARY_DIM)
-    source = token * STRIDE + head * HEAD_DIM
-    key = _rope(keys + source, key_gains, angles, channel, HEAD_DIM, EPS, ROTARY_DIM)
-    cached = (head.to(tl.int64) * tl.load(state + CONTEXT) + position) * HEAD_DIM
-    store_row(key_cache + cached, key, HEAD_DIM)
-    store_row(value_cache + cached, load_row(values + source, HEAD_DIM), HEAD_DIM)
-    tl.debug_barrier()  # Two threads read each channel, and both must do so before it is overwritten.
-    tl.store(queries + channel, query, (member < GQA_GROUP) & (channel < HEAD_DIM))
 
-
-@triton.jit
-def _rope(
-    heads: tl.tensor,
-    gains: tl.tensor,
-    angles: tl.tensor,
-    channel: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    EPS: tl.constexpr,
-    ROTARY_DIM: tl.constexpr,
-) -> tl.tensor:
-    """Loads one head or a column of heads, and applies RoPE. With EPS, it applies RMSNorm first."""
-    HALF: tl.constexpr = ROTARY_DIM // 2
-    partner = (channel + HALF) % ROTARY_DIM
-    x = tl.load(heads + channel, channel < HEAD_DIM, 0.0)
-    other = tl.load(heads + partner)
-    cos = tl.load(angles + channel % HALF)
-    sin = tl.load(angles + HALF + channel % HALF)
-    if EPS > 0:
-        gain = tl.load(gains + channel, channel < HEAD_DIM, 0.0)
-        other_gain = tl.load(gains + partner)
-        scale = rms_scale(x, HEAD_DIM, EPS)
-        x *= gain * scale
-        other *= other_gain * scale
-    return tl.where(channel < ROTARY_DIM, x * cos + tl.where(channel < HALF, -other, other) * sin, x)
+    SPAN: tl.constexpr = max(16, span(HEAD_DIM))
+    # Triton gives each warp queries of its own only if a product is no wider than it is tall.
+    PIECE: tl.constexpr = min(SPAN, TILE) if TILE == 64 else SPAN
+    row, channel = tile * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, SPAN)[None, :]
+    real, token, query_head = row < count * GQA_GROUP, row // GQA_GROUP, head * GQA_GROUP + row % GQA_GROUP
+    queries += (first_row + token) * STRIDE + query_head * HEAD_DIM
+    query = tl.load(queries + channel, real & (channel < HEAD_DIM), 0.0) * (SCALE * LOG2_E)
+    sink = None if sinks is None else tl.load(sinks + query_head)
+    pieces, _ = _attend(
+        query, key_cache, value_cache, sink, position + token, first, stop, HEAD_DIM, WINDOW, BLOCK, PIECE
+    )
+    # A GQA group's heads are neighbours, so this takes fewer registers than the same sum as above.
+    target += first_row * TARGET_STRIDE + head * (GQA_GROUP * HEAD_DIM)
+    target += row * HEAD_DIM + token * (TARGET_STRIDE - GQA_GROUP * HEAD_DIM)
+    for piece in tl.static_range(len(pieces)):
+        own = piece * PIECE + tl.arange(0, PIECE)[None, :]
+        tl.store(target + own, pieces[piece], real & (own < HEAD_DIM))
 
 
 @triton.jit
 def attend(
-    state: tl.tensor,
+    step: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     angles: tl.tensor,
-    query_gains: tl.tensor,
-    key_gains: tl.tensor,
-    key_cache: tl.tensor,
-    value_cache: tl.tensor,
+    key_caches: tl.tensor,
+    value_caches: tl.tensor,
     target: tl.tensor,
     parts: tl.tensor,
     counters: tl.tensor,
-    sinks: tl.tensor,
     STRIDE: tl.constexpr,
     TARGET_STRIDE: tl.constexpr,
     GQA_GROUP: tl.constexpr,
@@ -94,111 +82,203 @@ def attend(
     ROTARY_DIM: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
-    SINKS: tl.constexpr,
-    TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
+    query_gains: tl.tensor = None,
+    key_gains: tl.tensor = None,
+    sinks: tl.tensor = None,
+    next_weights: tl.tensor = None,
+    next_bank: tl.tensor = None,
+    next_inputs: tl.tensor = None,
+    NEXT_GROUPS: tl.constexpr = 0,
+    by: tl.tensor = None,
+    BY_STRIDE: tl.constexpr = 0,
+    ACTIVATION: tl.constexpr = "",
 ) -> None:
-    """A program takes a TILE of the queries that share a KV head.
+    """A program takes one token's GQA group. That is too little to fill the GPU, so the context is split.
 
-    One token has too few queries to fill the GPU, so decoding divides the context into SPLITS. The last split
-    writes the token to the KV cache, as no other split reads that position.
+    Programs cannot wait for each other, so each writes the new keys and values that it will read. In a draft,
+    several then write the same values. The last to finish may gate the result, and prepare it for a product.
     """
     SPAN: tl.constexpr = max(16, span(HEAD_DIM))
-    DECODING: tl.constexpr = SPLITS > 1
-    tile, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    count = 1 if DECODING else tl.load(state + COUNT)
-    position = tl.load(state + POSITION)
-    visible = position + tl.minimum(count, tl.cdiv((tile + 1) * TILE, GQA_GROUP))
-    oldest = tl.maximum(position + tile * TILE // GQA_GROUP + 1 - WINDOW, 0) if WINDOW else 0
-    length = tl.cdiv(visible - oldest, SPLITS * BLOCK) * BLOCK
+    PART: tl.constexpr = SPAN + 4
+    token, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if token >= tl.load(step + fields.DECODED):
+        return
+    segment = tl.load(fields.find_token(step, token) + fields.OWN_SEGMENT)
+    first_row, _, first_position, capacity = fields.load_segment(step, segment)
+    position = first_position + token - first_row
+    oldest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW else 0
+    length = tl.cdiv(position + 1 - oldest, SPLITS * BLOCK) * BLOCK
     first = oldest + split * length
-    stop = tl.minimum(first + length, visible)
+    stop = tl.minimum(first + length, position + 1)
     if first >= stop:
         return
-    cached = head.to(tl.int64) * tl.load(state + CONTEXT) * HEAD_DIM
-    key_cache += cached
-    value_cache += cached
-    if DECODING:
-        prefetch(key_cache + first * HEAD_DIM, tl.minimum(stop - first, 256) * HEAD_DIM)
-        prefetch(value_cache + first * HEAD_DIM, tl.minimum(stop - first, 256) * HEAD_DIM)
-        if EPS > 0:
-            prefetch(query_gains, HEAD_DIM)
-            prefetch(key_gains, HEAD_DIM)
-        prefetch(angles + position * ROTARY_DIM, ROTARY_DIM)
+    key_cache = find_cache(key_caches, segment, head, capacity, HEAD_DIM)
+    value_cache = find_cache(value_caches, segment, head, capacity, HEAD_DIM)
+    prefetch(key_cache + first * HEAD_DIM, (stop - first) * HEAD_DIM)
+    prefetch(value_cache + first * HEAD_DIM, (stop - first) * HEAD_DIM)
     wait_for_previous_kernel()
 
-    row = tile * TILE + tl.arange(0, TILE)[:, None]
-    channel = tl.arange(0, SPAN)[None, :]
-    inside = (row < count * GQA_GROUP) & (channel < HEAD_DIM)
-    token = 0 if DECODING else row // GQA_GROUP
-    query_head = head * GQA_GROUP + row % GQA_GROUP
-    queries += token * STRIDE + query_head * HEAD_DIM
-    if DECODING:  # The row after the queries holds the key, so that one pass applies RoPE to both.
-        is_key = row == GQA_GROUP
-        heads = tl.where(is_key, keys + head * HEAD_DIM, queries)
-        gains = tl.where(is_key, key_gains, query_gains)
-        value = load_row(values + head * HEAD_DIM, HEAD_DIM)
-        query = _rope(heads, gains, angles + position * ROTARY_DIM, channel, HEAD_DIM, EPS, ROTARY_DIM)
-        if stop == visible:
-            places = tl.broadcast_to(key_cache + position * HEAD_DIM + channel, query.shape)
-            tl.store(places, query, is_key & (channel < HEAD_DIM))
-            store_row(value_cache + position * HEAD_DIM, value, HEAD_DIM)
-            tl.debug_barrier()
+    # A part holds its channels, and then the logarithm of its weight. Until then, it holds the queries.
+    group = token * tl.num_programs(1) + head
+    parts += group * (GQA_GROUP * SPLITS * PART)
+    queries += token * STRIDE + head * (GQA_GROUP * HEAD_DIM)
+    own_angles = angles + position * ROTARY_DIM
+    rope_queries(
+        queries,
+        query_gains,
+        own_angles,
+        parts + split * PART,
+        SPLITS * PART,
+        GQA_GROUP,
+        HEAD_DIM,
+        EPS,
+        ROTARY_DIM,
+    )
+    for new in tl.range(tl.maximum(first, first_position), stop, loop_unroll_factor=1):
+        source, at = (token + new - position) * STRIDE + head * HEAD_DIM, new * HEAD_DIM
+        new_angles = angles + new * ROTARY_DIM
+        write_cache(
+            keys + source,
+            values + source,
+            key_gains,
+            new_angles,
+            key_cache + at,
+            value_cache + at,
+            HEAD_DIM,
+            EPS,
+            ROTARY_DIM,
+        )
+    tl.debug_barrier()
+
+    row, channel = tl.arange(0, max(16, span(GQA_GROUP)))[:, None], tl.arange(0, SPAN)[None, :]
+    inside, query_head = (row < GQA_GROUP) & (channel < HEAD_DIM), head * GQA_GROUP + row % GQA_GROUP
+    part = parts + (row * SPLITS + split) * PART
+    query = tl.load(part + channel, inside, 0.0)
+    sink = None if sinks is None else tl.where(split == 0, tl.load(sinks + query_head), float("-inf"))
+    pieces, weight = _attend(
+        query * (SCALE * LOG2_E),
+        key_cache,
+        value_cache,
+        sink,
+        position,
+        first,
+        stop,
+        HEAD_DIM,
+        0,
+        BLOCK,
+        SPAN,
+    )
+    mixed = pieces[0]
+    target += token * TARGET_STRIDE
+    used = tl.cdiv(position + 1 - oldest, length)
+    if used == 1:
+        tl.store(target + query_head * HEAD_DIM + channel, mixed, inside)
     else:
-        query = tl.load(queries + channel, inside, 0.0)
-    query = (query * SCALE).to(tl.float16)
+        tl.store(part + channel, mixed, row < GQA_GROUP)
+        tl.store(part + SPAN, weight, row < GQA_GROUP)
+        if not arrives_last(counters + group, used):
+            return
+        member = tl.arange(0, span(GQA_GROUP))[:, None] % GQA_GROUP
+        joined = _join(parts + member * (SPLITS * PART), used, SPAN)
+        tl.store(target + (head * GQA_GROUP + member) * HEAD_DIM + channel, joined, channel < HEAD_DIM)
 
-    peak = tl.full([TILE, 1], -1e30, tl.float32)  # It is finite because a window may hide a whole block.
-    total = tl.zeros([TILE, 1], tl.float32)
-    mixed = tl.zeros([TILE, SPAN], tl.float32)
-    if SINKS:
-        peak = tl.where(split == 0, tl.load(sinks + query_head), peak)
-        total += (split == 0).to(tl.float32)
+    if next_inputs is not None:
+        GROUPS: tl.constexpr = GQA_GROUP * HEAD_DIM // GROUP
+        VALUES: tl.constexpr = 16 if GROUPS > 8 else 4
+        tl.debug_barrier()
+        for done in range(0, GROUPS, 2 * VALUES):
+            own = done + tl.arange(0, 128) // (GROUP // VALUES)
+            groups = head * GROUPS + tl.minimum(own, GROUPS - 1)
+            x = load_group(target, groups, VALUES, True)
+            if by is not None:
+                x = gated(x, load_group(by + token * BY_STRIDE, groups, VALUES, False), ACTIVATION)
+            store_for_each(
+                x, token, groups, own < GROUPS, next_weights, next_bank, next_inputs, NEXT_GROUPS, 1, False
+            )
+
+
+@triton.jit
+def _attend(
+    query: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    sink: tl.tensor,
+    position: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor]:
+    """Attends to some positions. It gives the channels in pieces, and the logarithm of the softmax's sum.
+
+    Scores and logarithms are in base 2, which is what the GPU computes.
+    """
+    channel = tl.arange(0, query.shape[1])[None, :]
+    peak = tl.full(
+        [query.shape[0], 1], -1e30, tl.float32
+    )  # It is finite, as a window may hide a whole block.
+    total = tl.zeros(peak.shape, tl.float32)
+    if sink is not None:
+        peak = tl.maximum(peak, sink * LOG2_E)
+        total = tl.exp2(sink * LOG2_E - peak)
+    mixed = (tl.zeros([query.shape[0], PIECE], tl.float32),) * (query.shape[1] // PIECE)
+    halves = query.to(tl.float16)
     for start in range(first, stop, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        offsets = at[:, None] * HEAD_DIM + channel
-        stored = (at < stop)[:, None] & (channel < HEAD_DIM)
-        scores = tl.dot(query, tl.trans(tl.load(key_cache + offsets, stored, 0.0)))
-        age = position + token - at[None, :]
+        scores = tl.dot(halves, tl.trans(_load_block(key_cache, start, stop, channel, HEAD_DIM, BLOCK)))
+        age = position - start - tl.arange(0, BLOCK)[None, :]
         scores = tl.where((age >= 0) & (age < WINDOW) if WINDOW else age >= 0, scores, float("-inf"))
-        odds, shrink, peak, total = _softmax_step(scores, peak, total)
-        mixed = tl.dot(odds.to(tl.float16), tl.load(value_cache + offsets, stored, 0.0), mixed * shrink)
-    mixed /= total
-    used = tl.cdiv(visible - oldest, length)
-    if not DECODING or used == 1:
-        tl.store(target + token * TARGET_STRIDE + query_head * HEAD_DIM + channel, mixed, inside)
-        return
-    # A part holds its channels, and then the logarithm of its weight.
-    part = parts + (query_head * SPLITS + split) * (SPAN + 4)
-    tl.store(part + channel, mixed, row < GQA_GROUP)
-    tl.store(part + SPAN, peak + tl.log(total), row < GQA_GROUP)
-    if arrives_last(counters + head, used):
-        query_heads = head * GQA_GROUP + tl.arange(0, span(GQA_GROUP))[:, None] % GQA_GROUP
-        joined = _join(parts + query_heads * SPLITS * (SPAN + 4), used, SPAN, SPLITS)
-        tl.store(target + query_heads * HEAD_DIM + channel, joined, channel < HEAD_DIM)
+        new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+        odds, shrink, peak = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak), new_peak
+        total = total * shrink + tl.sum(odds, 1, keep_dims=True)
+        updated: tl.tuple = ()
+        for piece in tl.static_range(len(mixed)):
+            values = _load_block(
+                value_cache, start, stop, piece * PIECE + tl.arange(0, PIECE)[None, :], HEAD_DIM, BLOCK
+            )
+            updated += (tl.dot(odds.to(tl.float16), values, mixed[piece] * shrink),)
+        mixed = updated
+    pieces: tl.tuple = ()
+    for piece in tl.static_range(len(mixed)):
+        pieces += (mixed[piece] * (1 / total),)
+    return pieces, peak + tl.log2(total)
 
 
 @triton.jit
-def _join(parts: tl.tensor, used: tl.tensor, SPAN: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
-    """Joins the splits of a column of heads. It loads many at once, as each trip to memory is slow."""
-    AT_ONCE: tl.constexpr = max(1, min(SPLITS, _JOINED_VALUES // (parts.shape[0] * SPAN)))
+def _load_block(
+    cache: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    channel: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    at = tl.arange(0, BLOCK)[:, None]
+    return tl.load(
+        cache + start * HEAD_DIM + (at * HEAD_DIM + channel), (at < stop - start) & (channel < HEAD_DIM), 0.0
+    )
+
+
+@triton.jit
+def _join(parts: tl.tensor, used: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
+    """Joins the splits of a column of heads. It loads a few at once, as each trip to memory is slow."""
+    values = parts + tl.arange(0, SPAN)[None, :]
     peak = tl.full(parts.shape, -1e30, tl.float32)
-    total = tl.zeros(parts.shape, tl.float32)
-    mixed = tl.zeros([parts.shape[0], SPAN], tl.float32)
-    for first in range(0, used, AT_ONCE):
-        split = first + tl.arange(0, AT_ONCE)[None, :]
-        part = parts + split * (SPAN + 4)
-        values = load_part(part[:, :, None] + tl.arange(0, SPAN), (split < used)[:, :, None], 0.0)
-        odds, shrink, peak, total = _softmax_step(load_part(part + SPAN, split < used, -1e30), peak, total)
-        mixed = mixed * shrink + tl.sum(values * odds[:, :, None], 1)
-    return mixed / total
-
-
-@triton.jit
-def _softmax_step(scores: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Adds a block of scores to an online softmax. Earlier sums must be multiplied by the second result."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-    odds = tl.exp(scores - new_peak)
-    shrink = tl.exp(peak - new_peak)
-    return odds, shrink, new_peak, total * shrink + tl.sum(odds, 1, keep_dims=True)
+    total, mixed = tl.zeros(parts.shape, tl.float32), tl.zeros(values.shape, tl.float32)
+    for first in tl.range(0, used, 4, loop_unroll_factor=1):
+        loaded: tl.tuple = ()
+        new_peak = peak
+        for split in tl.static_range(4):
+            at = tl.minimum(first + split, used - 1) * (SPAN + 4)
+            weight = tl.where(first + split < used, load_part(parts + SPAN + at), float("-inf"))
+            loaded += ((load_part(values + at), weight),)
+            new_peak = tl.maximum(new_peak, weight)
+        shrink, peak = tl.exp2(peak - new_peak), new_peak
+        total, mixed = total * shrink, mixed * shrink
+        for split in tl.static_range(4):
+            odds = tl.exp2(loaded[split][1] - peak)
+            total, mixed = total + odds, tl.fma(loaded[split][0], odds, mixed)
+    return mixed * (1 / total)

@@ -3,18 +3,9 @@
 import triton
 import triton.language as tl
 
-from moeedge.backends.cuda.kernels.fields import COUNT
+from moeedge.backends.cuda.kernels import fields
 from moeedge.backends.cuda.kernels.hardware import wait_for_previous_kernel
-from moeedge.backends.cuda.kernels.shared import load_row, rms_scale, store_row
-
-
-@triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "sigmoid":
-        x = tl.sigmoid(x)
-    elif ACTIVATION == "silu":
-        x *= tl.sigmoid(x)
-    return x
+from moeedge.backends.cuda.kernels.shared import activate, load_row, rms_scale, store_row
 
 
 @triton.jit
@@ -41,18 +32,19 @@ def gate(
     wait_for_previous_kernel()
     token = tl.program_id(0)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    factor = _activate(tl.load(by + token * BY_STRIDE + at, at < WIDTH, 0.0), ACTIVATION)
+    factor = activate(tl.load(by + token * BY_STRIDE + at, at < WIDTH, 0.0), ACTIVATION)
     rows += token * ROWS_STRIDE + at
     tl.store(rows, tl.load(rows, at < WIDTH, 0.0) * factor, at < WIDTH)
 
 
 @triton.jit
 def convolve(
-    state: tl.tensor,
+    step: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
     taps: tl.tensor,
-    history: tl.tensor,
+    recurrent: tl.tensor,
+    offset: tl.tensor,
     SOURCE_STRIDE: tl.constexpr,
     TARGET_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -61,9 +53,15 @@ def convolve(
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """A program takes a BLOCK of channels through every token, so it alone uses their history."""
+    """A program takes a BLOCK of channels through one segment, so it alone uses their history."""
+    segment = tl.program_id(1)
+    if segment >= tl.load(step + fields.SEGMENTS):
+        return
+    first_row, count, _, _ = fields.load_segment(step, segment)
+    history = fields.find_state(recurrent, segment, tl.float32) + offset * fields.STATE_UNIT
+    source += first_row * SOURCE_STRIDE
+    target += first_row * TARGET_STRIDE
     wait_for_previous_kernel()
-    count = tl.load(state + COUNT)
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     history += (TAPS - 1) * WIDTH + at  # Negative tokens, which are from earlier runs, count back from here.
     for start in range(0, count, TILE):
@@ -74,7 +72,7 @@ def convolve(
             past = token + tap - (TAPS - 1)
             x = tl.where(past < 0, history + past * WIDTH, source + past * SOURCE_STRIDE + at)
             total += tl.load(x, inside, 0.0) * tl.load(taps + tap * WIDTH + at, at < WIDTH, 0.0)
-        tl.store(target + token * TARGET_STRIDE + at, _activate(total, ACTIVATION), inside)
+        tl.store(target + token * TARGET_STRIDE + at, activate(total, ACTIVATION), inside)
     back = tl.arange(0, 8)[:, None] - (TAPS - 1)
     kept = (back < 0) & (at < WIDTH)
     last = count + back

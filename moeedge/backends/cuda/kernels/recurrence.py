@@ -1,21 +1,30 @@
-"""The gated delta rule, token by token."""
+"""The gated delta rule: token by token for decoding, and in chunks on the tensor cores for prompts.
+
+A head's state is [value channels, key channels]. Within a chunk, each token's correction to the state depends
+on the earlier ones, which makes a triangular system of equations. `solve_chunks` solves all of them at once,
+and leaves `scan_chunks` four small products for each chunk.
+"""
 
 import triton
 import triton.language as tl
 
-from moeedge.backends.cuda.kernels.fields import COUNT
+from moeedge.backends.cuda import state
+from moeedge.backends.cuda.kernels import fields
 from moeedge.backends.cuda.kernels.hardware import wait_for_previous_kernel
-from moeedge.backends.cuda.kernels.shared import load_row, span
+from moeedge.backends.cuda.kernels.shared import span
+
+_CHUNK = tl.constexpr(state.DELTA_CHUNK)
 
 
 @triton.jit
 def delta_rule(
-    state: tl.tensor,
+    step: tl.tensor,
     qkv: tl.tensor,
     beta_decay: tl.tensor,
     target: tl.tensor,
     decay: tl.tensor,
-    states: tl.tensor,
+    recurrent: tl.tensor,
+    offset: tl.tensor,
     QKV_STRIDE: tl.constexpr,
     BETA_DECAY_STRIDE: tl.constexpr,
     TARGET_STRIDE: tl.constexpr,
@@ -26,33 +35,199 @@ def delta_rule(
     STRIP: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
-    """A program takes a STRIP of one head's value channels, and holds their recurrent state in registers."""
+    """A program takes a STRIP of one head's value channels through a token and its draft.
+
+    It holds the state in runs of 16 key channels. So only four threads share a row, and sums are cheap.
+    """
+    RUNS: tl.constexpr = (KEY_DIM + 15) // 16
+    head, segment = tl.program_id(0), tl.program_id(2)
+    if segment >= tl.load(step + fields.FIRST_PROMPT):
+        return
+    first_row, count, _, _ = fields.load_segment(step, segment)
+    channel = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[:, None]
+    column, at = head * VALUE_DIM + channel, tl.broadcast_to(tl.arange(0, 16)[None, :], [STRIP, 16])
+    states = _find_states(recurrent, segment, offset) + column * KEY_DIM + at
+    queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM + at
     wait_for_previous_kernel()
-    head = tl.program_id(0)
-    channel = tl.program_id(1) * STRIP + tl.arange(0, STRIP)
+    for row in tl.range(first_row, first_row + count, num_stages=1):
+        memory = _load_runs(states, at, channel < VALUE_DIM, KEY_DIM)
+        query = _load_runs(queries + row * QKV_STRIDE, at, True, KEY_DIM)
+        key = _load_runs(queries + row * QKV_STRIDE + KEY_HEADS * KEY_DIM, at, True, KEY_DIM)
+        value = tl.load(qkv + row * QKV_STRIDE + 2 * KEY_HEADS * KEY_DIM + column, channel < VALUE_DIM, 0.0)
+        beta, log_decay = _gates(beta_decay + row * BETA_DECAY_STRIDE + head, decay + head, HEADS)
+        kept, key_scale = tl.exp(log_decay), tl.rsqrt(_inner(key, key) + EPS)
+        correction = beta * (value - _inner(memory, key) * (kept * key_scale)) * key_scale
+        updated: tl.tuple = ()
+        for run in tl.static_range(RUNS):
+            updated += (tl.fma(key[run], correction, memory[run] * kept),)
+            tl.store(states + 16 * run, updated[run], (channel < VALUE_DIM) & (at < KEY_DIM - 16 * run))
+        mixed = _inner(updated, query) * tl.rsqrt((_inner(query, query) + EPS) * KEY_DIM)
+        tl.store(target + row * TARGET_STRIDE + column, mixed, channel < VALUE_DIM)
+        tl.debug_barrier()
+
+
+@triton.jit
+def _load_runs(start: tl.tensor, at: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    runs: tl.tuple = ()
+    for first in tl.static_range(0, WIDTH, 16):
+        runs += (tl.load(start + first, (at < WIDTH - first) & mask, 0.0),)
+    return runs
+
+
+@triton.jit
+def _inner(x: tl.tuple, y: tl.tuple) -> tl.tensor:
+    total = x[0] * y[0]
+    for run in tl.static_range(1, len(x)):
+        total = tl.fma(x[run], y[run], total)
+    return tl.sum(total, 1, keep_dims=True)
+
+
+@triton.jit
+def solve_chunks(
+    step: tl.tensor,
+    qkv: tl.tensor,
+    beta_decay: tl.tensor,
+    target: tl.tensor,
+    decay: tl.tensor,
+    solved: tl.tensor,
+    QKV_STRIDE: tl.constexpr,
+    BETA_DECAY_STRIDE: tl.constexpr,
+    TARGET_STRIDE: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:
+    """A program takes one chunk of one head. In the target, it leaves the corrections for a state of zero."""
+    SPAN: tl.constexpr = max(16, span(KEY_DIM))
+    chunk, head = tl.program_id(0), tl.program_id(1)
+    segment = tl.load(step + fields.FIRST_PROMPT) + tl.program_id(2)
+    if segment >= tl.load(step + fields.SEGMENTS):
+        return
+    first_row, count, _, _ = fields.load_segment(step, segment)
+    if chunk * _CHUNK >= count:
+        return
+    wait_for_previous_kernel()
+    later, earlier = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    token = chunk * _CHUNK + tl.arange(0, _CHUNK)
+    real, row = token < count, first_row + tl.minimum(token, count - 1)
+    beta, log_decay = _gates(beta_decay + row * BETA_DECAY_STRIDE + head, decay + head, HEADS)
+    # A decay this strong leaves nothing. A stronger one would cost the differences below their digits.
+    log_decay = tl.where(real, tl.maximum(log_decay, -30.0, tl.PropagateNan.ALL), 0.0)
+    so_far, in_all = tl.sum(tl.where(earlier <= later, log_decay[None, :], 0.0), 1), tl.sum(log_decay)
+    between = tl.where(earlier <= later, tl.exp(so_far[:, None] - so_far[None, :]), 0.0)
+    from_start, to_end = tl.exp(so_far)[:, None], tl.exp(in_all - so_far)[:, None]
+    real, row, beta = real[:, None], row[:, None], tl.where(real, beta, 0.0)[:, None]
+
+    at = tl.arange(0, SPAN)[None, :]
+    queries = qkv + row * QKV_STRIDE + head // (HEADS // KEY_HEADS) * KEY_DIM + at
+    query = _l2_norm(tl.load(queries, at < KEY_DIM, 0.0), EPS)
+    key = _l2_norm(tl.load(queries + KEY_HEADS * KEY_DIM, at < KEY_DIM, 0.0), EPS)
+    reads, writes, erases, scores, kept = _find_solved(solved, first_row, segment, chunk, head, HEADS, SPAN)
+    tl.store(reads, query * from_start)
+    tl.store(writes, key * to_end)
+    tl.store(kept, tl.exp(in_all))
+    tl.store(scores, _dot(query, tl.trans(key)) * between)
+    inverse = _inverse(tl.where(later > earlier, _dot(key, tl.trans(key)) * between * beta, 0.0))
+    tl.store(erases, _dot(inverse, key * (beta * from_start)))
+    channel = tl.arange(0, max(16, span(VALUE_DIM)))[None, :]
     column = head * VALUE_DIM + channel
-    at = tl.arange(0, span(KEY_DIM))
-    states += column[:, None] * KEY_DIM + at
-    inside = (channel < VALUE_DIM)[:, None] & (at < KEY_DIM)
+    value = tl.load(qkv + row * QKV_STRIDE + 2 * KEY_HEADS * KEY_DIM + column, channel < VALUE_DIM, 0.0)
+    tl.store(target + row * TARGET_STRIDE + column, _dot(inverse, value * beta), real & (channel < VALUE_DIM))
+
+
+@triton.jit
+def scan_chunks(
+    step: tl.tensor,
+    target: tl.tensor,
+    solved: tl.tensor,
+    recurrent: tl.tensor,
+    offset: tl.tensor,
+    TARGET_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    STRIP: tl.constexpr,
+) -> None:
+    """A program takes a STRIP of one head's value channels through a prompt."""
+    SPAN: tl.constexpr = max(16, span(KEY_DIM))
+    head, segment = tl.program_id(0), tl.load(step + fields.FIRST_PROMPT) + tl.program_id(2)
+    if segment >= tl.load(step + fields.SEGMENTS):
+        return
+    first_row, count, _, _ = fields.load_segment(step, segment)
+    channel, at = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, SPAN)[None, :]
+    column, inside = head * VALUE_DIM + channel, (channel < VALUE_DIM) & (at < KEY_DIM)
+    states = _find_states(recurrent, segment, offset) + column * KEY_DIM + at
+    wait_for_previous_kernel()
     memory = tl.load(states, inside, 0.0)
-    decay_rate = tl.load(decay + head)
-    decay_bias = tl.load(decay + HEADS + head)
-    queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM
-    for token in range(tl.load(state + COUNT)):
-        query = _l2_norm(load_row(queries + token * QKV_STRIDE, KEY_DIM), EPS) * KEY_DIM**-0.5
-        key = _l2_norm(load_row(queries + token * QKV_STRIDE + KEY_HEADS * KEY_DIM, KEY_DIM), EPS)
-        value = tl.load(qkv + token * QKV_STRIDE + 2 * KEY_HEADS * KEY_DIM + column, channel < VALUE_DIM, 0.0)
-        gates = beta_decay + token * BETA_DECAY_STRIDE + head
-        beta = tl.sigmoid(tl.load(gates))
-        memory *= tl.exp(-decay_rate * _softplus(tl.load(gates + HEADS) + decay_bias))
-        memory += (beta * (value - tl.sum(memory * key, 1)))[:, None] * key
-        tl.store(target + token * TARGET_STRIDE + column, tl.sum(memory * query, 1), channel < VALUE_DIM)
+    for chunk in range(tl.cdiv(count, _CHUNK)):
+        reads, writes, erases, scores, kept = _find_solved(
+            solved, first_row, segment, chunk, head, HEADS, SPAN
+        )
+        token = chunk * _CHUNK + tl.arange(0, _CHUNK)[None, :]
+        rows, real = (
+            target + (first_row + token) * TARGET_STRIDE + column,
+            (token < count) & (channel < VALUE_DIM),
+        )
+        corrections = tl.load(rows, real, 0.0) - _dot(memory, tl.trans(tl.load(erases)))
+        mixed = _dot(memory, tl.trans(tl.load(reads))) + _dot(corrections, tl.trans(tl.load(scores)))
+        tl.store(rows, mixed * KEY_DIM**-0.5, real)
+        memory = memory * tl.load(kept) + _dot(corrections, tl.load(writes))
     tl.store(states, memory, inside)
 
 
 @triton.jit
+def _find_solved(
+    solved: tl.tensor,
+    first_row: tl.tensor,
+    segment: tl.tensor,
+    chunk: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Gives a chunk's three [tokens, key channels] matrices, its scores, and its decay."""
+    SIZE: tl.constexpr = _CHUNK * SPAN
+    solved += ((first_row // _CHUNK + segment + chunk) * HEADS + head) * (3 * SIZE + _CHUNK * _CHUNK + 16)
+    token = tl.arange(0, _CHUNK)[:, None]
+    first = solved + token * SPAN + tl.arange(0, SPAN)[None, :]
+    scores = solved + 3 * SIZE + token * _CHUNK + tl.arange(0, _CHUNK)[None, :]
+    kept = (solved + 3 * SIZE + _CHUNK * _CHUNK).to(tl.pointer_type(tl.float32))
+    return first, first + SIZE, first + 2 * SIZE, scores, kept
+
+
+@triton.jit
+def _find_states(recurrent: tl.tensor, segment: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    return fields.find_state(recurrent, segment, tl.float32) + offset * fields.STATE_UNIT
+
+
+@triton.jit
+def _gates(gates: tl.tensor, decay: tl.tensor, HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Gives beta, and the logarithm of the decay."""
+    rate = _softplus(tl.load(gates + HEADS) + tl.load(decay + HEADS))
+    return tl.sigmoid(tl.load(gates)), -tl.load(decay) * rate
+
+
+@triton.jit
+def _inverse(lower: tl.tensor) -> tl.tensor:
+    """Inverts the identity plus a strictly lower triangle. Each turn doubles the blocks that are done."""
+    row, column = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    inverse = tl.where(row == column, 1.0, tl.where(row ^ column == 1, -lower, 0.0))
+    for level in tl.static_range(1, 4):
+        inverse -= _dot(_dot(inverse, tl.where((row ^ column) >> level == 1, lower, 0.0)), inverse)
+    return inverse
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The operands are rounded to FP16, as those of attention are. The state itself stays in float32."""
+    return tl.dot(a.to(tl.float16), b.to(tl.float16))
+
+
+@triton.jit
 def _l2_norm(x: tl.tensor, EPS: tl.constexpr) -> tl.tensor:
-    return x * tl.rsqrt(tl.sum(x * x) + EPS)
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + EPS)
 
 
 @triton.jit

@@ -1,8 +1,11 @@
 """Pieces that several kernels use."""
 
+import math
+
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(math.log2(math.e))
 span = triton.next_power_of_2  # The length of a Triton tensor must be a power of two.
 
 
@@ -24,6 +27,20 @@ def rms_scale(x: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor
     squares = tl.sum(x * x, -1, keep_dims=len(x.shape) > 1)
     # The last term turns an overflow into NaN. Without it, the result would be a row of zeros.
     return tl.rsqrt(squares / WIDTH + EPS) + squares * 0
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "sigmoid":
+        x = sigmoid(x)
+    elif ACTIVATION == "silu":
+        x *= sigmoid(x)
+    return x
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton.language as tl
 from moeedge.backends.cuda.kernels import fields
 from moeedge.backends.cuda.kernels.fields import LOWEST, load_float, sort_key
 from moeedge.backends.cuda.kernels.hardware import wait_for_previous_kernel
+from moeedge.backends.cuda.kernels.sampling import own_row
 from moeedge.backends.cuda.kernels.shared import arrives_last, load_part, load_row, rms_scale, span, store_row
 from moeedge.backends.cuda.kernels.weights import GROUP
 from moeedge.backends.cuda.state import CLASS_BLOCK
@@ -26,7 +27,7 @@ def _look_up(table: tl.tensor, row: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.co
 
 @triton.jit
 def embed(
-    state: tl.tensor,
+    step: tl.tensor,
     table: tl.tensor,
     target: tl.tensor,
     VOCAB: tl.constexpr,
@@ -36,15 +37,29 @@ def embed(
 ) -> None:
     wait_for_previous_kernel()
     token = tl.program_id(0)
-    x = _look_up(table, tl.load(state + fields.TOKENS + token), VOCAB, WIDTH)
+    x = _look_up(table, tl.load(fields.find_token(step, token) + fields.ID), VOCAB, WIDTH)
     store_row(target + token * TARGET_STRIDE, x * SCALE, WIDTH)
+    if WIDTH < TARGET_STRIDE:  # Products read the padding too, and an overflow may have left NaN there.
+        store_row(target + token * TARGET_STRIDE + WIDTH, 0.0, TARGET_STRIDE - WIDTH)
 
 
 @triton.jit
 def shortlist(
-    logits: tl.tensor, bounds: tl.tensor, parts: tl.tensor, counters: tl.tensor, VOCAB: tl.constexpr
+    step: tl.tensor,
+    logits: tl.tensor,
+    bounds: tl.tensor,
+    parts: tl.tensor,
+    counters: tl.tensor,
+    LOGITS_STRIDE: tl.constexpr,
+    PARTS_STRIDE: tl.constexpr,
+    VOCAB: tl.constexpr,
 ) -> None:
     """Finds the threshold of the rule in store/head.py. A program finds the maxima of a few classes."""
+    if tl.program_id(1) >= tl.load(step + fields.SCORED):
+        return
+    _, logits, bounds, parts, counters = own_row(
+        step, logits, bounds, parts, counters, LOGITS_STRIDE, PARTS_STRIDE
+    )
     wait_for_previous_kernel()
     own_class = tl.program_id(0) * _OWN_CLASSES + tl.arange(0, _OWN_CLASSES)
     token = own_class + _CLASSES * tl.arange(0, span((VOCAB + _CLASSES - 1) // _CLASSES))[:, None]
@@ -60,7 +75,7 @@ def shortlist(
 
 @triton.jit
 def rescore(
-    state: tl.tensor,
+    step: tl.tensor,
     table: tl.tensor,
     source: tl.tensor,
     gains: tl.tensor,
@@ -69,6 +84,8 @@ def rescore(
     bounds: tl.tensor,
     parts: tl.tensor,
     counters: tl.tensor,
+    LOGITS_STRIDE: tl.constexpr,
+    PARTS_STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     SOURCE_STRIDE: tl.constexpr,
@@ -77,13 +94,19 @@ def rescore(
 ) -> None:
     """Scores the shortlist again. It then applies the repetition penalty, and finds the largest logit."""
     PROGRAMS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
+    if tl.program_id(1) >= tl.load(step + fields.SCORED):
+        return
+    own, logits, bounds, parts, counters = own_row(
+        step, logits, bounds, parts, counters, LOGITS_STRIDE, PARTS_STRIDE
+    )
+    seen += tl.program_id(1) * VOCAB
     # The previous kernel only writes the threshold, so everything else is ready.
-    x = load_row(source + tl.load(state + fields.ROW) * SOURCE_STRIDE, WIDTH)
+    x = load_row(source + tl.load(own + fields.ROW) * SOURCE_STRIDE, WIDTH)
     x *= rms_scale(x, WIDTH, EPS) * load_row(gains, WIDTH)
     # Common tokens have neighbouring ids. Programs take tokens in turn, so that they share the work evenly.
     token = tl.program_id(0) + PROGRAMS * tl.arange(0, BLOCK)
     values = tl.load(logits + token, token < VOCAB, float("-inf"))
-    penalty = tl.where(tl.load(seen + token, token < VOCAB, 0) != 0, load_float(state, fields.PENALTY), 1.0)
+    penalty = tl.where(tl.load(seen + token, token < VOCAB, 0) != 0, load_float(own, fields.PENALTY), 1.0)
     wait_for_previous_kernel()
     waiting = (sort_key(values) >= tl.load(bounds + fields.SHORTLIST)) & (token < VOCAB)
     for _ in range(tl.sum(waiting.to(tl.int32))):
