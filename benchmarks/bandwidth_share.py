@@ -22,7 +22,11 @@ _WIDE = Spec(4096, 4096, 512, 1e-5, True, (Layer(Attention(32, 8, 128, 0.1, 1e6)
 def report(title: str, path: Path, probe: BandwidthProbe, turns: int) -> None:
     model, rates, shares = moeedge.load(path, context=64), [], []
     for turn in range(turns):
-        list(generation := model.generate([turn], 17, temperature=1, seed=turn, ignore_eos=True))
+        list(
+            generation := model.generate(
+                [turn], 17, temperature=1, seed=turn, ignore_eos=True, speculate=False
+            )
+        )
         rates.append(16 * generation.bytes_per_token / generation.timing.decode_seconds)
         shares.append(rates[-1] / probe.measure(passes=4))
     print(f"{title} | {model.backend} | {median(rates) / 1e9:.1f} GB/s | {median(shares):.0%}", flush=True)

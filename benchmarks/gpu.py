@@ -103,7 +103,7 @@ def time_moeedge(backend: CudaBackend, prompt: int, answer: int) -> dict[str, fl
                 Segment(each, position, [token], 1, Draw(position * STREAMS + number, temperature=1.0))
                 for number, (each, token) in enumerate(zip(states, latest, strict=True))
             ]
-            latest = [output.token or 0 for output in backend.forward(segments)]
+            latest = [output.tokens[0] for output in backend.forward(segments)]
             assert min(latest) >= 0, "the logits are not finite"
 
     streams = [backend.new_state() for _ in range(STREAMS)]

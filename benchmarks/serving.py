@@ -185,7 +185,9 @@ class Caller:
     def one_stream(self) -> tuple[float, float]:
         """Python's rate, and then the server's on the same tokens. The host's speed drifts within seconds."""
         prompt = self.passage(_PROMPT)
-        answer = self._model.generate(prompt, 1 + _TOKENS, temperature=1, seed=0, ignore_eos=True)
+        answer = self._model.generate(
+            prompt, 1 + _TOKENS, temperature=1, seed=0, ignore_eos=True, speculate=False
+        )
         times = [perf_counter() for _ in answer]
         return _TOKENS / (times[-1] - times[0]), self.decode_rate([prompt])
 

@@ -29,7 +29,7 @@ _SAMPLING = {
 
 def timed(model: moeedge.Model, prompt: list[int], tokens: int, **settings: Any) -> Timing:
     model.scheduler.clear_cache()
-    list(generation := model.generate(prompt, 1 + tokens, ignore_eos=True, **settings))
+    list(generation := model.generate(prompt, 1 + tokens, ignore_eos=True, speculate=False, **settings))
     return generation.timing
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from itertools import pairwise
 from numbers import Integral
+from typing import cast, get_args
 
 from moeedge import sources, stages
 from moeedge.arguments import AnyPath, as_path, one_of
@@ -18,6 +19,7 @@ from moeedge.chat.constraints import MemoryCap, grammar_bytes
 from moeedge.device.detect import find_gpu
 from moeedge.errors import MoeEdgeError, explaining_os_errors, require_torch
 from moeedge.language_model import Model
+from moeedge.model.state import KvType
 from moeedge.model.tokenizer_reader import read_text_parts
 from moeedge.runtime.passes import check_unless_passed
 from moeedge.runtime.settings import BACKENDS, MAX_SEQUENCES, MAX_THREADS, check_range, parse_size
@@ -37,6 +39,7 @@ def load(
     eager: bool = False,
     memory: str | int | None = None,
     sequences: int | None = None,
+    kv_cache: str | None = None,
 ) -> Model:
     """Opens a bundle. Given a quantised model or a checkpoint, it first makes the bundle in the cache.
 
@@ -44,10 +47,11 @@ def load(
     `eager` makes a GPU back end run without CUDA graphs.
     `memory`, such as "4GiB", caps the process or a discrete GPU. Experts are then read as they are needed.
     With `sequences`, up to that many answers that are open at once are decoded together.
+    `kv_cache` is "int8", which is the default on a CPU, or "float16".
     """
     # An answer may ask for a schema at any time, if the library for that is installed.
     reserve = grammar_bytes if find_spec("llguidance") else lambda vocab: 0
-    return load_reserving(reserve, path, backend, threads, context, eager, memory, sequences)
+    return load_reserving(reserve, path, backend, threads, context, eager, memory, sequences, kv_cache)
 
 
 @explaining_os_errors()
@@ -60,6 +64,7 @@ def load_reserving(
     eager: bool,
     memory: str | int | None,
     sequences: int | None,
+    kv_cache: str | None = None,
 ) -> Model:
     """`reserve` gives the bytes that a budget must leave for the caller, from the size of the vocabulary."""
     model = as_path("path", path)
@@ -68,17 +73,22 @@ def load_reserving(
         check_range("threads", threads, Integral, 1, MAX_THREADS)
     if sequences is not None:
         check_range("sequences", sequences, Integral, 1, MAX_SEQUENCES)
+    kv_type = None if kv_cache is None else cast(KvType, one_of("kv_cache", kv_cache, get_args(KvType)))
     budget = None if memory is None else parse_size(memory)
     if backend == "reference":
         if budget is not None:
             raise MoeEdgeError("The reference back end has no memory budget. Use another, or leave that out.")
+        if kv_type:
+            raise MoeEdgeError(
+                "The reference back end has a float32 KV cache. Use another, or leave that out."
+            )
         return _load_reference(model, threads, context, sequences)
     bundle = stages.as_bundle(model, backend)
     tokenizer = bundle.read_tokenizer()  # First, so that a budget counts it.
 
     def open_checked(name: str) -> Model:
         reserved = reserve(bundle.manifest.spec.vocab)
-        opened = open_backend(bundle, name, threads, context, budget, eager, reserved)
+        opened = open_backend(bundle, name, threads, context, budget, eager, reserved, kv_type)
         check_unless_passed(bundle, opened)
         gpu = None if name == "cpu" else find_gpu()
         cap = None
@@ -107,11 +117,16 @@ def open_backend(
     memory: int | None,
     eager: bool,
     reserved: int = 0,
+    kv_type: KvType | None = None,
 ) -> Backend:
     """Opens the back end, without running the self-check."""
+    if kv_type == "int8" and backend != "cpu":
+        raise MoeEdgeError(
+            f"The {backend} back end has no INT8 KV cache. Leave that out, or use --backend cpu."
+        )
     longest = bundle.manifest.spec.max_positions
     longest = longest if backend in ("cpu", "cuda") else min(longest, MAX_CAPACITY)
-    limits = MemoryLimits(choose_context(longest, context), context is None, memory, reserved)
+    limits = MemoryLimits(choose_context(longest, context), context is None, memory, reserved, kv_type)
     try:
         return _open(bundle, backend, limits, threads, eager)
     except MemoryError:

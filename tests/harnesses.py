@@ -11,6 +11,7 @@ from moeedge.backends import Segment
 from moeedge.backends.cpu import recorder as cpu
 from moeedge.backends.cpu.compiler import load_kernels
 from moeedge.backends.cpu.kernels.attention import scratch_floats
+from moeedge.backends.cpu.packed_state import PackedState
 from moeedge.backends.cpu.threads import Threads
 from moeedge.backends.cpu.weights import Weights
 from moeedge.backends.cuda import recorder as cuda
@@ -39,24 +40,24 @@ def stored(manifest, read, folder):
 class CpuHarness:
     tolerance = 0.02  # Of its INT8 inputs.
 
-    def __init__(self, isa):
-        self.name, self._isa = str(isa), isa
+    def __init__(self, isa, kv_type="float16"):
+        self.name, self._isa, self.kv_type = f"{isa}-{kv_type}".removesuffix("-float16"), isa, kv_type
 
     def run(self, manifest, read, folder, operation, inputs, head=False):
         """The operation's rows, and the experts chosen."""
         isa, count = runnable(self._isa), len(inputs[0])
-        ops = cpu.Recorder(
-            manifest.spec, Weights(stored(manifest, read, folder), LayerFiles(manifest), 1), isa, CONTEXT, 2
-        )
+        weights = Weights(stored(manifest, read, folder), LayerFiles(manifest), 1)
+        packed = PackedState(manifest.spec, self.kv_type, CONTEXT)
+        ops = cpu.Recorder(manifest.spec, weights, isa, packed, CONTEXT, 2)
         rows = [ops.rows(str(number), array.shape[1]) for number, array in enumerate(inputs)]
         result = operation(ops, *rows)
         for buffer, array in zip(rows, inputs, strict=True):
             buffer[:count] = array
-        state = SequenceState(HostMemory(), ops.states, whole_pages)
+        state = SequenceState(HostMemory(), packed.states, whole_pages)
         state.prepare(0, count)
         ops.inputs.set([Segment(state, 0, [0] * count, count)])
         ops.inputs.head_rows[1] = count
-        Threads(load_kernels(isa), 2, scratch_floats(isa, CONTEXT)).link(ops.take_calls())()
+        Threads(load_kernels(isa), 2, scratch_floats(isa)).link(ops.take_calls())()
         return result[:count], [layer.chosen[:count, : layer.top_k] for layer in ops.routed.values()]
 
 
@@ -96,7 +97,7 @@ class CudaHarness:
                 memory.upload(backend.buffers[each.place.buffer], padded)
             is_prompt = stop < count - 1
             wanted = 0 if is_prompt else stop - first
-            backend.forward([Segment(state, first, [0] * (stop - first), wanted)])
+            backend.forward([Segment(state, first, [0] * (stop - first), wanted, None, not is_prompt)])
             values = memory.download(backend.buffers[result.place.buffer].shaped(stop - first, result.stride))
             choices = [
                 memory.download(backend.buffers[name].shaped(stop - first, each))

@@ -81,7 +81,7 @@ class Sampling:
 
     def draw(self, draw):
         self._memory.upload(self._bounds, self._start)
-        return self._backend.forward([Segment(self._state, 0, [0], 1, draw)])[0].token
+        return self._backend.forward([Segment(self._state, 0, [0], 1, draw)])[0].tokens[0]
 
     def bound(self):
         rank = self._memory.download(self._bounds)[[Bound.TOP_K, Bound.TOP_P]].max()
@@ -156,9 +156,9 @@ def test_a_token_has_the_same_bits_alone_in_a_batch_in_a_draft_and_beside_a_prom
     )
 
     def run(start, stop, *beside):
-        output = backend.forward([*beside, Segment(own, start, ids[start:stop], stop - start)], routes=True)[
-            -1
-        ]
+        output = backend.forward(
+            [*beside, Segment(own, start, ids[start:stop], stop - start, None, True)], routes=True
+        )[-1]
         return np.hstack([output.logits, *output.routes])
 
     # The three tokens cross from one split of the context to two.
@@ -201,7 +201,7 @@ def test_more_segments_and_rows_than_one_step_takes(tmp_path, on_gpu):
     for number in (0, 31, 32, 33):
         [alone] = backend.forward([segments[number]._replace(draw=None)])
         if number % 2:
-            assert outputs[number].token == alone.logits.argmax()
+            assert outputs[number].tokens == [alone.logits.argmax()]
         else:
             np.testing.assert_array_equal(outputs[number].logits, alone.logits)
     whole, last = (backend.forward([Segment(segments[0].state, 0, range(34), n)])[0].logits for n in (34, 3))

@@ -29,6 +29,7 @@ def evaluate(
     backend: str | None = None,
     threads: int | None = None,
     eager: bool = False,
+    kv_cache: str | None = None,
 ) -> Quality:
     """Measures how closely a quantised model follows its original. This needs the `convert` extra.
 
@@ -42,6 +43,7 @@ def evaluate(
         backend: The back end that runs `model`, as for `load`.
         threads: The number of threads. The default is one for each core.
         eager: If true, a GPU back end runs without CUDA graphs.
+        kv_cache: How keys and values are stored, as for `load`.
 
     Returns:
         The scores: `kl`, `top1_agreement`, `routing_agreement`, `perplexity` and `original_perplexity`.
@@ -61,7 +63,7 @@ def evaluate(
     if original is None and not (origin.revision or Path(origin.model).exists()):
         raise MoeEdgeError(f"The original model is no longer at {origin.model}. Name it with --original.")
     reference = _open_original(origin)
-    with load(stored.path, backend, threads, eager=eager) as loaded:
+    with load(stored.path, backend, threads, eager=eager, kv_cache=kv_cache) as loaded:
         return quality.evaluate(loaded, reference, quality.read_windows(loaded, prose, windows))
 
 

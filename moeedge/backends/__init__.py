@@ -53,17 +53,19 @@ class Segment(NamedTuple):
     position: int
     tokens: Sequence[int]
     wanted: int = 0  # How many of the last tokens need logits.
-    draw: Draw | None = None  # With this, a back end may sample the next token in place of giving logits.
+    # With this, a back end may sample in place of giving logits. Each wanted row adds 1 to the seed.
+    draw: Draw | None = None
+    is_answer: bool = False  # The tokens must get exactly the logits that they would get one at a time.
 
 
 class SegmentOutput(NamedTuple):
     logits: NDArray[np.float32]  # [wanted, vocab], or no rows if the back end has sampled.
     routes: Sequence[NDArray[np.integer]] = ()  # For each routed layer, [wanted, top_k].
-    token: int | None = None  # What the back end sampled. It is negative if a logit was not finite.
+    tokens: Sequence[int] = ()  # What the back end sampled. A token is negative if a logit was not finite.
 
     @property
     def finite(self) -> bool:
-        return bool(np.isfinite(self.logits).all()) if self.token is None else self.token >= 0
+        return min(self.tokens) >= 0 if self.tokens else bool(np.isfinite(self.logits).all())
 
 
 class Backend(ABC):
@@ -71,6 +73,7 @@ class Backend(ABC):
     context: int
     chunk: int  # The most tokens in one segment, or in all of them together if the back end batches.
     batches = False  # Whether segments share one pass over the weights. Otherwise they run in turn.
+    longest_answer = 1  # The most tokens in a segment that `is_answer`. With more than one, drafts can run.
     prompt_multiple = 1  # Cutting a prompt into multiples of this many tokens leaves its results the same.
     description: str
     platform: str  # The device and its software, in enough detail that a change could change the results.
@@ -89,7 +92,7 @@ class Backend(ABC):
 
         Routes are given only if they are asked for, and the next call may overwrite them.
         """
-        for state, position, tokens, wanted, _ in segments:
+        for state, position, tokens, wanted, *_ in segments:
             # The kernels trust these values, so a caller's mistake must stop here.
             assert 0 <= wanted <= len(tokens) <= self.chunk and 0 <= position <= self.context - len(tokens)
             assert min(tokens) >= 0 and max(tokens) < self.spec.vocab

@@ -34,11 +34,13 @@ class SequenceState:
         self._positions_for = positions_for
         self._reserved = reserved
         self.recurrent = [name for name, state in states.items() if not state.per_position]
+        self.irreversible = [name for name in self.recurrent if not states[name].window]  # Even for a draft.
         # The scheduler asks for the size at every step, and a GPU's state has two tensors for each layer.
         self._fixed_bytes = sequence_bytes(states, 0)
         self._position_bytes = bytes_per_position(states)
         self.capacity = 0
         self.tensors: dict[str, Tensor] = {}
+        self._before_draft: dict[str, Tensor] = {}
         # A back end keeps here what it has bound to these tensors' addresses, such as CUDA graphs.
         self.bound: dict[Hashable, Any] = {}
 
@@ -52,7 +54,7 @@ class SequenceState:
         if capacity != self.capacity:
             self._resize(capacity, kept=start)
         if start == 0:
-            self.restore({name: np.zeros(self.tensors[name].shape, np.float32) for name in self.recurrent})
+            self.restore({name: np.zeros(self.tensors[name].shape, np.float32) for name in self.irreversible})
 
     def copy_prefix(self, source: SequenceState, length: int) -> None:
         """Copies the start of the KV cache. The recurrent state must then be restored from a snapshot."""
@@ -72,11 +74,25 @@ class SequenceState:
         for name, array in snapshot.items():
             self._memory.upload(self.tensors[name], array)
 
+    def save_before_draft(self) -> None:
+        """Unlike a snapshot, this copy of the recurrent state stays on the device."""
+        self._memory.enter()
+        for name in self.irreversible:
+            tensor = self.tensors[name]
+            if name not in self._before_draft:
+                self._before_draft[name] = self._memory.allocate(tensor.shape, tensor.dtype)
+            self._memory.copy(self._before_draft[name], tensor)
+
+    def undo_draft(self) -> None:
+        for name in self.irreversible:
+            self._memory.copy(self.tensors[name], self._before_draft[name])
+
     def release(self) -> None:
         """Gives the memory back. The state can be used again from position 0."""
         self._unbind()
-        while self.tensors:
-            self._memory.free(self.tensors.popitem()[1])
+        for tensors in (self.tensors, self._before_draft):
+            while tensors:
+                self._memory.free(tensors.popitem()[1])
 
     def _resize(self, capacity: int, kept: int) -> None:
         self._unbind()

@@ -86,6 +86,9 @@ class ForcedTokens:
     def accept(self, token: int) -> None:
         del self._tokens[0]
 
+    def forced(self) -> Sequence[int]:
+        return self._tokens
+
 
 class GrammarConstraint:
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
@@ -114,6 +117,10 @@ class GrammarConstraint:
         spelling = self._vocabulary.tag_spellings.get(token)
         self._matcher.consume_tokens(spelling if spelling and not self._allows([token]) else [token])
         self._check()
+
+    def forced(self) -> Sequence[int]:
+        text = b"" if self.finished else self._matcher.compute_ff_bytes()
+        return list(self._vocabulary.tokens.tokenize_bytes(text)) if text else []
 
     def copy(self) -> GrammarConstraint:
         twin = copy.copy(self)
@@ -161,3 +168,6 @@ class OptionalConstraint:
                 self._constraint.accept(token)
         except MoeEdgeError:
             self._constraint = None
+
+    def forced(self) -> Sequence[int]:
+        return self._constraint.forced() if self._constraint else []

@@ -62,7 +62,10 @@ class AnswerPrinter:
         self._end_reasoning()
         timing = generation.timing
         rate = timing.decode_tokens / timing.decode_seconds if timing.decode_seconds else None
-        bandwidth = rate and rate * generation.bytes_per_token / 1e9
+        steps = (
+            timing.decode_tokens - timing.accepted_tokens
+        )  # Accepted tokens share a pass over the weights.
+        bandwidth = rate and steps / timing.decode_seconds * generation.bytes_per_token / 1e9
         calls = [call._asdict() for call in self.tool_calls]
         if self._as_json:
             result = {
@@ -130,11 +133,13 @@ def _write_reasoning(text: str) -> None:
 
 
 def _details(generation: Generation[Any]) -> str:
-    """Describes the expert cache and the prefill, for the end of the line that follows an answer."""
+    """Describes the expert cache, drafts and the prefill, for the end of the line that follows an answer."""
     text = ""
     if paging := generation.paging:
         text += f"; expert hits {paging.hit_rate:.1%}, {megabytes(paging.fetched_per_token)} read a token"
     timing = generation.timing
+    if timing.drafted_tokens:
+        text += f"; {timing.accepted_tokens:,} of {timing.drafted_tokens:,} drafted tokens were right"
     if timing.prefill_tokens:
         rate = timing.prefill_tokens / timing.prefill_seconds
         text += f"; prompt {timing.prefill_tokens:,} tokens at {rate:,.0f} tokens/s"

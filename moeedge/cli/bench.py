@@ -19,6 +19,7 @@ from moeedge.cli.options import (
     backend_options,
     check_exclusive,
     json_option,
+    kv_cache_option,
     memory_option,
     model_argument,
     output_option,
@@ -71,6 +72,7 @@ _DEFAULT_DEPTHS = (0, 512, 2048)
 @click.option("--tokens", default=128, metavar="N", help="The number of tokens to decode.")
 @click.option("--rounds", default=5, metavar="N", help="How many times to time each model.")
 @memory_option
+@kv_cache_option
 @backend_options(BUNDLE_BACKENDS)
 @json_option
 def bench(
@@ -86,6 +88,7 @@ def bench(
     tokens: int,
     rounds: int,
     memory: int | None,
+    kv_cache: str | None,
     backend: str | None,
     eager: bool,
     threads: int | None,
@@ -116,7 +119,7 @@ def bench(
     prose = _read_text(text)
 
     bundle = stages.as_bundle(model, backend)
-    setup = Setup(backend or bundle.manifest.backends[0], threads, eager, memory)
+    setup = Setup(backend or bundle.manifest.backends[0], threads, eager, memory, kv_cache)
     baseline_setup = setup._replace(memory=None)  # The memory limit is only for the model under test.
     if compare_backends:
         contenders = _one_for_each_backend(bundle, setup)

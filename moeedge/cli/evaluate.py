@@ -7,7 +7,15 @@ from pathlib import Path
 import click
 
 import moeedge
-from moeedge.cli.options import ANY_MODEL, PATH, PATH_OR_NAME, backend_options, json_option, model_argument
+from moeedge.cli.options import (
+    ANY_MODEL,
+    PATH,
+    PATH_OR_NAME,
+    backend_options,
+    json_option,
+    kv_cache_option,
+    model_argument,
+)
 from moeedge.cli.output import format_table, print_result
 
 
@@ -23,6 +31,7 @@ from moeedge.cli.output import format_table, print_result
     metavar="MODEL",
     help="The checkpoint or quantised model to compare with. The default is the source checkpoint.",
 )
+@kv_cache_option
 @backend_options()
 @json_option
 def evaluate(
@@ -30,6 +39,7 @@ def evaluate(
     text: Path,
     windows: int,
     original: str | None,
+    kv_cache: str | None,
     backend: str | None,
     eager: bool,
     threads: int | None,
@@ -37,7 +47,14 @@ def evaluate(
 ) -> None:
     """Measure how closely a quantised model follows the original."""
     quality = moeedge.evaluate(
-        model, text, windows=windows, original=original, backend=backend, threads=threads, eager=eager
+        model,
+        text,
+        windows=windows,
+        original=original,
+        backend=backend,
+        threads=threads,
+        eager=eager,
+        kv_cache=kv_cache,
     )
     routing = quality.routing_agreement
     rows = [

@@ -77,6 +77,14 @@ def backend_options(
     return lambda command: backend(eager(threads(command)))
 
 
+kv_cache_option = click.option(
+    "--kv-cache",
+    type=click.Choice(["int8", "float16"], case_sensitive=False),
+    help="How keys and values are stored. Only cpu has int8, and it is the default there.",
+)
+no_speculate_option = click.option(
+    "--no-speculate", is_flag=True, help="Decode one token at a time, with no drafts. The text is the same."
+)
 reserve_option = click.option(
     "--reserve",
     type=byte_size,

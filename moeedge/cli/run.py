@@ -19,8 +19,10 @@ from moeedge.cli.options import (
     check_exclusive,
     context_option,
     json_option,
+    kv_cache_option,
     memory_option,
     model_argument,
+    no_speculate_option,
 )
 from moeedge.cli.sampling import describe_sampling, sampling_options
 from moeedge.cli.terminal import notify
@@ -59,8 +61,10 @@ if TYPE_CHECKING:
     is_flag=True,
     help="Neither read nor write the file of what you typed in chats. MOEEDGE_NO_HISTORY=1 does the same.",
 )
+@no_speculate_option
 @context_option
 @memory_option
+@kv_cache_option
 @backend_options()
 @click.option(
     "--max-tokens",
@@ -86,8 +90,10 @@ def run(
     tools: Path | None,
     tool_choice: str | None,
     no_history: bool,
+    no_speculate: bool,
     context: int | None,
     memory: int | None,
+    kv_cache: str | None,
     backend: str | None,
     eager: bool,
     threads: int | None,
@@ -113,7 +119,8 @@ def run(
 
     uses_grammars = (schema or tools) and find_spec("llguidance")
     reserve = grammar_bytes if uses_grammars else lambda vocab: 0
-    loaded = load_reserving(reserve, model, backend, threads, context, eager, memory, sequences=None)
+    loaded = load_reserving(reserve, model, backend, threads, context, eager, memory, None, kv_cache)
+    loaded.scheduler.speculates &= not no_speculate
     if defaults := describe_sampling(loaded.text.sampling, settings):
         notify(defaults)
     keywords: dict[str, Any] = loaded.text.sampling | settings | options

@@ -13,8 +13,10 @@ from moeedge.cli.options import (
     backend_options,
     context_option,
     json_option,
+    kv_cache_option,
     memory_option,
     model_argument,
+    no_speculate_option,
 )
 from moeedge.cli.output import print_result
 from moeedge.cli.sampling import describe_sampling
@@ -53,8 +55,10 @@ from moeedge.runtime.settings import check_range
     metavar="N",
     help="The number of requests that may wait. Each choice counts as one.",
 )
+@no_speculate_option
 @context_option
 @memory_option
+@kv_cache_option
 @backend_options()
 @json_option
 def serve(
@@ -66,8 +70,10 @@ def serve(
     name: str | None,
     sequences: int,
     queue: int,
+    no_speculate: bool,
     context: int | None,
     memory: int | None,
+    kv_cache: str | None,
     backend: str | None,
     eager: bool,
     threads: int | None,
@@ -89,7 +95,10 @@ def serve(
     name = name or short_name(model)
     # Loading can take minutes, so a port that is in use must be found first.
     with listen(host, port, key) as listener:
-        loaded = load_reserving(serving_bytes, model, backend, threads, context, eager, memory, sequences)
+        loaded = load_reserving(
+            serving_bytes, model, backend, threads, context, eager, memory, sequences, kv_cache
+        )
+        loaded.scheduler.speculates &= not no_speculate
         if sequences > 1 and not loaded.scheduler.backend.batches:
             click.echo("This back end cannot batch, so requests take turns at each token.", err=True)
         if defaults := describe_sampling(loaded.text.sampling):

@@ -53,6 +53,8 @@ class Memory(Protocol):
 
     def download(self, tensor: Tensor) -> NDArray[Any]: ...
 
+    def copy(self, target: Tensor, source: Tensor) -> None: ...
+
     def copy_positions(self, target: Tensor, start: int, source: Tensor, count: int) -> None:
         """target[:, start : start + count] = source[:, :count], for [heads, positions, channels]."""
 
@@ -83,6 +85,9 @@ class HostMemory:
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
         return host_view(tensor).copy()
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        host_view(target)[...] = host_view(source)
 
     def copy_positions(self, target: Tensor, start: int, source: Tensor, count: int) -> None:
         host_view(target)[:, start : start + count] = host_view(source)[:, :count]

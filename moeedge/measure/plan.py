@@ -10,6 +10,7 @@ import psutil
 from msgspec import Struct
 
 from moeedge.backends.cpu.needs import cpu_needs
+from moeedge.backends.cpu.packed_state import DEFAULT_KV_TYPE, PackedState
 from moeedge.backends.experts.budget import (
     MemoryLimits,
     MemoryNeeds,
@@ -104,7 +105,12 @@ class Planner:
         self.quantised_bytes = self._size_of(self._manifest)
         self._read = bytes_per_token(self._manifest)
         files = LayerFiles(self._manifest)
-        self._cpu_needs = cpu_needs(files, _PYTHON_BYTES, default_threads())
+        self._cpu_needs = cpu_needs(
+            files,
+            PackedState(self.spec, DEFAULT_KV_TYPE, limits.context).states,
+            _PYTHON_BYTES,
+            default_threads(),
+        )
         self._gpu_needs = files.needs(_GPU_WORKING_BYTES, self._states)
 
     def most_bits(self, target: Target) -> float | None:

@@ -44,10 +44,11 @@ class Setup(NamedTuple):
     threads: int | None
     eager: bool
     memory: int | None = None
+    kv_cache: str | None = None
 
     def load(self, bundle: Path, context: int | None) -> Model:
         options = self.backend, self.threads, context, self.eager, self.memory
-        return load_reserving(lambda vocab: 0, bundle, *options, sequences=None)
+        return load_reserving(lambda vocab: 0, bundle, *options, sequences=None, kv_cache=self.kv_cache)
 
 
 class Trial(NamedTuple):
@@ -91,7 +92,8 @@ def time_model(
         model.scheduler.clear_cache()
         started = perf_counter()
         # Greedy text can fall into a loop, whose experts would then stay in the processor's cache.
-        generation = model.generate(tokens[:length], 1 + answer, temperature=1, seed=seed, ignore_eos=True)
+        settings: dict[str, Any] = {"temperature": 1, "seed": seed, "ignore_eos": True, "speculate": False}
+        generation = model.generate(tokens[:length], 1 + answer, **settings)
         generation.step()
         return generation, perf_counter() - started
 

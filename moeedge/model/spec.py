@@ -38,7 +38,8 @@ class StateSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str = "float32"
     per_position: bool = False  # It is a KV cache, which has this [heads, channels] for every position.
-    window: int | None = None  # The most positions that a token reads.
+    # In a KV cache, the most positions that a token reads. In any other state, how far it can go back.
+    window: int | None = None
 
     @property
     def nbytes(self) -> int:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Literal
 
 from moeedge.model.spec import LayerNames, Spec, StateSpec
 
 States = Mapping[str, StateSpec]
+KvType = Literal["int8", "float16"]
 
 # A KV cache is sized and copied in whole pages of this many positions.
 PAGE = 256
@@ -32,8 +34,9 @@ def recurrent_bytes(states: States) -> int:
 
 
 def sequence_bytes(states: States, positions: int) -> int:
-    """Returns the memory that a sequence holds, with its snapshots."""
-    return positions * bytes_per_position(states) + (1 + SNAPSHOTS) * recurrent_bytes(states)
+    """Returns the memory that a sequence holds, with its snapshots and the copy from before a draft."""
+    before_draft = recurrent_bytes({name: state for name, state in states.items() if not state.window})
+    return positions * bytes_per_position(states) + (1 + SNAPSHOTS) * recurrent_bytes(states) + before_draft
 
 
 def bytes_read(states: States, position: int) -> int:

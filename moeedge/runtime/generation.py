@@ -10,6 +10,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar, cast
 
 from moeedge.backends import Draw, Segment, SegmentOutput
 from moeedge.backends.experts.pool import Traffic
+from moeedge.runtime.drafts import Draft, Drafter
 from moeedge.runtime.request import Request
 from moeedge.runtime.sampling import Logprobs, Sampler, log_probabilities
 from moeedge.runtime.scheduler import Scheduler
@@ -35,6 +36,8 @@ class Timing:
     prefill_seconds: float = 0.0
     decode_tokens: int = 0
     decode_seconds: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # The drafted tokens that were right. They count as decoded too.
 
 
 class Paging(NamedTuple):
@@ -69,6 +72,7 @@ class Generation(Request, Iterator[T], Generic[T]):
         self._eos = () if sampler.settings.ignore_eos else eos
         self._ready = deque[T]()
         self._held: list[T] = []
+        self._drafter: Drafter | None = None
         self._traffic: list[Traffic] = []  # The expert cache's totals after the first token and the latest.
         self.stop_reason = None if self.first_wanted < len(prompt) - 1 else self._limit_reached()
 
@@ -95,7 +99,7 @@ class Generation(Request, Iterator[T], Generic[T]):
         self.stop_reason = self.stop_reason or "closed"
 
     def step(self) -> None:
-        """Computes one more token. `next` may need several, as text is held back inside a character."""
+        """Computes one more token, or more with a draft. `next` may need several, as text is held back."""
         length = len(self.tokens)
         self._scheduler.run_until(self, lambda: self.done or len(self.tokens) > length)
         if self.error:
@@ -136,11 +140,28 @@ class Generation(Request, Iterator[T], Generic[T]):
         traffic = self._traffic[1].since(self._traffic[0])
         return Paging(traffic.hit_rate, traffic.bytes_read / self.timing.decode_tokens)
 
+    @property
+    def is_answering(self) -> bool:
+        return len(self.tokens) > self.prompt_tokens
+
     def draw(self) -> Draw | None:
         return self.sampler.as_draw(self.first_wanted) if self.first_wanted + 1 == len(self.tokens) else None
 
+    def propose(self, count: int) -> Draft:
+        settings, constraint = self.sampler.settings, self.sampler.constraint
+        count = min(count, settings.max_tokens - self.completion_tokens - 1)
+        if not settings.speculate or count <= 0:
+            return Draft()
+        self._drafter = self._drafter or Drafter(self.tokens)
+        return self._drafter.propose(count, constraint.forced() if constraint else ())
+
     def accept(self, segment: Segment, output: SegmentOutput, started: float) -> None:
-        token, timing = output.token, self.timing
+        timing = self.timing
+        if self.is_answering:
+            self._accept_answer(segment, output)
+            timing.decode_seconds += perf_counter() - started
+            return
+        token = output.tokens[0] if output.tokens else None
         for logits in output.logits:
             if self.first_wanted + 1 < len(self.tokens):
                 self.first_wanted += 1
@@ -148,18 +169,27 @@ class Generation(Request, Iterator[T], Generic[T]):
                 self.prompt_logprobs.append(log_probabilities(logits, self.tokens[self.first_wanted], count))
             elif self.sampler.settings.max_tokens:
                 token = self.sampler.choose(logits)
-        if len(self.tokens) > self.prompt_tokens:
-            timing.decode_tokens += segment.wanted
-            timing.decode_seconds += perf_counter() - started
-        else:
-            timing.prefill_seconds += perf_counter() - started
-            if not timing.prefill_tokens:
-                timing.cached_tokens = segment.position
-                timing.prefill_tokens = self.prompt_tokens - segment.position
+        timing.prefill_seconds += perf_counter() - started
+        if not timing.prefill_tokens:
+            timing.cached_tokens = segment.position
+            timing.prefill_tokens = self.prompt_tokens - segment.position
         if token is not None:
             self._append(token)
         elif self.first_wanted + 1 == len(self.tokens):
             self.stop_reason = self.stop_reason or self._limit_reached()
+
+    def _accept_answer(self, segment: Segment, output: SegmentOutput) -> None:
+        """Each token is chosen just as it would be with no draft. The draft only makes the next row valid."""
+        draft = segment.tokens[len(segment.tokens) - segment.wanted + 1 :]
+        self.timing.drafted_tokens += len(draft)
+        for row in range(segment.wanted):
+            self.timing.decode_tokens += 1
+            self.timing.accepted_tokens += row > 0
+            self._append(output.tokens[row] if output.tokens else self.sampler.choose(output.logits[row]))
+            # The back end drew the next token with no grammar, so it is of no use if one has just begun.
+            needs_logits = output.tokens and self.sampler.constraint
+            if self.done or needs_logits or row == len(draft) or self.tokens[-1] != draft[row]:
+                break
 
     def fail(self, error: BaseException) -> None:
         super().fail(error)
@@ -174,6 +204,8 @@ class Generation(Request, Iterator[T], Generic[T]):
             self._ended_by_eos = True
             return self._finish("end")
         self.tokens.append(token)
+        if self._drafter:
+            self._drafter.add(token)
         self.first_wanted += 1
         self._ready += self._held
         # Text that is held back must go out with this token, if it proves to be the last.

@@ -82,6 +82,15 @@ class Slot:
             self._snapshots = dict(list(self._snapshots.items())[1 - SNAPSHOTS :])
             self._snapshots[self._recurrent_at] = self.state.snapshot()
 
+    def drop_draft(self, start: int, kept: int) -> None:
+        """Keeps this many tokens. A recurrent state goes back further, to the start of the last segment."""
+        self._recurrent_at = None
+        if self.state.irreversible:
+            self.state.undo_draft()
+            kept = start
+        del self.tokens[kept:]
+        self._recurrent_at = kept
+
     def copy_prefix(self, source: Slot, length: int) -> None:
         self.clear()
         self.state.copy_prefix(source.state, length)

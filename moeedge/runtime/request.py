@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import Draw, Segment, SegmentOutput
+from moeedge.runtime.drafts import Draft
 
 _numbers = itertools.count()
 
@@ -31,8 +32,17 @@ class Request(ABC):
     def accept(self, segment: Segment, output: SegmentOutput, started: float) -> None:
         """Takes the result of a forward pass, which began at this time by `perf_counter`."""
 
+    @property
+    def is_answering(self) -> bool:
+        """Whether its last token is one that the model chose."""
+        return False
+
     def draw(self) -> Draw | None:
         return None
+
+    def propose(self, count: int) -> Draft:
+        """Guesses up to this many of the tokens that will follow."""
+        return Draft()
 
     def fail(self, error: BaseException) -> None:
         self.error = error

@@ -31,6 +31,9 @@ class Constraint(Protocol):
 
     def accept(self, token: int) -> None: ...
 
+    def forced(self) -> Sequence[int]:
+        """Returns the tokens for the text that must come next, if there is any."""
+
 
 class Sampler:
     def __init__(self, settings: Settings, prompt: Sequence[int], vocab: int) -> None:

@@ -6,16 +6,30 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from moeedge.backends import Backend, Segment, SegmentOutput
+from moeedge.backends.state import whole_pages
 from moeedge.errors import MoeEdgeError, NotFinite
 from moeedge.runtime.prefix_cache import PrefixCache, Slot
 from moeedge.runtime.request import Request
+from moeedge.runtime.step_cost import StepCost
 
 # Prompt tokens in a step that others wait for. Fewer delay them less, and more read each expert less often.
 _SHARED_PREFILL = 192
 # The oldest prompt always gets this part of a step's prompt tokens, so that short ones cannot starve it.
 _OLDEST_SHARE = 1 / 4
+_MOST_WITH_DRAFTS = 64  # Drafts do not take a step past this many tokens.
+
+
+class Result(NamedTuple):
+    """What one request got from a step."""
+
+    tokens: int
+    routes: Sequence[NDArray[np.integer]]  # For each routed layer, [tokens, top_k], if they were asked for.
 
 
 class Scheduler:
@@ -24,10 +38,12 @@ class Scheduler:
     def __init__(self, backend: Backend, sequences: int | None) -> None:
         """Without `sequences` there is no queue, and a request runs only while its caller waits for it."""
         self.sequences = sequences
+        self.speculates = backend.longest_answer > 1
         self.running = 0  # The requests that had a slot in the last step, and are not done.
         self.failure: Exception | None = None  # What the back end last raised, until it next works.
         self._backend: Backend | None = backend
         self._cache = PrefixCache(backend, sequences or 1)
+        self._cost = StepCost()
         # The references are weak, so a request that its caller has dropped leaves at the next step.
         self._queue: list[weakref.ref[Request]] = []
         self._receiving: Request | None = None
@@ -56,8 +72,8 @@ class Scheduler:
                     return
             self.step()
 
-    def step(self, routes: bool = False) -> list[SegmentOutput]:
-        """Runs one forward pass for the oldest requests. Returns the outputs that had wanted tokens."""
+    def step(self, routes: bool = False) -> list[Result]:
+        """Runs one forward pass for the oldest requests. A request that wanted no logits has no result."""
         with self._lock:
             return self._step(self._oldest_requests(), routes)
 
@@ -81,7 +97,7 @@ class Scheduler:
                 del self._queue[len(requests)]
         return requests
 
-    def _step(self, requests: Sequence[Request], routes: bool) -> list[SegmentOutput]:
+    def _step(self, requests: Sequence[Request], routes: bool) -> list[Result]:
         backend, started = self.backend, perf_counter()
         if self._receiving:  # Its sampler and its text may each have taken only part of the last result.
             self._receiving.fail(MoeEdgeError("An interrupt came in the middle of this answer. Ask again."))
@@ -90,9 +106,13 @@ class Scheduler:
         batch: dict[Request, Segment] = {}
         try:
             slots = self._cache.assign(requests)
-            batch = _choose_segments(slots, backend.chunk, backend.prompt_multiple)
+            batch = _choose_segments(slots, backend)
+            only_answers = all(segment.is_answer for segment in batch.values())
+            drafted = self._add_drafts(batch) if self.speculates and only_answers else []
             for request in batch:
                 slots[request].begin_forward()
+            for request in drafted:
+                slots[request].state.save_before_draft()
             routes = routes or any(request.wants_routes for request in batch)
             outputs = backend.forward(list(batch.values()), routes=routes) if batch else []
         except Exception as error:
@@ -100,16 +120,41 @@ class Scheduler:
             for request in batch or requests:
                 request.fail(error)
             return []
+        if batch and only_answers:
+            tokens = sum(len(segment.tokens) for segment in batch.values())
+            self._cost.note(tokens, perf_counter() - started, drafted=tokens > len(batch))
+        results = []
         for (request, segment), output in zip(batch.items(), outputs, strict=True):
             self.failure = None
-            self._hand_out(request, slots[request], segment, output, started)
+            if used := self._hand_out(request, slots[request], segment, output, started):
+                results.append(Result(used, [layer[:used] for layer in output.routes]))
         self.running = sum(not request.done for request in slots)
-        return [output for segment, output in zip(batch.values(), outputs, strict=True) if segment.wanted]
+        return results
+
+    def _add_drafts(self, batch: dict[Request, Segment]) -> list[Request]:
+        """Lengthens the segments where that should give more tokens a second. Returns their requests."""
+        backend, drafted = self.backend, []
+        tokens, gained = sum(len(segment.tokens) for segment in batch.values()), float(len(batch))
+        for request, segment in batch.items():
+            # Memory was set aside for the tokens so far, which is up to the end of their page.
+            room = min(whole_pages(len(request.tokens)), backend.context - 1) - len(request.tokens)
+            most = min(backend.longest_answer - len(segment.tokens), _MOST_WITH_DRAFTS - tokens, room)
+            draft = request.propose(most)
+            replayed = len(segment.tokens) if segment.state.irreversible else 0
+            length, gained = self._cost.best_length(draft.chances, tokens, gained, replayed)
+            if length:
+                batch[request] = segment._replace(
+                    tokens=[*segment.tokens, *draft.tokens[:length]], wanted=1 + length
+                )
+                tokens += length
+                drafted.append(request)
+        return drafted
 
     def _hand_out(
         self, request: Request, slot: Slot, segment: Segment, output: SegmentOutput, started: float
-    ) -> None:
-        """An error here ends only this request."""
+    ) -> int:
+        """Returns how many of the wanted rows were used. An error here ends only this request."""
+        used = segment.wanted
         try:
             if not output.finite:
                 slot.release()  # A mask does not hide a NaN, so none may stay in the KV cache.
@@ -120,21 +165,30 @@ class Scheduler:
             slot.end_forward(segment.tokens)
             self._receiving = request
             request.accept(segment, output, started)
+            # What the slot holds past the answer's last token but one was a wrong draft.
+            if segment.is_answer and (unused := len(slot.tokens) - len(request.tokens) + 1) > 0 and used > 1:
+                used = max(1, used - unused)
+                slot.drop_draft(segment.position, len(request.tokens) - 1)
             slot.owner = request.number
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # A panic in a Rust library is not an Exception.
             request.fail(error)
         self._receiving = None
+        return used
 
 
-def _choose_segments(slots: dict[Request, Slot], chunk: int, multiple: int) -> dict[Request, Segment]:
+def _choose_segments(slots: dict[Request, Slot], backend: Backend) -> dict[Request, Segment]:
     """Prompts come first and decoded tokens last, as the last layer skips the rows before any wanted one."""
     missing = {request: len(request.tokens) - len(slot.tokens) for request, slot in slots.items()}
     decoding = {request: 1 for request, count in missing.items() if count == 1}
-    prompts = {request: count for request, count in missing.items() if count > 1}
-    segments = {}
-    for request, count in (_share_prefill(prompts, chunk, bool(decoding)) | decoding).items():
+    for request, count in missing.items():  # After a wrong draft, a recurrent state lacks a few tokens more.
+        fits = count <= backend.longest_answer and sum(decoding.values()) + count <= 2 * _MOST_WITH_DRAFTS
+        if request.is_answering and fits:
+            decoding[request] = count
+    prompts = {request: count for request, count in missing.items() if request not in decoding}
+    multiple, segments = backend.prompt_multiple, {}
+    for request, count in (_share_prefill(prompts, backend.chunk, bool(decoding)) | decoding).items():
         slot = slots[request]
         start = len(slot.tokens)
         stop = slot.next_stop(min(len(request.tokens), request.first_wanted + request.most_wanted))
@@ -144,7 +198,8 @@ def _choose_segments(slots: dict[Request, Slot], chunk: int, multiple: int) -> d
             continue
         wanted = max(0, stop - request.first_wanted)
         draw = request.draw() if wanted else None
-        segments[request] = Segment(slot.state, start, request.tokens[start:stop], wanted, draw)
+        is_answer = request in decoding and request.is_answering and wanted == 1
+        segments[request] = Segment(slot.state, start, request.tokens[start:stop], wanted, draw, is_answer)
     return segments
 
 

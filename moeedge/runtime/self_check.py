@@ -153,12 +153,12 @@ def _check_whole_steps(backend: Backend, state: SequenceState, tokens: list[int]
 
     passes = run(observer=_Passive()), run(), run(draw=Draw())
     for segment, observed, whole, drawn in zip(segments, *passes, strict=True):
-        logits, token = observed.logits[0], drawn.token
+        logits = observed.logits[0]
         if not same_logits(whole.logits[0], logits):
             raise CheckFailed(
                 f"each operation is right alone, but a whole step at position {segment.position} is wrong"
             )
-        if token is not None and (token < 0 or logits[token] < logits.max() - _SAME * logits.std()):
+        if any(token < 0 or logits[token] < logits.max() - _SAME * logits.std() for token in drawn.tokens):
             raise CheckFailed("the logits are right, but sampling does not choose the likeliest token")
 
 

@@ -37,6 +37,7 @@ class Settings:
     logprobs: int | None = None  # How many of the likeliest tokens to list beside each chosen one.
     prompt_logprobs: int | None = None  # The same, for each token of the prompt but the first.
     json_schema: Mapping[str, Any] | type | None = None  # It may be a Pydantic class.
+    speculate: bool = True  # Whether drafts may be used. They change only the speed.
 
     def __post_init__(self) -> None:
         check_range("max_tokens", self.max_tokens, Integral, 0)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moeedge.backends import Backend, SegmentOutput
+from moeedge.backends import Backend
+from moeedge.runtime.scheduler import Result
 
 _SAMPLING_INTERVAL = 16
 
@@ -21,7 +22,7 @@ class ExpertCounts:
         first_experts = np.cumsum([0, *(mlp.routed for mlp in mlps)])[:-1]
         self._offsets = first_experts.repeat([mlp.top_k for mlp in mlps])
 
-    def add(self, outputs: Sequence[SegmentOutput]) -> None:
+    def add(self, outputs: Sequence[Result]) -> None:
         if self.experts and outputs:
             chosen = np.concatenate([np.concatenate(each.routes, axis=1) for each in outputs]) + self._offsets
             self.tokens += self.interval * np.bincount(chosen.ravel(), minlength=len(self.experts))

@@ -110,7 +110,7 @@ class Worker(threading.Thread):
         except Exception as error:  # The scheduler itself failed, and not any one request.
             self._scheduler.failure = error
             return self._end(list(self._tickets), error)
-        self.generated += len(outputs)
+        self.generated += sum(output.tokens for output in outputs)
         if counting:
             self.expert_counts.add(outputs)
 

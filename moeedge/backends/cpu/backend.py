@@ -14,6 +14,7 @@ from moeedge.backends.cpu.isa import Isa, choose_isa
 from moeedge.backends.cpu.kernels.attention import scratch_floats
 from moeedge.backends.cpu.kernels.base import Matrix
 from moeedge.backends.cpu.needs import cpu_needs
+from moeedge.backends.cpu.packed_state import DEFAULT_KV_TYPE, PackedState
 from moeedge.backends.cpu.paging import open_pool
 from moeedge.backends.cpu.recorder import Recorder
 from moeedge.backends.cpu.threads import Threads
@@ -36,6 +37,7 @@ _ADDRESSES = slice(Matrix.fields.index("factors"), None, len(Matrix.fields))
 class CpuBackend(RecordedBackend):
     chunk = CHUNK
     batches = True
+    longest_answer = 24
 
     def __init__(
         self, bundle: Folder, limits: MemoryLimits, threads: int | None, isa: Isa | None = None
@@ -43,6 +45,8 @@ class CpuBackend(RecordedBackend):
         isa = isa or choose_isa()
         threads = threads or default_threads()
         self.spec = bundle.manifest.spec
+        self.kv_dtype = kv_type = limits.kv_cache or DEFAULT_KV_TYPE
+        self._state = PackedState(self.spec, kv_type, limits.context)
         self.description = f"cpu ({isa.name}, {describe_threads(threads)})"
         self.platform = describe_platform()
         self.memory = HostMemory()
@@ -51,12 +55,12 @@ class CpuBackend(RecordedBackend):
         files = LayerFiles(bundle.manifest)
         self.weight_bytes = bytes_per_token(bundle.manifest)
         use = host_memory_use()
-        needs = cpu_needs(files, use.taken_with(limits.reserved), threads)
+        needs = cpu_needs(files, self._state.states, use.taken_with(limits.reserved), threads)
         self.context, pool_bytes, self.spare_bytes = fit_budget(needs, limits, use.free)
         weights = Weights(bundle, files, threads, with_experts=pool_bytes is None)
-        self._threads = Threads(kernels, threads, scratch_floats(isa, self.context))
+        self._threads = Threads(kernels, threads, scratch_floats(isa))
 
-        self._recorder = recorder = Recorder(self.spec, weights, isa, self.context, threads)
+        self._recorder = recorder = Recorder(self.spec, weights, isa, self._state, self.context, threads)
         self._residual_rows = run_body(recorder, self.spec)
         self._calls = recorder.take_calls()
         self._linked: dict[bool, list[Stage]] = {}
@@ -68,7 +72,7 @@ class CpuBackend(RecordedBackend):
             self._down_addresses = {n: self._pool_address + files.down_offsets(n) for n in recorder.routed}
 
     def new_state(self) -> SequenceState:
-        return SequenceState(self.memory, self._recorder.states, whole_pages, whole_pages(self.context))
+        return SequenceState(self.memory, self._state.states, whole_pages, whole_pages(self.context))
 
     def _forward(
         self, segments: Sequence[Segment], routes: bool, observer: Observer | None

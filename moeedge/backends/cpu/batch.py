@@ -1,8 +1,7 @@
-"""Where the kernels find a sequence's state, and how they are told of the segments in a forward pass."""
+"""How the kernels are told of the segments in a forward pass."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,32 +10,11 @@ from numpy.typing import NDArray
 from moeedge.backends import Segment
 from moeedge.backends.cpu.kernels.base import SegmentRows
 from moeedge.model.rope import rope_table
-from moeedge.model.spec import Attention, Spec, StateSpec
-from moeedge.model.state import States, model_states
-from moeedge.store.planes import PANEL
-from moeedge.store.weights import round_up
+from moeedge.model.spec import Attention
 
 # The most tokens in one run of the layers, and in one run of the head.
 CHUNK, HEAD_CHUNK = 512, 48
-_WIDEST_STRIP = 64  # The delta rule's kernel pads its channels to this at most.
-
-
-def pack_states(spec: Spec) -> tuple[States, dict[str, int]]:
-    """Packs all layers' states into two tensors, so that a sequence is two pointers to the kernels.
-
-    Returns those, and each state's offset. For the KV cache, that counts the values of one position.
-    """
-    offsets, sizes = {}, {"kv_cache": 0, "recurrent": 0}
-    for name, state in model_states(spec).items():
-        tensor = "kv_cache" if state.per_position else "recurrent"
-        multiple = 1 if name.endswith("key cache") else PANEL if state.per_position else _WIDEST_STRIP
-        offsets[name] = sizes[tensor]
-        sizes[tensor] += math.prod(state.shape[:-1]) * round_up(state.shape[-1], multiple)
-    packed = {
-        "kv_cache": StateSpec((1, sizes["kv_cache"]), "float16", per_position=True),
-        "recurrent": StateSpec((sizes["recurrent"],)),
-    }
-    return {name: state for name, state in packed.items() if sizes[name]}, offsets
+TENSORS = "kv_cache", "windows", "recurrent"  # A sequence's, in the order of `SegmentRows`.
 
 
 class BatchInputs:
@@ -62,10 +40,10 @@ class BatchInputs:
         wanted_rows = []
         stop = longest = longest_wanted = 0
         first_wanted = None
-        for number, (state, position, tokens, wanted, _) in enumerate(segments):
+        for number, (state, position, tokens, wanted, *_) in enumerate(segments):
             first, stop = stop, stop + len(tokens)
             self.tokens[first:stop] = tokens
-            addresses = [state.tensors.get(name, (0,))[0] for name in ("kv_cache", "recurrent")]
+            addresses = [state.tensors.get(name, (0,))[0] for name in TENSORS]
             self._segments[number] = first, stop, position, *addresses
             self._extend_cos_sin(position + len(tokens))
             wanted_rows.append(slice(stop - wanted, stop))

@@ -191,6 +191,10 @@ class Pointer:
             intrinsic("llvm.prefetch.p0", VOID, (self + at).ir, I32(0), I32(3), I32(1))  # To read, into L1.
 
 
+def select_pointer(condition: Value, if_true: Pointer, if_false: Pointer) -> Pointer:
+    return Pointer(builder().select(condition.ir, if_true.ir, if_false.ir), if_true.element)
+
+
 class Variable:
     """A value that changes inside a loop or a branch."""
 

@@ -46,6 +46,13 @@ class Isa:
         pairs = [(each.view(I16) & 0xFF) * even + (each.view(I16) >> 8) * odd for each in codes]
         return [(total.view(I16) + pair).view(I32) for total, pair in zip(sums, pairs, strict=True)]
 
+    def dot_pairs(self, total: Value, left: Value, right: Value) -> Value:
+        """Multiplies signed 16-bit numbers, and adds two neighbouring products to each 32-bit sum."""
+        products = left.view(I16).to(I32) * right.view(I16).to(I32)
+        return total + (
+            products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2))
+        )
+
     def widen(self, sums: Value, factor: int) -> Value:
         """Adds up the two 16-bit sums in each lane, and multiplies by a small factor."""
         return ((sums << 16).shift_signed(16) + sums.shift_signed(16)) * factor
@@ -95,6 +102,10 @@ class Avx2(_NativeHalves):
         pairs = [_pin(Value(pmaddubsw(each.view(I8).ir, inputs.view(I8).ir))) for each in codes]
         return [_pin(total.view(I16) + pair).view(I32) for total, pair in zip(sums, pairs, strict=True)]
 
+    def dot_pairs(self, total: Value, left: Value, right: Value) -> Value:
+        products = intrinsic("llvm.x86.avx2.pmadd.wd", vector(I32, 8), left.view(I16).ir, right.view(I16).ir)
+        return total + Value(products)
+
     def widen(self, sums: Value, factor: int) -> Value:
         factors = emit.constant(factor, I16, 16)
         return _pin(Value(intrinsic("llvm.x86.avx2.pmadd.wd", vector(I32, 8), sums.view(I16).ir, factors.ir)))
@@ -114,6 +125,10 @@ class AvxVnni(Avx2):
         vpdpbusd = partial(intrinsic, f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", vector(I32, self.lanes))
         operands = zip(sums, codes, strict=True)
         return [_pin(Value(vpdpbusd(total.ir, each.ir, inputs.ir)), "v") for total, each in operands]
+
+    def dot_pairs(self, total: Value, left: Value, right: Value) -> Value:
+        name, operands = f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}", (total, left, right)
+        return _pin(Value(intrinsic(name, total.ir.type, *(each.view(I32).ir for each in operands))), "v")
 
 
 class Avx512Vnni(AvxVnni):

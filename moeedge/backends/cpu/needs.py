@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from moeedge.backends.cpu.batch import CHUNK, HEAD_CHUNK, pack_states
+from moeedge.backends.cpu.batch import CHUNK, HEAD_CHUNK
+from moeedge.backends.cpu.kernels.attention import TILES_PER_THREAD
 from moeedge.backends.cpu.kernels.inputs import InputGroup
+from moeedge.backends.cpu.kernels.page_attention import HEADER
 from moeedge.backends.cpu.kernels.unpack import UNPACKED_BYTES
 from moeedge.backends.experts.budget import MemoryNeeds
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.model.spec import LayerNames, Spec
+from moeedge.model.state import PAGE, States
 from moeedge.store.weights import GROUP, round_up
 
 _WIDEST_TILE = 12
@@ -15,13 +18,14 @@ _PADDING = 4 * GROUP
 _BYTES_PER_MATRIX = 1024  # The Python objects that describe a matrix take about this much.
 
 
-def cpu_needs(files: LayerFiles, taken: int, threads: int) -> MemoryNeeds:
+def cpu_needs(files: LayerFiles, states: States, taken: int, threads: int) -> MemoryNeeds:
     spec = files.manifest.spec
     working = buffer_bytes(spec) + _BYTES_PER_MATRIX * len(files.manifest.weights)
     working += threads * UNPACKED_BYTES
     cos_sin = sum(4 * mixer.rotary_dim for mixer in set(spec.attentions))
-    scores = 4 * (_WIDEST_TILE + 1) * threads
-    return files.needs(taken + working, pack_states(spec)[0], cos_sin + scores)._replace(lazy_cache=True)
+    floats = sum({HEADER + round_up(mixer.head_dim, GROUP) for mixer in spec.attentions})
+    shared_parts = -(-4 * floats * _WIDEST_TILE * TILES_PER_THREAD * threads // PAGE)
+    return files.needs(taken + working, states, cos_sin + shared_parts)._replace(lazy_cache=True)
 
 
 def buffer_bytes(spec: Spec) -> int:

@@ -11,17 +11,20 @@ import numpy as np
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
-from moeedge.backends.cpu.batch import CHUNK, HEAD_CHUNK, BatchInputs, pack_states
+from moeedge.backends.cpu.batch import CHUNK, HEAD_CHUNK, BatchInputs
 from moeedge.backends.cpu.isa import Isa
-from moeedge.backends.cpu.kernels.attention import Attend, KvLayout, RopeAndCache
+from moeedge.backends.cpu.kernels.attention import TILES_PER_THREAD, Attend, Attending, JoinSplits
 from moeedge.backends.cpu.kernels.base import Dispatch, Kernel, Matrix, Rows
 from moeedge.backends.cpu.kernels.channels import ACTIVATIONS, Convolve, Gate, RmsNorm
 from moeedge.backends.cpu.kernels.inputs import InputGroup, Prepare
+from moeedge.backends.cpu.kernels.kv_cache import KvLayout, RopeAndCache
 from moeedge.backends.cpu.kernels.multiply import MAX_ROWS
+from moeedge.backends.cpu.kernels.page_attention import HEADER
 from moeedge.backends.cpu.kernels.project import Accumulate, GateUp, Product, Project
 from moeedge.backends.cpu.kernels.recurrence import DeltaRule
 from moeedge.backends.cpu.kernels.route import Choices, Gather, Route
 from moeedge.backends.cpu.kernels.tables import Embed, Rescore, Shortlist, Table
+from moeedge.backends.cpu.packed_state import PackedState
 from moeedge.backends.cpu.records import Arena, Content, Packed, aligned_zeros
 from moeedge.backends.cpu.threads import Call
 from moeedge.backends.cpu.weights import Weights
@@ -41,7 +44,6 @@ from moeedge.model.spec import (
 )
 from moeedge.model.state import PAGE
 from moeedge.store.head import CLASSES, COARSE_HEAD
-from moeedge.store.planes import PANEL
 from moeedge.store.weights import GROUP, code_range, round_up
 
 # Tasks for each thread in an `Accumulate`: fewer read longer runs of memory, and more share out better.
@@ -68,7 +70,9 @@ class RoutedLayer(NamedTuple):
 class Recorder:
     """Rows are views of buffers that every layer reuses. Norms' gains are already in the weights."""
 
-    def __init__(self, spec: Spec, weights: Weights, isa: Isa, context: int, threads: int) -> None:
+    def __init__(
+        self, spec: Spec, weights: Weights, isa: Isa, state: PackedState, context: int, threads: int
+    ) -> None:
         self._spec = spec
         self._weights = weights
         self._isa = isa
@@ -77,7 +81,7 @@ class Recorder:
         self._calls: list[Call] = []
         self._buffer = cache(lambda purpose, shape, dtype: aligned_zeros(shape, dtype))
         self._unrouted: dict[tuple[int, int], Dispatched] = {}
-        self.states, self._state_offsets = pack_states(spec)
+        self._state = state
         self.inputs = BatchInputs(context)
         self.cuts: list[Cut] = []
         self.routed: dict[int, RoutedLayer] = {}
@@ -107,15 +111,8 @@ class Recorder:
     def attend(
         self, query: Floats, key: Floats, value: Floats, mixer: Attention, names: LayerNames
     ) -> Floats:
-        heads = self._arena.pack(
-            KvLayout,
-            offset=PAGE * self._state_offsets[names.key_cache],
-            page_stride=PAGE * self.states["kv_cache"].shape[1],
-            kv_heads=mixer.kv_heads,
-            gqa_group=mixer.gqa_group,
-            head_dim=mixer.head_dim,
-            padded_dim=round_up(mixer.head_dim, PANEL),
-        )
+        layout = self._state.kv_layouts[names.index]
+        heads = self._arena.pack(KvLayout, **layout)
         self._call(
             RopeAndCache,
             heads=heads,
@@ -130,15 +127,23 @@ class Recorder:
         )
         self._narrow_if_last(names.index)
         mixed = self.rows("mixed", query.shape[1])
-        self._call(
-            Attend,
+        most_pages = -(-self.inputs.context // PAGE)
+        parts = TILES_PER_THREAD * self._threads, most_pages, self._isa.tile, HEADER + layout["value_dim"]
+        layer = self._arena.pack(
+            Attending,
+            batch=self._batch,
             heads=heads,
             queries=self._pack(query),
             target=self._pack(mixed),
             scale=float(mixer.scale),
             window=mixer.window or self.inputs.context,
             sinks=self._weights[names.sinks] if mixer.sinks else np.full(mixer.heads, -np.inf, np.float32),
+            threads=self._threads,
+            shared_parts=self._buffer("parts", parts, np.float32),
+            most_pages=most_pages,
         )
+        self._call(Attend, layer=layer)
+        self._call(JoinSplits, layer=layer)
         return mixed
 
     def convolve(
@@ -149,7 +154,7 @@ class Recorder:
             rows=self._pack(x),
             taps=self._weights[names.taps],
             length=mixer.taps - 1,
-            history=self._state_offsets[names.conv_state],
+            history=self._state.offsets[names.conv_state],
             activation=ACTIVATIONS.index(activation),
         )
         return x
@@ -162,7 +167,7 @@ class Recorder:
             beta_decay=self._pack(beta_decay),
             target=self._pack(mixed),
             decay=self._weights[names.decay],
-            memory=self._state_offsets[names.recurrent_state],
+            memory=self._state.offsets[names.recurrent_state],
             **asdict(mixer),
         )
         return mixed

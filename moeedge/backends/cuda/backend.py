@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from moeedge.backends import Observer, Segment, SegmentOutput
 from moeedge.backends.cuda.plan import ADDRESSES, Counts, Launch
 from moeedge.backends.cuda.runner import PlanRunner
-from moeedge.backends.cuda.state import DELTA_CHUNK, MOST_SCORED, MOST_SEGMENTS, TILE
+from moeedge.backends.cuda.state import DELTA_CHUNK, LONGEST_DRAFT, MOST_SCORED, MOST_SEGMENTS, TILE
 from moeedge.backends.cuda.step import Step, divide, rounded, sampling_programs
 from moeedge.backends.cuda.tape import Program, span
 from moeedge.backends.recorded import Stage
@@ -28,6 +28,7 @@ class CudaBackend(PlanRunner):
     """A step costs one small upload, one graph launch, and a download of the tokens that were sampled."""
 
     batches = True
+    longest_answer = LONGEST_DRAFT
     prompt_multiple = DELTA_CHUNK
 
     def __init__(self, *arguments: Any) -> None:
@@ -61,13 +62,14 @@ class CudaBackend(PlanRunner):
         self._count = step.counts.tokens
         self._upload_addresses(segments)
         logits = [np.empty((0 if each.draw else each.wanted, vocab), np.float32) for each in segments]
-        tokens: list[int | None] = [None] * len(segments)
+        tokens: list[list[int]] = [[] for _ in segments]
         layers: list[str] = [self._program(step.counts, cut=bool(observer or self.pool))]
         for first in range(0, len(step.scored) or 1, MOST_SCORED):  # The layers run only in the first turn.
             scored = step.scored[first : first + MOST_SCORED]
             draws = [draw for _, _, draw in scored if draw]
-            for place, (_, number, draw) in enumerate(scored):
-                self._upload_seen(place, draw, segments[number].position + len(segments[number].tokens))
+            for place, (row, number, draw) in enumerate(scored):
+                own = segments[number]
+                self._upload_seen(place, draw, own.position + len(own.tokens) + row + 1 - step.stops[number])
             self.memory.upload(self.buffers["step"], step.words(scored))
             programs = *layers, *["head"] * bool(scored), *sampling_programs(draws)
             counts = (step.counts if layers else Counts(0))._replace(scored=len(scored))
@@ -78,14 +80,14 @@ class CudaBackend(PlanRunner):
             rows = self._download_logits(len(scored)) if len(draws) < len(scored) else np.empty(0)
             for place, (row, number, draw) in enumerate(scored):
                 if draw:
-                    tokens[number] = chosen[place]
+                    tokens[number].append(chosen[place])
                 else:
                     logits[number][row - step.stops[number]] = rows[place][:vocab]
 
         choices = [self._choices(x)[:, : self.spec.layers[x].mlp.top_k] for x in self._routers if routes]
         return [
-            SegmentOutput(own, [layer[stop - segment.wanted : stop] for layer in choices], token)
-            for segment, stop, own, token in zip(segments, step.stops, logits, tokens, strict=True)
+            SegmentOutput(scores, [layer[stop - segment.wanted : stop] for layer in choices], drawn)
+            for segment, stop, scores, drawn in zip(segments, step.stops, logits, tokens, strict=True)
         ]
 
     @staticmethod

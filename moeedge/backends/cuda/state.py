@@ -6,7 +6,7 @@ import numpy as np
 
 # The most that one step may have: tokens, segments, tokens that are decoded or drafted, and rows of logits.
 CHUNK, MOST_SEGMENTS, MOST_DECODED, MOST_SCORED = 512, 32, 32, 32
-LONGEST_DRAFT = 8  # A segment of up to this many tokens, which all need logits, is run as single tokens are.
+LONGEST_DRAFT = 8  # Up to this many tokens of an answer, with its draft, are run as single tokens are.
 
 SEGMENT = np.dtype([(name, np.int32) for name in ("first_row", "length", "position", "capacity")])
 TOKEN = np.dtype([("id", np.int32), ("segment", np.int32)])

@@ -18,7 +18,19 @@ _GREEDY = Draw()
 
 def is_decoded(segment: Segment) -> bool:
     """Whether it is a decoded token with any draft. Otherwise it is part of a prompt."""
-    return len(segment.tokens) <= (LONGEST_DRAFT if segment.wanted == len(segment.tokens) else 1)
+    return len(segment.tokens) <= (LONGEST_DRAFT if segment.is_answer else 1)
+
+
+def _draw_for(segment: Segment, later: int) -> Draw | None:
+    """Returns the draw that comes `later` tokens after the segment's first."""
+    draw = segment.draw
+    if not draw or not later:
+        return draw
+    seen = draw.seen
+    if draw.penalty != 1:
+        seen = seen.copy()
+        seen[segment.tokens[len(segment.tokens) - segment.wanted + 1 :][:later]] = True
+    return draw._replace(seed=(draw.seed + later) % (1 << 31), seen=seen)
 
 
 def sampling_programs(draws: Sequence[Draw]) -> list[str]:
@@ -53,13 +65,13 @@ class Step:
         self.scored: list[tuple[int, int, Draw | None]] = []
         row = decoded = first_prompt = 0
         for number, segment in enumerate(segments):
-            state, position, tokens, wanted, draw = segment
+            state, position, tokens, wanted, *_ = segment
             record["segment_table"][number] = row, len(tokens), position, state.capacity
             own = record["token_table"][row : row + len(tokens)]
             own["id"], own["segment"] = tokens, number
             row += len(tokens)
             self.stops.append(row)
-            self.scored += [(each, number, draw) for each in range(row - (1 if draw else wanted), row)]
+            self.scored += [(row - wanted + at, number, _draw_for(segment, at)) for at in range(wanted)]
             if is_decoded(segment):
                 decoded, first_prompt = row, number + 1
         record["tokens"], record["decoded"] = row, decoded

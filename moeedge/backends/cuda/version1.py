@@ -26,7 +26,7 @@ class Version1Backend(PlanRunner):
         return SequenceState(self.memory, self._states, lambda length: self.context)
 
     def _forward_one(self, segment: Segment, routes: bool, observer: Observer | None) -> SegmentOutput:
-        state, position, tokens, wanted, draw = segment
+        state, position, tokens, wanted, draw, _ = segment
         self._count = count = len(tokens)
         head = ["head"] if wanted else []
         if draw:
@@ -45,7 +45,7 @@ class Version1Backend(PlanRunner):
             chosen.append(self._choices(layer)[count - wanted :, : self.spec.layers[layer].mlp.top_k])
         logits = np.empty((0 if draw else wanted, self.spec.vocab), np.float32)
         if draw:
-            return SegmentOutput(logits, chosen, int(self.memory.download(self.buffers["chosen"])[0]))
+            return SegmentOutput(logits, chosen, self.memory.download(self.buffers["chosen"]).tolist())
         for back in range(wanted):  # The head scores one row at a time, and has just scored the last.
             if back:
                 self._upload_inputs(segment, row=count - 1 - back)

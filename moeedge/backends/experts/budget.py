@@ -8,7 +8,7 @@ from typing import NamedTuple
 from moeedge.backends.experts.policy import LfuPolicy, Sizes, smallest_pool
 from moeedge.device.limits import return_freed_memory
 from moeedge.errors import MoeEdgeError
-from moeedge.model.state import PAGE, States, bytes_per_position, sequence_bytes
+from moeedge.model.state import PAGE, KvType, States, bytes_per_position, sequence_bytes
 from moeedge.store.manifest import Manifest
 from moeedge.store.weights import round_up
 
@@ -44,6 +44,7 @@ class MemoryLimits(NamedTuple):
     may_shorten: bool = False  # The context is only a default.
     memory: int | None = None
     reserved: int = 0  # Host memory that the caller will take later, such as for grammars and request bodies.
+    kv_cache: KvType | None = None  # None takes the back end's own choice.
 
 
 class Allocation(NamedTuple):

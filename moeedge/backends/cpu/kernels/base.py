@@ -6,7 +6,7 @@ import math
 from typing import ClassVar
 
 from moeedge.backends.cpu import emit
-from moeedge.backends.cpu.emit import F32, I8, I16, I64, Index, Pointer, Value
+from moeedge.backends.cpu.emit import F32, I8, I64, Index, Pointer, Value
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.maths import sum_of_squares
 from moeedge.backends.cpu.records import Record, integer, pointer, record
@@ -36,7 +36,8 @@ class SegmentRows(Record):
     first = integer()
     stop = integer()
     position = integer()  # The first row's position in its sequence.
-    kv_cache = pointer(I16)
+    kv_cache = pointer(I8)
+    windows = pointer(I8)  # The KV cache of the layers that keep only their sliding window.
     recurrent_state = pointer(F32)
 
     def position_of(self, row: Value) -> Value:

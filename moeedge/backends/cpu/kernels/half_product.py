@@ -12,9 +12,9 @@ AHEAD = 32 * PANEL  # A panel is prefetched this many values ahead.
 
 @subroutine
 def half_product(
-    isa: Isa, add: bool, a: Pointer, lda: Value, m: Value, b: Pointer, k: Value, c: Pointer, ldc: Value
+    isa: Isa, a: Pointer, lda: Value, m: Value, b: Pointer, k: Value, c: Pointer, ldc: Value
 ) -> None:
-    """Computes c[m, PANEL] = a[m, k] @ b[k, PANEL], or adds that to `c`. Only `b` is FP16.
+    """Computes c[m, PANEL] = a[m, k] @ b[k, PANEL]. Only `b` is FP16.
 
     `lda` and `ldc` are row strides. It may read and write rows past `m`, up to a whole tile.
     """
@@ -22,7 +22,7 @@ def half_product(
         lanes = min(PANEL, isa.lanes * (4 if 2 * size <= isa.tile else 2))
         for column in loop(PANEL, step=lanes):
             targets = [c + (column + row * ldc) for row in range(size)]
-            sums = [Variable(each.load(0, lanes) if add else zeros(lanes)) for each in targets]
+            sums = [Variable(zeros(lanes)) for _ in targets]
             for index in loop(k):
                 line = b + (index * PANEL + column)
                 (line + AHEAD).prefetch()

@@ -6,7 +6,7 @@ from moeedge.backends.cpu import emit
 from moeedge.backends.cpu.emit import F32, I8, I32, Index, Pointer, Value, Variable, fma, loop, when
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Dispatch, Kernel, Matrix, Rows
-from moeedge.backends.cpu.kernels.maths import ROUNDER
+from moeedge.backends.cpu.kernels.maths import ROUNDER, magnitudes
 from moeedge.backends.cpu.records import pointer, real, record
 from moeedge.store.weights import GROUP
 
@@ -34,9 +34,8 @@ class InputGroup:
 
 
 def store_group(x: Value, matrix: Matrix, into: InputGroup, slot: Value) -> None:
-    x = _hadamard(x)
-    # Compared as integers, a NaN is the largest, so it reaches the scale and then the logits.
-    peak = (x.view(I32) & 0x7FFFFFFF).fold(emit.maximum).view(F32)
+    x = hadamard(x)
+    peak = magnitudes(x).fold(emit.maximum).view(F32)
     rounded = fma(x, 127.0 / emit.maximum(peak, 1e-30), ROUNDER).view(I32)
     into.codes(slot)[0] = rounded.to(I8)
     into.scale(slot)[0] = peak * (1 / 127)
@@ -44,7 +43,8 @@ def store_group(x: Value, matrix: Matrix, into: InputGroup, slot: Value) -> None
     into.start(slot)[0] = (rounded.fold() << 16).shift_signed(16) * matrix.lowest_code.to(I32)
 
 
-def _hadamard(x: Value) -> Value:
+def hadamard(x: Value) -> Value:
+    """It is not normalised, so applying it twice multiplies by GROUP."""
     for distance in (1, 2, 4, 8, 16, 32):
         signs = emit.constant([-1 if lane & distance else 1 for lane in range(GROUP)], F32)
         x = fma(x, signs, x.pick(lane ^ distance for lane in range(GROUP)))

@@ -35,6 +35,22 @@ def exp(x: Value) -> Value:
     return emit.select(x < -_EXP_LIMIT, 0.0, series * ((rounded.view(I32) + 127) << 23).view(F32))
 
 
+def exp2(x: Value) -> Value:
+    """A quicker one for x <= 0, with a relative error of at most 6e-5. NaN stays NaN."""
+    x = emit.select(x < -_EXP_LIMIT, -_EXP_LIMIT, x)
+    rounded = x + (ROUNDER + 127)
+    rest = x - (rounded - (ROUNDER + 127))
+    series = emit.constant(math.log(2) ** 4 / 24, F32)
+    for power in reversed(range(4)):
+        series = fma(series, rest, math.log(2) ** power / math.factorial(power))
+    return series * (rounded.view(I32) << 23).view(F32)
+
+
+def magnitudes(x: Value) -> Value:
+    """Returns integers in the order of the floats' sizes. NaN is the largest, so a maximum keeps it."""
+    return x.view(I32) & 0x7FFFFFFF
+
+
 def sigmoid(x: Value) -> Value:
     return 1.0 / (1.0 + exp(0.0 - x))
 
@@ -57,15 +73,15 @@ def sum_of_squares(isa: Isa, row: Pointer, width: Value) -> Value:
     return totals[4 * isa.lanes].value.fold() + totals[1].value
 
 
-def exponentiate(isa: Isa, scores: Pointer, count: Value, padded: Value, sink: Operand = -math.inf) -> Value:
+def exponentiate(isa: Isa, scores: Pointer, count: Value, padded: Value) -> Value:
     """Computes a softmax in place, except for the division, and returns the sum to divide by.
 
-    Scores past `count` become zeros. The sink is one more score, which counts only in the sum.
+    Scores past `count` become zeros.
     """
     for index in loop(padded, start=count):
         scores[index] = -math.inf
     lanes = 2 * isa.lanes
-    peaks = Variable(emit.as_value(sink, F32).splat(lanes))
+    peaks = Variable(emit.constant(-math.inf, F32, lanes))
     totals = Variable(zeros(lanes))
     for index in loop(padded, step=lanes):
         peaks.value = emit.maximum(peaks.value, scores.load(index, lanes))
@@ -73,4 +89,4 @@ def exponentiate(isa: Isa, scores: Pointer, count: Value, padded: Value, sink: O
     for index in loop(padded, step=lanes):
         scores[index] = weights = exp(scores.load(index, lanes) - peak)
         totals.value += weights
-    return totals.value.fold() + exp(sink - peak)
+    return totals.value.fold()

@@ -65,7 +65,7 @@ class Route(Kernel):
         for expert in loop(padded, step=PANEL):
             panel = self.router + expert * self.depth
             out = scratch + expert
-            half_product(isa, False, source.row(first), source.stride, count, panel, self.depth, out, padded)
+            half_product(isa, source.row(first), source.stride, count, panel, self.depth, out, padded)
         for row in loop(count):
             scores = scratch + row * padded
             scale = source.inverse_rms(isa, first + row, self.eps)

@@ -1,0 +1,185 @@
+"""A tile of queries attending to one page of the KV cache, in FP16 or in INT8.
+
+Each query gets a part: its highest score in the page, the sum of its weights, and its weighted values. Scores
+are in base 2. A query's part does not depend on the others in its tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from moeedge.backends.cpu import emit
+from moeedge.backends.cpu.emit import F32, I16, I32, Pointer, Value, Variable, fma, loop, select, when
+from moeedge.backends.cpu.isa import Isa
+from moeedge.backends.cpu.kernels.half_product import AHEAD, half_product
+from moeedge.backends.cpu.kernels.inputs import hadamard
+from moeedge.backends.cpu.kernels.kv_cache import KvLayout, key_scales, rotate, value_scales
+from moeedge.backends.cpu.kernels.maths import ROUNDER, exp2, zeros
+from moeedge.backends.cpu.kernels.pair_product import pair_product
+from moeedge.model.spec import MAX_HEAD_DIM
+from moeedge.model.state import PAGE
+from moeedge.store.planes import PANEL
+from moeedge.store.weights import GROUP
+
+# A part's values follow this many floats. It also keeps a tile's rows in different sets of the cache.
+HEADER = 16
+PEAK, TOTAL, _FACTOR = range(3)
+HEAD_STRIDE, _SCORE_STRIDE = MAX_HEAD_DIM + HEADER, PAGE + HEADER
+NO_SCORE = -1e30  # It is finite, so that a page with nothing to see gives no NaN.
+_LARGEST_CODE = 32767
+
+
+class Page(NamedTuple):
+    data: Pointer
+    following: Pointer  # The page that will be read next.
+    position: Value  # That of its first place.
+    start: Value  # The places that any query of the tile sees. They start with a whole panel.
+    stop: Value
+
+
+class HalfAttention:
+    """Its scratch memory has the queries, the scores, and the range of positions that each query sees."""
+
+    def __init__(self, isa: Isa, heads: KvLayout, count: Value, scratch: Pointer) -> None:
+        self._isa, self._heads, self._count = isa, heads, count
+        self._queries = scratch
+        self._scores = self._queries + isa.tile * HEAD_STRIDE
+        self._ranges = (self._scores + isa.tile * _SCORE_STRIDE).view(I32)
+        self._more = self._ranges.view(F32) + 2 * HEADER
+
+    @staticmethod
+    def scratch_floats(isa: Isa) -> int:
+        return isa.tile * (HEAD_STRIDE + 2 * _SCORE_STRIDE) + 2 * HEADER + MAX_HEAD_DIM + 2 * PAGE
+
+    def set_query(self, row: Value, query: Pointer, scale: Value, start: Value, stop: Value) -> None:
+        self._ranges[2 * row], self._ranges[2 * row + 1] = start.to(I32), stop.to(I32)
+        self._store_query(self._queries + row * HEAD_STRIDE, query, scale)
+
+    def attend(self, page: Page, parts: Pointer, stride: Value) -> None:
+        isa, heads, count = self._isa, self._heads, self._count
+        query_stride, score_stride = emit.constant(HEAD_STRIDE), emit.constant(_SCORE_STRIDE)
+        for at in loop(page.stop, page.start, PANEL):
+            keys, target = heads.keys(page.data, at).view(I16), self._scores + at
+            half_product(isa, self._queries, query_stride, count, keys, heads.head_dim, target, score_stride)
+        heads.values(page.data, 0, page.start).view(I16).prefetch(AHEAD)  # These load while the softmax runs.
+        for row, visible in self._rows(page):
+            scores, part = self._scores + row * _SCORE_STRIDE, parts + row * stride
+            peaks, totals = Variable(zeros(PANEL) + NO_SCORE), Variable(zeros(PANEL))
+            for at in loop(page.stop, page.start, PANEL):
+                peaks.value = emit.maximum(peaks.value, visible(at, scores.load(at, PANEL), NO_SCORE))
+            part[PEAK] = peak = peaks.value.fold(emit.maximum)
+            for at in loop(page.stop, page.start, PANEL):
+                scores[at] = weights = visible(at, exp2(scores.load(at, PANEL) - peak), 0.0)
+                totals.value += weights
+            part[TOTAL] = totals.value.fold()
+        for channel in loop(heads.value_dim, step=PANEL):
+            values, target = (
+                heads.values(page.data, channel, page.start).view(I16),
+                parts + (HEADER + channel),
+            )
+            weights_at, depth = self._scores + page.start, page.stop - page.start
+            half_product(isa, weights_at, score_stride, count, values, depth, target, stride)
+
+    @staticmethod
+    def restore(heads: KvLayout, values: Pointer) -> None:
+        """Undoes whatever was done to the values as they were stored."""
+
+    def _store_query(self, target: Pointer, query: Pointer, scale: Value) -> None:
+        for at, lanes in emit.vector_loop(self._heads.head_dim, self._isa.lanes):
+            target[at] = query.load(at, lanes) * scale
+
+    def _rows(self, page: Page) -> Iterator[tuple[Value, Visible]]:
+        """Most queries see the whole page. The body is emitted once for those, and once with a mask."""
+        for row in loop(self._count):
+            start, stop = (self._ranges[2 * row + end] - page.position.to(I32) for end in range(2))
+            sees_all = (start <= 0) & (stop >= PAGE)
+            with when(sees_all):
+                yield row, Visible(None)
+            with when(sees_all.equals(0)):
+                yield row, Visible((start, stop))
+
+
+class Visible(NamedTuple):
+    """Replaces the lanes for the places that a query does not see."""
+
+    places: tuple[Value, Value] | None
+
+    def __call__(self, first: Value, seen: Value, unseen: float) -> Value:
+        if not self.places:
+            return seen
+        place = emit.constant(range(seen.lanes), I32) + first.to(I32)
+        return select((place >= self.places[0]) & (place < self.places[1]), seen, unseen)
+
+
+class Int8Attention(HalfAttention):
+    """Queries and weights have 16 bits. So nearly all the error is that of the stored keys and values."""
+
+    def attend(self, page: Page, parts: Pointer, stride: Value) -> None:
+        isa, heads, count = self._isa, self._heads, self._count
+        queries, scores = self._queries.view(I32), self._scores.view(I32)
+        scales, weights = self._more + MAX_HEAD_DIM, (self._more + (MAX_HEAD_DIM + 2 * PAGE)).view(I32)
+        for at in loop(page.stop, page.start, PANEL):
+            for number, stored in enumerate((key_scales(page.data), value_scales(page.data))):
+                scales[number * PAGE + at] = (stored.load(at, PANEL).to(I32) << 16).view(F32)
+            keys, ahead = heads.keys(page.data, at), heads.keys(page.data, at + PAGE)
+            score_stride = emit.constant(_SCORE_STRIDE)
+            pair_product(
+                isa, HEAD_STRIDE, queries, count, keys, heads.key_dim // 2, scores + at, score_stride, ahead
+            )
+        page.following.view(I16).prefetch(2 * PAGE)
+        for row, visible in self._rows(page):
+            own = (weights + row * _SCORE_STRIDE).view(I16)
+            self._softmax(page, row, visible, scales, own, parts + row * stride)
+
+        pairs = emit.ceil_div(page.stop - page.start, 2)
+        for channel in loop(heads.value_dim, step=PANEL):
+            values, target = (
+                heads.values(page.data, channel, page.start),
+                parts.view(I32) + (HEADER + channel),
+            )
+            ahead = heads.keys(page.following, 0) + channel * PAGE
+            pair_product(
+                isa, _SCORE_STRIDE, weights + page.start // 2, count, values, pairs, target, stride, ahead
+            )
+        for row in loop(count):
+            part = parts + row * stride
+            for at in loop(HEADER + heads.value_dim, HEADER, GROUP):
+                part[at] = part.view(I32).load(at, GROUP).to(F32) * part[_FACTOR]
+
+    @staticmethod
+    def restore(heads: KvLayout, values: Pointer) -> None:
+        for at in loop(heads.value_dim, step=GROUP):
+            values[at] = hadamard(values.load(at, GROUP)) * (1 / GROUP)
+
+    def _store_query(self, target: Pointer, query: Pointer, scale: Value) -> None:
+        """Its scale follows the room for its codes."""
+        peak = rotate(self._heads, query, self._more) + 1e-30
+        for at in loop(self._heads.key_dim, step=GROUP):
+            codes = fma(self._more.load(at, GROUP), _LARGEST_CODE / peak, ROUNDER).view(I32)
+            target.view(I16)[at] = codes.to(I16)
+        target[MAX_HEAD_DIM] = peak * scale * (1 / (_LARGEST_CODE * GROUP))
+
+    def _softmax(
+        self, page: Page, row: Value, visible: Visible, scales: Pointer, weights: Pointer, part: Pointer
+    ) -> None:
+        """A weight includes its value's scale, so the second product can be in integers too."""
+        scores, query_scale = (
+            self._scores + row * _SCORE_STRIDE,
+            self._queries[row * HEAD_STRIDE + MAX_HEAD_DIM],
+        )
+        peaks, largest = Variable(zeros(PANEL) + NO_SCORE), Variable(emit.constant(1 << 23, I32, PANEL))
+        for at in loop(page.stop, page.start, PANEL):
+            scores[at] = own = scores.view(I32).load(at, PANEL).to(F32) * scales.load(at, PANEL) * query_scale
+            peaks.value = emit.maximum(peaks.value, visible(at, own, NO_SCORE))
+            value_scale = visible(at, scales.load(PAGE + at, PANEL), 0.0).view(I32)
+            largest.value = emit.maximum(largest.value, value_scale)  # As an integer, NaN is the largest.
+        part[PEAK] = peak = peaks.value.fold(emit.maximum)
+        part[_FACTOR] = factor = largest.value.fold(emit.maximum).view(F32) * (1 / _LARGEST_CODE) + 1e-35
+        totals, inverse = Variable(zeros(PANEL)), 1.0 / factor
+        for at in loop(page.stop, page.start, PANEL):
+            odds = exp2(scores.load(at, PANEL) - peak)
+            totals.value += visible(at, odds, 0.0)
+            weight = visible(at, odds * scales.load(PAGE + at, PANEL), 0.0)
+            weights[at] = fma(weight, inverse, ROUNDER).view(I32).to(I16)
+        part[TOTAL] = totals.value.fold()

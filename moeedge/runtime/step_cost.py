@@ -1,0 +1,51 @@
+"""What a step of several decoded tokens costs here, and so how much of a draft is worth running."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+_PRIOR_EXPONENT = 0.6  # Each further token brings new experts, so an MoE model is far above a dense one.
+_LEARNING, _RELAXING = 0.1, 0.002
+_MARGIN = 1.05  # The chances are only estimates, so a draft must promise a clear gain.
+
+
+class StepCost:
+    """A step of n tokens takes n ** exponent times as long as a step of one. Each step refines that."""
+
+    def __init__(self) -> None:
+        self.exponent = _PRIOR_EXPONENT
+        # The logarithms of the seconds and of the tokens, in the latest steps that had no draft.
+        self._plain: tuple[float, float] | None = None
+
+    def note(self, tokens: int, seconds: float, *, drafted: bool) -> None:
+        size, time = math.log(tokens), math.log(max(seconds, 1e-9))
+        if not drafted:
+            earlier = self._plain[0] if self._plain and self._plain[1] == size else time
+            self._plain = earlier + 2 * _LEARNING * (time - earlier), size
+            # Otherwise one slow spell could stop all drafts, and nothing would ever measure them again.
+            self.exponent -= _RELAXING * max(0.0, self.exponent - _PRIOR_EXPONENT)
+        elif self._plain and size > self._plain[1] + 0.25:  # A smaller difference would be lost in the noise.
+            measured = (time - self._plain[0]) / (size - self._plain[1])
+            self.exponent += _LEARNING * (min(max(measured, 0.0), 1.5) - self.exponent)
+
+    def best_length(
+        self, chances: Sequence[float], tokens: int, gained: float, replayed: int
+    ) -> tuple[int, float]:
+        """Returns how many of a draft's tokens to add to a step, and what the step then gains.
+
+        The step has `tokens` so far, from which `gained` new ones are expected. If the draft is wrong,
+        the next step runs `replayed` tokens again, and then also the right part of the draft.
+        """
+        best, best_rate = (0, gained), _MARGIN * gained / tokens**self.exponent
+        reached, accepted = 1.0, 0.0
+        for length, chance in enumerate(chances, 1):
+            reached *= chance
+            accepted += reached
+            cost = (tokens + length) ** self.exponent
+            if replayed:
+                again = replayed + accepted / 2
+                cost += (1 - reached) * ((tokens + again) ** self.exponent - tokens**self.exponent)
+            if (rate := (gained + accepted) / cost) > best_rate:
+                best, best_rate = (length, gained + accepted), rate
+        return best
