@@ -72,5 +72,13 @@ class Interpreter:
 def interpreted(quantised, context=700, multiprocessors=1):
     folder = Folder(quantised)
     plan = record_plan(folder.manifest, multiprocessors)
-    backend = CudaBackend(folder.manifest.spec, plan, folder.read_into, Interpreter(plan), context)
+    backend = CudaBackend(
+        folder.manifest.spec,
+        plan,
+        folder.read_into,
+        Interpreter(plan),
+        context,
+        None,
+        bool(folder.manifest.spec.mtp),
+    )
     return Model(backend, folder.read_tokenizer(), folder.manifest.text)

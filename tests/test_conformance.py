@@ -140,6 +140,51 @@ def test_attention(bench):
     assert worst_error(ours, expected) < 0.015
 
 
+@pytest.mark.parametrize("number", range(len(SHAPES)))
+@pytest.mark.parametrize("isa", ISAS, ids=str)
+def test_attention_is_exact_on_keys_and_values_that_int8_holds(isa, number, tmp_path):
+    """Only the 16-bit queries and weights are then rounded."""
+    kv_heads, sharing, *_ = SHAPES[number]
+    mixer = Attention(
+        kv_heads * sharing, kv_heads, 128, 0.3, 10.0, pass_through_dim=126, window=number * 140 or None
+    )
+    bench = Bench(CpuHarness(isa, "int8"), number, tmp_path, mixer)
+    bench.count = 300
+    bench.reference = Reference(bench.spec, None, [[0] * bench.count])
+
+    def held():
+        codes = bench.random.integers(-60, 61, (bench.count, kv_heads, 2, GROUP))
+        codes[:, :, 1, 5] = 127
+        scales = 2.0 ** bench.random.integers(-7, -3, (bench.count, kv_heads, 1, 1)) * (1 - 2**-20)
+        return (codes * scales @ HADAMARD).reshape(bench.count, -1).astype(np.float32)
+
+    query = bench.rows(mixer.heads * mixer.head_dim)
+    keys, values = held(), held()
+    keys[1:] = _before_rope(keys[1:], kv_heads)
+    ours, _, expected = bench.compare(lambda ops, *rows: ops.attend(*rows, mixer, NAMES), query, keys, values)
+    assert worst_error(ours, expected) < 2e-3
+
+
+@pytest.mark.parametrize("spoiled", range(3), ids=["query", "key", "value"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("isa", ISAS, ids=str)
+def test_an_int8_kv_cache_hides_no_overflow(isa, value, spoiled, tmp_path):
+    bench = Bench(CpuHarness(isa, "int8"), 0, tmp_path)
+    bench.count = 3
+    inputs = [bench.rows(bench.mixer.head_dim) for _ in range(3)]
+    inputs[spoiled][1, 0] = value
+    ours, _ = bench.run(lambda ops, *rows: ops.attend(*rows, bench.mixer, NAMES), *inputs)
+    assert np.isfinite(ours).all(1).tolist() == [True, False, spoiled == 0]
+
+
+def _before_rope(keys, kv_heads):
+    """Turns each key back by its position, so that RoPE makes it what it was."""
+    heads, angles = keys.reshape(len(keys), kv_heads, -1).copy(), np.arange(1, len(keys) + 1)[:, None]
+    turned = (heads[..., 0] + 1j * heads[..., 1]) * np.exp(-1j * angles)
+    heads[..., 0], heads[..., 1] = turned.real, turned.imag
+    return heads.reshape(keys.shape)
+
+
 @pytest.mark.parametrize(
     "mixer",
     [

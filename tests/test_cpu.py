@@ -25,16 +25,18 @@ from moeedge.store.folder import Folder
 from moeedge.store.layout import PAGE_BYTES
 
 
-def on_cpu(bundle, isa=None, threads=2):
-    return tiny.on_backend(CpuBackend(Folder(bundle), MemoryLimits(700), threads, isa and runnable(isa)))
+def on_cpu(bundle, isa=None, threads=2, kv_type=None):
+    return tiny.on_backend(
+        CpuBackend(Folder(bundle), MemoryLimits(700, kv_cache=kv_type), threads, isa and runnable(isa))
+    )
 
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)
 @pytest.mark.parametrize("family", tiny.COVERING)
-@pytest.mark.parametrize("bits", [4, 8])
-def test_logits_and_routes_follow_the_reference(made, isa, family, bits):
+@pytest.mark.parametrize(("bits", "kv_type"), [(4, "int8"), (8, "float16")])
+def test_logits_and_routes_follow_the_reference(made, isa, family, bits, kv_type):
     ids = tiny.tokens(600)  # More than one chunk, and more than two pages of the cache.
-    ran = parity.run(on_cpu(made("bundle", family, bits), isa), ids, decoded=8)
+    ran = parity.run(on_cpu(made("bundle", family, bits), isa, kv_type=kv_type), ids, decoded=8)
     parity.assert_follows(made("quantised", family, bits), ran)
 
 
@@ -67,7 +69,7 @@ def test_the_residual_may_pass_the_range_of_fp16(tmp_path):
 @pytest.mark.parametrize("isa", ISAS, ids=str)
 def test_an_overflow_raises(overflowing, tmp_path, isa):
     with pytest.raises(MoeEdgeError, match="not finite"):
-        on_cpu(tiny.build(overflowing, tmp_path / "bundle"), isa).score(tiny.tokens(20))
+        on_cpu(tiny.build(overflowing, tmp_path / "bundle"), isa, kv_type="float16").score(tiny.tokens(20))
 
 
 def test_a_wrong_kernel_fails_the_self_check(made, monkeypatch):

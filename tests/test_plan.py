@@ -64,7 +64,7 @@ def test_a_model_that_does_not_fit_is_told_what_would(command, large):
         and fits[re.search(r"such as (.*)\.", fits["orin-nano"]["remedy"])[1]]["fits"]
     )
 
-    (large / "mine.toml").write_text("memory_gb = 17\nbandwidth_gb_per_s = 100")
+    (large / "mine.toml").write_text("memory_gb = 16.6\nbandwidth_gb_per_s = 100")
     text = command("plan", large, "--target", "mine.toml").out
     context = int(re.search(r"--context (\d+)", text)[1])
     assert "projections" in text

@@ -28,7 +28,7 @@ class Projection(Struct):
         active_parameters: The number of parameters that one token uses.
         quantised_bytes: The size of the quantised model. For a checkpoint, it assumes the default settings.
         context: The context length that the plan is for, in tokens.
-        cache_bytes: The size of the KV cache at that length.
+        cache_bytes: The size of the KV cache at that length. It is INT8 for a CPU target, and else FP16.
         targets: For each target, whether the model fits, the memory that it needs, its projected speed,
             and the `best` size that fits.
     """
@@ -84,4 +84,5 @@ def plan(
             f"--memory is more than {', '.join(smaller)} can give, so the device's own memory is used there."
         )
     total, active = count_parameters(spec)
-    return Projection(total, active, planner.quantised_bytes, limits.context, planner.cache_bytes, fits)
+    cache_bytes = planner.cache_bytes(None if target is None else next(iter(targets)))
+    return Projection(total, active, planner.quantised_bytes, limits.context, cache_bytes, fits)

@@ -68,12 +68,23 @@ class SegmentOutput(NamedTuple):
         return min(self.tokens) >= 0 if self.tokens else bool(np.isfinite(self.logits).all())
 
 
+class Following(NamedTuple):
+    """The token that came after each of a segment's first rows. Any other rows held a wrong draft."""
+
+    tokens: Sequence[int]
+    wanted: bool  # Whether to guess the token after the last of these.
+
+    def padded(self, length: int) -> list[int]:
+        return [*self.tokens, *[0] * (length - len(self.tokens))]
+
+
 class Backend(ABC):
     spec: Spec
     context: int
     chunk: int  # The most tokens in one segment, or in all of them together if the back end batches.
     batches = False  # Whether segments share one pass over the weights. Otherwise they run in turn.
     longest_answer = 1  # The most tokens in a segment that `is_answer`. With more than one, drafts can run.
+    has_mtp = False  # Whether `predict` works.
     prompt_multiple = 1  # Cutting a prompt into multiples of this many tokens leaves its results the same.
     description: str
     platform: str  # The device and its software, in enough detail that a change could change the results.
@@ -106,6 +117,10 @@ class Backend(ABC):
         return [self._forward_one(segment, routes, observer) for segment in segments]
 
     def _forward_one(self, segment: Segment, routes: bool, observer: Observer | None) -> SegmentOutput:
+        raise NotImplementedError
+
+    def predict(self, following: Sequence[Following]) -> list[int | None]:
+        """Runs the MTP head on the segments of the last `forward`, and returns the wanted guesses."""
         raise NotImplementedError
 
     def bytes_per_token(self, position: int) -> int:

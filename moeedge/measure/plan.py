@@ -25,7 +25,7 @@ from moeedge.device.target import Target, known_targets
 from moeedge.measure.expected_speed import TokenWork, power_modes, token_seconds
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.spec import EMBEDDING, Spec
-from moeedge.model.state import PAGE, bytes_per_position, bytes_read, model_states
+from moeedge.model.state import PAGE, States, bytes_per_position, bytes_read, model_states
 from moeedge.quant.settings import DEFAULT_BITS, LEAST_TRUNK_BITS
 from moeedge.store.layout import is_matrix
 from moeedge.store.manifest import Manifest
@@ -100,8 +100,8 @@ class Planner:
         self.spec = model if isinstance(model, Spec) else model.spec
         self._manifest = self._default if isinstance(model, Spec) else model
         self._states = model_states(self.spec)
+        self._cpu_states = model_states(self.spec, DEFAULT_KV_TYPE)
         self._limits = limits
-        self.cache_bytes = limits.context * bytes_per_position(self._states)
         self.quantised_bytes = self._size_of(self._manifest)
         self._read = bytes_per_token(self._manifest)
         files = LayerFiles(self._manifest)
@@ -112,6 +112,10 @@ class Planner:
             default_threads(),
         )
         self._gpu_needs = files.needs(_GPU_WORKING_BYTES, self._states)
+
+    def cache_bytes(self, target: Target | None) -> int:
+        """With no target, it is for a GPU."""
+        return self._limits.context * bytes_per_position(self._states_on(target))
 
     def most_bits(self, target: Target) -> float | None:
         """Returns the largest average width that fits, which may be over 8. None means unknown memory."""
@@ -169,7 +173,9 @@ class Planner:
     @cached_property
     def _per_bit(self) -> tuple[float, float, float]:
         """What one more bit adds to the size, to a token's reads, and to its reads outside the MLPs."""
-        matrices = [region for region in self._manifest.all_regions().values() if is_matrix(region.weight)]
+        matrices = [
+            x for x in self._manifest.all_regions().values() if is_matrix(x.weight) and x.weight.share
+        ]
         sizes = np.array([region.rows * region.columns / 8 for region in matrices])
         shares = [region.weight.share for region in matrices]
         in_trunk = [region.weight.role not in ("gate_up", "down") for region in matrices]
@@ -185,11 +191,14 @@ class Planner:
         """`fetching` is the seconds that a token waits for experts, if they are paged."""
         if not target.bandwidth_gb_per_s:
             return 1 / fetching if fetching else None
-        read += bytes_read(self._states, position)
+        read += bytes_read(self._states_on(target), position)
         return 1 / (token_seconds(target, self._work, read, paged=fetching is not None) + (fetching or 0))
 
     def _size_of(self, manifest: Manifest) -> int:
         return model_size(manifest, _TOKENIZER_BYTES_PER_TOKEN * self.spec.vocab)
+
+    def _states_on(self, target: Target | None) -> States:
+        return self._states if target is None or target.sm else self._cpu_states
 
     def _needs(self, target: Target) -> MemoryNeeds:
         return self._gpu_needs if target.sm else self._cpu_needs
@@ -232,7 +241,7 @@ class Planner:
             return f"Run it with --context {longest}."
         same_kind = (each for each in known_targets().values() if each.sm and each.engines == target.engines)
         gpus = [(_device_memory(each) or 0, each.name) for each in same_kind]
-        roomy = [name for room, name in sorted(gpus) if room >= resident + self.cache_bytes]
+        roomy = [name for room, name in sorted(gpus) if room >= resident + self.cache_bytes(target)]
         speed = f"{paged.projected_tokens_per_second:,.0f}" if paged else ""
         start = f"It runs from an expert cache, at about {speed} tokens/s. Or use" if paged else "Use"
         if best:

@@ -56,6 +56,12 @@ class Checkpoint:
         for index in range(len(spec.layers)):
             self._sources |= family.layer_sources(config, spec, index, self._shapes)
             unread -= self._check(spec.layer_weights(index))
+        if read_mtp := getattr(family, "read_mtp", None):
+            unread = {name for name in unread if not name.startswith("mtp.")}  # No result depends on these.
+            if mtp := read_mtp(config, spec, self._shapes):
+                self.spec = msgspec.structs.replace(spec, mtp=mtp[0])
+                self._sources |= mtp[1]
+                self._check(self.spec.layer_weights(len(spec.layers)))
         if unread:
             raise MoeEdgeError(
                 f"{self.folder} holds {len(unread)} tensor(s) that would go unused, such as {min(unread)}. "

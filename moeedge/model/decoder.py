@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeVar
 
-from moeedge.model.spec import Attention, Convolution, DeltaNet, LayerNames, Mlp, Spec
+from moeedge.model.spec import FINAL_NORM, Attention, Convolution, DeltaNet, LayerNames, Mlp, Spec
 
 Rows = TypeVar("Rows")
 Routing = TypeVar("Routing")
@@ -57,8 +57,13 @@ class Operations(Protocol[Rows, Routing]):
         """Returns the head times the normalised `x`."""
 
 
+class MtpOperations(Operations[Rows, Routing], Protocol[Rows, Routing]):
+    def embed_apart(self, purpose: str, scale: float) -> Rows:
+        """Returns the current tokens' embeddings times the scale, in rows that nothing else uses."""
+
+
 def run_mixer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
-    mixer = spec.layers[index].mixer
+    mixer = spec.all_layers[index].mixer
     names = LayerNames(index)
     inputs = ops.linear(x, names.mixer_norm, list(mixer.inputs(names, spec.hidden)))
     if isinstance(mixer, Attention):
@@ -79,7 +84,7 @@ def run_mixer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -
 
 
 def run_layer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
-    layer = spec.layers[index]
+    layer = spec.all_layers[index]
     names = LayerNames(index)
     x = run_mixer(ops, spec, index, x)
     routing = ops.route(x, layer.mlp, names) if layer.mlp.router else None
@@ -92,3 +97,16 @@ def run_body(ops: Operations[Rows, Routing], spec: Spec) -> Rows:
     for index in range(len(spec.layers)):
         x = run_layer(ops, spec, index, x)
     return x
+
+
+def run_mtp(ops: MtpOperations[Rows, Routing], spec: Spec, hidden: Rows) -> Rows:
+    """Takes the result of `run_body`, when the current tokens are those that follow its rows.
+
+    The `logits` of what it returns are a guess at the tokens after those.
+    """
+    names = LayerNames(len(spec.layers))
+    hidden = ops.normalise(ops.normalise(hidden, FINAL_NORM), names.hidden_norm)
+    embedded = ops.normalise(ops.embed_apart("next tokens", 1.0), names.embedding_norm)
+    x = ops.add_linear(ops.embed_apart("mtp residual", 0.0), hidden, names.from_hidden)
+    x = run_layer(ops, spec, names.index, ops.add_linear(x, embedded, names.from_embedding))
+    return ops.normalise(x, names.head_norm)

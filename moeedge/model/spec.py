@@ -79,6 +79,16 @@ class LayerNames:
         self.router = f"{prefix}.router"
         self.key_cache, self.value_cache = f"{prefix}.key cache", f"{prefix}.value cache"
         self.conv_state, self.recurrent_state = f"{prefix}.conv state", f"{prefix}.recurrent state"
+        self.embedding_norm, self.from_embedding = f"{prefix}.embedding_norm", f"{prefix}.from_embedding"
+        self.hidden_norm, self.from_hidden = f"{prefix}.hidden_norm", f"{prefix}.from_hidden"
+        self.head_norm = f"{prefix}.head_norm"
+
+    def mtp(self, hidden: int) -> dict[str, Weight]:
+        """What an MTP head has besides its layer."""
+        norms = dict.fromkeys((self.embedding_norm, self.hidden_norm, self.head_norm), vector(hidden))
+        return norms | dict.fromkeys(
+            (self.from_embedding, self.from_hidden), Weight("output", (hidden, hidden))
+        )
 
     def gate_up(self, expert: int) -> str:
         """This matrix has the gate's rows, and then the up projection's."""
@@ -300,6 +310,7 @@ class Spec(Frozen, frozen=True):
     layers: Annotated[tuple[Layer, ...], Meta(min_length=1, max_length=MAX_LAYERS)]
     embedding_scale: Positive = 1.0
     logit_scale: Positive = 1.0
+    mtp: Layer | None = None  # A head for multi-token prediction. It only makes drafts, and is numbered last.
 
     def __post_init__(self) -> None:
         if (experts := sum(layer.mlp.experts for layer in self.layers)) > MAX_EXPERTS:
@@ -308,6 +319,10 @@ class Spec(Frozen, frozen=True):
     @property
     def head(self) -> str:
         return EMBEDDING if self.tied_head else HEAD
+
+    @property
+    def all_layers(self) -> tuple[Layer, ...]:
+        return (*self.layers, self.mtp) if self.mtp else self.layers
 
     @property
     def attentions(self) -> list[Attention]:
@@ -330,7 +345,7 @@ class Spec(Frozen, frozen=True):
     def layer_weights(self, index: int) -> dict[str, Weight]:
         """Matrices are [outputs, inputs]. Bundles keep this order."""
         names = LayerNames(index)
-        layer = self.layers[index]
+        layer = self.all_layers[index]
         hidden = self.hidden
         others = layer.mixer.others(names, hidden)
         weights = (
@@ -340,6 +355,8 @@ class Spec(Frozen, frozen=True):
             | others
             | layer.mlp.weights(names, hidden)
         )
+        if index == len(self.layers):
+            weights = {name: each._replace(share=0.0) for name, each in (names.mtp(hidden) | weights).items()}
         biased = {name: weight for name, weight in weights.items() if weight.biased}
         return weights | {
             bias_of(name): w._replace(role="float", shape=w.shape[:1], biased=False)

@@ -16,11 +16,11 @@ PAGE = 256
 SNAPSHOTS = 3
 
 
-def model_states(spec: Spec, kv_dtype: str = "float16") -> States:
+def model_states(spec: Spec, kv_dtype: str = "float16", *, with_mtp: bool = False) -> States:
     """Returns every tensor that the mixers declare, by name and in the order of the layers."""
     return {
         name: state._replace(dtype=kv_dtype) if state.per_position else state
-        for index, layer in enumerate(spec.layers)
+        for index, layer in enumerate(spec.all_layers if with_mtp else spec.layers)
         for name, state in layer.mixer.states(LayerNames(index)).items()
     }
 

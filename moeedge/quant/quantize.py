@@ -46,7 +46,8 @@ def quantize(
     files: CheckpointFiles, origin: Origin, out: Path, settings: QuantSettings, workers: Workers
 ) -> None:
     checkpoint = Checkpoint(files)
-    spec = checkpoint.spec
+    # Under a limit, the bytes of an MTP head are better spent on the model.
+    spec = replace(checkpoint.spec, mtp=None) if settings.limited else checkpoint.spec
     tokenizer, text = read_text_parts(files)
     _check_vocabulary(files, tokenizer, spec)
     corpus = (

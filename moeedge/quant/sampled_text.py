@@ -56,7 +56,7 @@ def missing_tokens(spec: Spec, settings: QuantSettings, given: int) -> int:
 
 def sampler_manifest(manifest: Manifest) -> Manifest:
     """Returns the manifest of the quickly rounded model that samples the text."""
-    rounded = replace(manifest, recipe=Recipe("rtn", 4, 0, []))
+    rounded = replace(manifest, spec=replace(manifest.spec, mtp=None), recipe=Recipe("rtn", 4, 0, []))
     return rounded.with_widths(narrowest_widths(manifest.spec, QuantSettings("rtn")))
 
 

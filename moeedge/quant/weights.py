@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from moeedge.backends.reference.operations import Reader, Reference
-from moeedge.model.spec import EMBEDDING, FINAL_NORM
+from moeedge.model.spec import EMBEDDING, FINAL_NORM, LayerNames
 from moeedge.quant.corpus import Corpus
 from moeedge.quant.layer import ERROR_SUFFIX, LayerQuantiser
 from moeedge.quant.matrices import MatrixTask, quantise_matrices, quantise_table
@@ -47,6 +49,10 @@ def quantise_weights(
     if output:
         outer = _quantise_outer(manifest, read, found["residual"], workers)
         output.pack_weights(manifest, None, outer.__getitem__)
+        if manifest.spec.mtp:
+            output.pack_weights(
+                manifest, len(manifest.spec.layers), partial(_quantise_mtp, manifest, read, workers)
+            )
     return found
 
 
@@ -61,3 +67,15 @@ def _quantise_outer(
     task = MatrixTask(COARSE_HEAD, read(spec.head), manifest.bits(COARSE_HEAD), seen)
     coarse_head = quantise_matrices([task], manifest.scale_bits, workers)[COARSE_HEAD].matrix
     return outer | {COARSE_HEAD: coarse_head, FINAL_NORM: read(FINAL_NORM).numpy(force=True)}
+
+
+def _quantise_mtp(manifest: Manifest, read: Reader, workers: Workers, name: str) -> Stored:
+    """Rounds one of an MTP head's weights to nearest."""
+    weight, names = read(name), LayerNames(len(manifest.spec.layers))
+    if name == names.head_norm:  # The head applies the model's own final norm after this one.
+        final = read(FINAL_NORM)
+        weight = torch.where(final == 0, 0, weight / final)
+    if weight.ndim == 1 or name == names.router:
+        return weight.numpy(force=True)
+    task = MatrixTask(name, weight, manifest.bits(name), None)
+    return quantise_matrices([task], manifest.scale_bits, workers)[name].matrix

@@ -29,6 +29,7 @@ _MATCH_PRIORS = (
 )
 _LONGEST_MATCH = len(_MATCH_PRIORS) - 1
 _FORCED_PRIOR = 0.95  # A grammar forces text, and the model may still spell that with other tokens.
+_MTP_PRIOR = 0.7
 _PRIOR_WEIGHT, _FORGETTING = 4.0, 0.97
 _NEARBY = 24  # A copy that an edit has broken off usually goes on within this many tokens.
 
@@ -94,13 +95,23 @@ class Drafter:
         self._repeats = Repeats(tokens)
         self._counts: dict[Hashable, tuple[float, float]] = {}  # For each kind of guess: right ones, and all.
         self._forced: list[int] = []
+        self.predicted: int | None = None  # What an MTP head expects next.
+
+    @property
+    def mtp_chance(self) -> float:
+        return self._chance("mtp", _MTP_PRIOR)
 
     def propose(self, count: int, forced: Sequence[int] = ()) -> Draft:
         self._forced = list(forced[:count])
         if self._forced:
             return Draft(forced[:count], [self._chance("forced", _FORCED_PRIOR)] * len(self._forced))
         tokens = self._repeats.following(count)
-        return Draft(tokens, [self._chance(*self._kind(ahead)) for ahead in range(len(tokens))])
+        chances = [self._chance(*self._kind(ahead)) for ahead in range(len(tokens))]
+        if self.predicted is not None and tokens[:1] == [self.predicted]:
+            chances[0] = max(chances[0], self.mtp_chance)
+        elif self.predicted is not None and self.mtp_chance > sum(chances[:1]):
+            return Draft([self.predicted], [self.mtp_chance])
+        return Draft(tokens, chances)
 
     def add(self, token: int) -> None:
         for guess in self._repeats.following(1):
@@ -109,6 +120,9 @@ class Drafter:
             right = self._forced.pop(0) == token
             self._note("forced", right)
             self._forced *= right
+        if self.predicted is not None:
+            self._note("mtp", self.predicted == token)
+            self.predicted = None
         self._repeats.add(token)
 
     def _kind(self, ahead: int) -> tuple[Hashable, float]:

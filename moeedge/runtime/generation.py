@@ -72,7 +72,7 @@ class Generation(Request, Iterator[T], Generic[T]):
         self._eos = () if sampler.settings.ignore_eos else eos
         self._ready = deque[T]()
         self._held: list[T] = []
-        self._drafter: Drafter | None = None
+        self.drafter = Drafter(prompt) if sampler.settings.speculate and scheduler.speculates else None
         self._traffic: list[Traffic] = []  # The expert cache's totals after the first token and the latest.
         self.stop_reason = None if self.first_wanted < len(prompt) - 1 else self._limit_reached()
 
@@ -150,10 +150,9 @@ class Generation(Request, Iterator[T], Generic[T]):
     def propose(self, count: int) -> Draft:
         settings, constraint = self.sampler.settings, self.sampler.constraint
         count = min(count, settings.max_tokens - self.completion_tokens - 1)
-        if not settings.speculate or count <= 0:
+        if not self.drafter or count <= 0:
             return Draft()
-        self._drafter = self._drafter or Drafter(self.tokens)
-        return self._drafter.propose(count, constraint.forced() if constraint else ())
+        return self.drafter.propose(count, constraint.forced() if constraint else ())
 
     def accept(self, segment: Segment, output: SegmentOutput, started: float) -> None:
         timing = self.timing
@@ -204,8 +203,8 @@ class Generation(Request, Iterator[T], Generic[T]):
             self._ended_by_eos = True
             return self._finish("end")
         self.tokens.append(token)
-        if self._drafter:
-            self._drafter.add(token)
+        if self.drafter:
+            self.drafter.add(token)
         self.first_wanted += 1
         self._ready += self._held
         # Text that is held back must go out with this token, if it proves to be the last.

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import Draw, Segment, SegmentOutput
-from moeedge.runtime.drafts import Draft
+from moeedge.runtime.drafts import Draft, Drafter
 
 _numbers = itertools.count()
 
 
 class Request(ABC):
     wants_routes = False
+    drafter: Drafter | None = None  # A request that may speculate has one.
     most_wanted = 1 << 30  # The most rows of logits that one step may make for it.
 
     def __init__(self, tokens: list[int], first_wanted: int) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import Backend, Segment, SegmentOutput
+from moeedge.backends import Backend, Following, Segment, SegmentOutput
 from moeedge.backends.state import whole_pages
 from moeedge.errors import MoeEdgeError, NotFinite
 from moeedge.runtime.prefix_cache import PrefixCache, Slot
@@ -23,6 +23,7 @@ _SHARED_PREFILL = 192
 # The oldest prompt always gets this part of a step's prompt tokens, so that short ones cannot starve it.
 _OLDEST_SHARE = 1 / 4
 _MOST_WITH_DRAFTS = 64  # Drafts do not take a step past this many tokens.
+_MTP_TRIAL_EVERY = 16  # An MTP head that does not pay still guesses this often, in case that changes.
 
 
 class Result(NamedTuple):
@@ -129,7 +130,34 @@ class Scheduler:
             if used := self._hand_out(request, slots[request], segment, output, started):
                 results.append(Result(used, [layer[:used] for layer in output.routes]))
         self.running = sum(not request.done for request in slots)
+        if backend.has_mtp and any(request.drafter and not request.done for request in batch):
+            self._predict(batch, perf_counter() - started)
         return results
+
+    def _predict(self, batch: dict[Request, Segment], step_seconds: float) -> None:
+        """The head's layer always runs, to fill its KV cache. A guess costs more, so it must pay."""
+        following = []
+        for request, (state, position, tokens, *_) in batch.items():
+            after = request.tokens[position + 1 : position + 1 + len(tokens)]
+            wanted = False
+            if request.drafter and request.is_answering and position + len(after) + 1 == len(request.tokens):
+                chances, replayed = [request.drafter.mtp_chance], int(bool(state.irreversible))
+                pays = self._cost.best_length(chances, 1, 1.0, replayed, self._cost.mtp_share)[0]
+                wanted = not request.done and bool(pays or len(request.tokens) % _MTP_TRIAL_EVERY == 0)
+            following.append(Following(after, wanted))
+        started = perf_counter()
+        try:
+            guesses = self.backend.predict(following)
+        except Exception as error:
+            self.failure = error
+            for request in batch:
+                request.fail(error)
+            return
+        for request, guess in zip(batch, guesses, strict=True):
+            if request.drafter and guess is not None:
+                request.drafter.predicted = guess
+        if any(each.wanted for each in following):
+            self._cost.note_mtp((perf_counter() - started) / step_seconds)
 
     def _add_drafts(self, batch: dict[Request, Segment]) -> list[Request]:
         """Lengthens the segments where that should give more tokens a second. Returns their requests."""

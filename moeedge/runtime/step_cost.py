@@ -15,6 +15,7 @@ class StepCost:
 
     def __init__(self) -> None:
         self.exponent = _PRIOR_EXPONENT
+        self.mtp_share = 0.1  # What the guess of an MTP head adds to a step.
         # The logarithms of the seconds and of the tokens, in the latest steps that had no draft.
         self._plain: tuple[float, float] | None = None
 
@@ -29,20 +30,24 @@ class StepCost:
             measured = (time - self._plain[0]) / (size - self._plain[1])
             self.exponent += _LEARNING * (min(max(measured, 0.0), 1.5) - self.exponent)
 
+    def note_mtp(self, share: float) -> None:
+        self.mtp_share += _LEARNING * (min(share, 2.0) - self.mtp_share)
+
     def best_length(
-        self, chances: Sequence[float], tokens: int, gained: float, replayed: int
+        self, chances: Sequence[float], tokens: int, gained: float, replayed: int, extra: float = 0.0
     ) -> tuple[int, float]:
         """Returns how many of a draft's tokens to add to a step, and what the step then gains.
 
         The step has `tokens` so far, from which `gained` new ones are expected. If the draft is wrong,
-        the next step runs `replayed` tokens again, and then also the right part of the draft.
+        the next step runs `replayed` tokens again, and then also the right part of the draft. `extra` is
+        the share that making the draft would add to the step.
         """
         best, best_rate = (0, gained), _MARGIN * gained / tokens**self.exponent
         reached, accepted = 1.0, 0.0
         for length, chance in enumerate(chances, 1):
             reached *= chance
             accepted += reached
-            cost = (tokens + length) ** self.exponent
+            cost = (tokens + length) ** self.exponent + extra * tokens**self.exponent
             if replayed:
                 again = replayed + accepted / 2
                 cost += (1 - reached) * ((tokens + again) ** self.exponent - tokens**self.exponent)

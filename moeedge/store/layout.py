@@ -68,7 +68,7 @@ def weights_file(layer: int | None, folder: str = WEIGHTS) -> str:
 
 def file_layers(spec: Spec) -> list[int | None]:
     """Returns each file's layer. None stands for the file of the embedding and the head."""
-    return [None, *range(len(spec.layers))]
+    return [None, *range(len(spec.all_layers))]
 
 
 def weights_in(spec: Spec, layer: int | None) -> dict[str, Weight]:
@@ -88,7 +88,15 @@ def stored_weights(spec: Spec) -> dict[str, Weight]:
 
 
 def stored_matrices(spec: Spec) -> dict[str, Weight]:
-    return {name: weight for name, weight in stored_weights(spec).items() if is_matrix(weight)}
+    """Returns those whose widths are chosen, which leaves out an MTP head's."""
+    return {
+        name: weight for name, weight in stored_weights(spec).items() if is_matrix(weight) and weight.share
+    }
+
+
+def _mtp_bits(weight: Weight) -> int:
+    """An MTP head's errors cost only speed, so its widths are fixed."""
+    return 0 if weight.share else 4 if weight.role in ("gate_up", "down") else 6
 
 
 def place_weights(spec: Spec, widths: Mapping[str, int], scale_bits: ScaleBits) -> dict[str, WeightEntry]:
@@ -96,7 +104,10 @@ def place_weights(spec: Spec, widths: Mapping[str, int], scale_bits: ScaleBits) 
     entries: dict[str, WeightEntry] = {}
     for layer in file_layers(spec):
         weights = weights_in(spec, layer)
-        regions = {name: Region.of(each, widths.get(name, 0), scale_bits) for name, each in weights.items()}
+        regions = {
+            name: Region.of(each, widths.get(name, _mtp_bits(each)), scale_bits)
+            for name, each in weights.items()
+        }
         entries |= place_in_file(weights, {name: (x.bits, x.size) for name, x in regions.items()})
     return entries
 

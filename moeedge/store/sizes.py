@@ -28,7 +28,7 @@ def bytes_per_token(manifest: Manifest) -> int:
     streamed = sum(
         region.read_size * shares.get(name, 1)
         for name, region in manifest.all_regions().items()
-        if region.weight.role != "table"
+        if region.weight.role != "table" and region.weight.share
     )
     table_rows = 1 + min(RESCORED_ROWS, manifest.spec.vocab)  # The token's embedding, and the shortlist.
     return int(streamed) + table_rows * manifest.spec.hidden

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import Observer, Segment, SegmentOutput, describe_threads
+from moeedge.backends import Following, Observer, Segment, SegmentOutput, describe_threads
 from moeedge.backends.cpu.batch import CHUNK, HEAD_CHUNK
 from moeedge.backends.cpu.compiler import describe_platform, load_kernels
 from moeedge.backends.cpu.isa import Isa, choose_isa
@@ -26,7 +26,7 @@ from moeedge.backends.recorded import Cut, RecordedBackend, Stage
 from moeedge.backends.state import SequenceState, whole_pages
 from moeedge.device.limits import default_threads
 from moeedge.device.memory import HostMemory, Tensor
-from moeedge.model.decoder import run_body
+from moeedge.model.decoder import run_body, run_mtp
 from moeedge.store.folder import Folder
 from moeedge.store.sizes import bytes_per_token
 
@@ -46,7 +46,6 @@ class CpuBackend(RecordedBackend):
         threads = threads or default_threads()
         self.spec = bundle.manifest.spec
         self.kv_dtype = kv_type = limits.kv_cache or DEFAULT_KV_TYPE
-        self._state = PackedState(self.spec, kv_type, limits.context)
         self.description = f"cpu ({isa.name}, {describe_threads(threads)})"
         self.platform = describe_platform()
         self.memory = HostMemory()
@@ -55,14 +54,27 @@ class CpuBackend(RecordedBackend):
         files = LayerFiles(bundle.manifest)
         self.weight_bytes = bytes_per_token(bundle.manifest)
         use = host_memory_use()
-        needs = cpu_needs(files, self._state.states, use.taken_with(limits.reserved), threads)
-        self.context, pool_bytes, self.spare_bytes = fit_budget(needs, limits, use.free)
+        states = PackedState(self.spec, kv_type, limits.context).states
+        needs = cpu_needs(files, states, use.taken_with(limits.reserved), threads)
+        self.context, pool_bytes, self.spare_bytes = allocation = fit_budget(needs, limits, use.free)
         weights = Weights(bundle, files, threads, with_experts=pool_bytes is None)
+        if files.mtp_file and files.has_room_for_mtp(allocation):
+            weights.load_mtp(bundle, files.mtp_file)
+            self.has_mtp = True
+        self._state = PackedState(self.spec, kv_type, limits.context, with_mtp=self.has_mtp)
         self._threads = Threads(kernels, threads, scratch_floats(isa))
 
         self._recorder = recorder = Recorder(self.spec, weights, isa, self._state, self.context, threads)
         self._residual_rows = run_body(recorder, self.spec)
-        self._calls = recorder.take_calls()
+        self._calls, self._cuts, self._routed = (
+            recorder.take_calls(),
+            list(recorder.cuts),
+            dict(recorder.routed),
+        )
+        self._lengths: list[int] = []  # Those of the last segments.
+        if self.has_mtp:
+            self._mtp_rows = run_mtp(recorder, self.spec, self._residual_rows)
+            self._run_mtp = self._threads.link(recorder.take_calls())
         self._linked: dict[bool, list[Stage]] = {}
         self._head_inputs = recorder.rows("head inputs", self.spec.hidden)
         self._head_outputs = recorder.logits(self._head_inputs)
@@ -79,16 +91,28 @@ class CpuBackend(RecordedBackend):
     ) -> list[SegmentOutput]:
         recorder, observed = self._recorder, observer is not None
         if observed not in self._linked:
-            self._linked[observed] = self._stages(self._calls, recorder.cuts, self._threads.link, observed)
+            self._linked[observed] = self._stages(self._calls, self._cuts, self._threads.link, observed)
+        self._lengths = [len(segment.tokens) for segment in segments]
         wanted_rows = recorder.inputs.set(segments)
         self._run(self._linked[observed], observer)
         logits = self._logits(np.concatenate([self._residual_rows[rows] for rows in wanted_rows]))
         outputs = []
         for segment, rows in zip(segments, wanted_rows, strict=True):
-            chosen = [each.chosen[rows, : each.top_k] for each in recorder.routed.values()] if routes else ()
+            chosen = [each.chosen[rows, : each.top_k] for each in self._routed.values()] if routes else ()
             outputs.append(SegmentOutput(logits[: segment.wanted], chosen))
             logits = logits[segment.wanted :]
         return outputs
+
+    def predict(self, following: Sequence[Following]) -> list[int | None]:
+        tokens: list[int] = []
+        rows = []
+        for own, length in zip(following, self._lengths, strict=True):
+            rows += [len(tokens) + len(own.tokens) - 1] * own.wanted
+            tokens += own.padded(length)
+        self._recorder.inputs.tokens[: len(tokens)] = tokens
+        self._run_mtp()
+        guesses = iter(self._logits(self._mtp_rows[rows]).argmax(1).tolist())
+        return [next(guesses) if own.wanted else None for own in following]
 
     def _logits(self, residual: NDArray[np.float32]) -> NDArray[np.float32]:
         logits = np.empty((len(residual), self.spec.vocab), np.float32)

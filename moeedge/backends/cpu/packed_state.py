@@ -16,11 +16,12 @@ _WIDEST_STRIP = 64  # The delta rule's kernel pads its channels to this at most.
 
 
 class PackedState:
-    def __init__(self, spec: Spec, kv_type: KvType, context: int) -> None:
+    def __init__(self, spec: Spec, kv_type: KvType, context: int, *, with_mtp: bool = False) -> None:
+        self.has_mtp = with_mtp
         self.kv_layouts: dict[int, dict[str, int]] = {}  # By layer, the fields of its `KvLayout`.
         self.offsets: dict[str, int] = {}  # Those of the recurrent states, in floats.
         sizes = dict.fromkeys(TENSORS, 0)
-        for index, layer in enumerate(spec.layers):
+        for index, layer in enumerate(spec.all_layers if with_mtp else spec.layers):
             if isinstance(layer.mixer, Attention):
                 self.kv_layouts[index] = _place_kv_cache(layer.mixer, kv_type, context, sizes)
                 continue

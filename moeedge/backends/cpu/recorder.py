@@ -92,12 +92,13 @@ class Recorder:
         return calls
 
     def embed(self) -> Floats:
-        x = self.rows("residual", self._spec.hidden)
-        scale = float(self._spec.embedding_scale)
-        self._call(
-            Embed, tokens=self.inputs.tokens, table=self._table(EMBEDDING), scale=scale, target=self._pack(x)
-        )
+        x = self.embed_apart("residual", float(self._spec.embedding_scale))
         self.cuts.append(Cut(len(self._calls)))
+        return x
+
+    def embed_apart(self, purpose: str, scale: float) -> Floats:
+        x, table = self.rows(purpose, self._spec.hidden), self._table(EMBEDDING)
+        self._call(Embed, tokens=self.inputs.tokens, table=table, scale=scale, target=self._pack(x))
         return x
 
     def linear(self, x: Floats, norm: str, matrices: Sequence[str]) -> Sequence[Floats]:
@@ -255,7 +256,7 @@ class Recorder:
         return self._buffer(f"{purpose} {width}", shape, np.float32)[:, :width]
 
     def _narrow_if_last(self, layer: int | None) -> None:
-        if layer == len(self._spec.layers) - 1:
+        if layer == len(self._spec.layers) - 1 and not self._state.has_mtp:
             self._batch = self.inputs.wanted_rows  # Nothing reads the other tokens again.
 
     def _prepare(self, x: Floats, matrices: Packed, routing: Dispatched, *, normalise: bool) -> Packed:

@@ -36,6 +36,11 @@ class Weights:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(read, sizes))
 
+    def load_mtp(self, bundle: Folder, file: str) -> None:
+        memory = aligned_zeros(bundle.entry(file).size, np.uint8, PAGE_BYTES)
+        bundle.read_into(file, memory)
+        self._files[len(bundle.manifest.spec.layers)] = memory
+
     def __getitem__(self, name: str) -> NDArray[np.uint8]:
         """Returns a weight's bytes. For an expert that was not loaded, the result has no meaning."""
         return self._files[layer_of(name)][self._entries[name].offset :]

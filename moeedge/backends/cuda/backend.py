@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends import Observer, Segment, SegmentOutput
+from moeedge.backends import Following, Observer, Segment, SegmentOutput
 from moeedge.backends.cuda.plan import ADDRESSES, Counts, Launch
 from moeedge.backends.cuda.runner import PlanRunner
 from moeedge.backends.cuda.state import DELTA_CHUNK, LONGEST_DRAFT, MOST_SCORED, MOST_SEGMENTS, TILE
@@ -34,6 +34,7 @@ class CudaBackend(PlanRunner):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._graphs: dict[tuple[tuple[str, ...], Counts, bool], list[Stage]] = {}  # The newest is last.
+        self._last: list[tuple[int, Segment]] = []  # The last step's segments, with their numbers.
         self._addresses: list[NDArray[np.int64]] = []  # What the device's table now holds, by segment.
 
     def new_state(self) -> SequenceState:
@@ -53,9 +54,27 @@ class CudaBackend(PlanRunner):
     ) -> list[SegmentOutput]:
         outputs: dict[int, SegmentOutput] = {}
         for numbers in divide(segments):
+            self._last = [(number, segments[number]) for number in numbers]
             own = self._step([segments[number] for number in numbers], routes, observer)
             outputs.update(zip(numbers, own, strict=True))
         return [outputs[number] for number in range(len(segments))]
+
+    def predict(self, following: Sequence[Following]) -> list[int | None]:
+        """If the segments took several steps, only the last one's rows are still there."""
+        step = Step([x._replace(tokens=following[n].padded(len(x.tokens)), wanted=0) for n, x in self._last])
+        rows = {
+            number: stop - len(segment.tokens) + len(following[number].tokens) - 1
+            for (number, segment), stop in zip(self._last, step.stops, strict=True)
+            if following[number].wanted
+        }
+        for place in range(len(rows)):
+            self._seen.pop(place, None)  # Drawing marks the guess as seen.
+        self.memory.upload(self.buffers["step"], step.words([(row, 0, None) for row in rows.values()]))
+        programs = f"mtp {self._program(step.counts, cut=False)}", *["mtp head", "draw"] * bool(rows)
+        self._launch(programs, rounded(step.counts._replace(scored=len(rows))), None)
+        chosen = self.memory.download(self.buffers["chosen"]).tolist() if rows else []
+        guesses = {number: token for number, token in zip(rows, chosen, strict=False) if token >= 0}
+        return [guesses.get(number) for number in range(len(following))]
 
     def _step(self, segments: list[Segment], routes: bool, observer: Observer | None) -> list[SegmentOutput]:
         step, vocab = Step(segments), self.spec.vocab

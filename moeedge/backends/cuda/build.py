@@ -12,7 +12,7 @@ from moeedge.backends.cuda.recorder import Recorder
 from moeedge.backends.cuda.tape import Program, Tape
 from moeedge.backends.cuda.workspace import Workspace
 from moeedge.errors import MoeEdgeError, import_extra
-from moeedge.model.decoder import run_body
+from moeedge.model.decoder import run_body, run_mtp
 from moeedge.progress import progress_bar
 from moeedge.store.manifest import Manifest
 from moeedge.store.output import Output
@@ -27,11 +27,15 @@ def record_plan(manifest: Manifest, multiprocessors: int | None = None) -> Plan:
     programs = {}
     for name in get_args(Program):
         tape = Tape(space, name, multiprocessors)
-        residual = run_body(Recorder(tape), manifest.spec)
+        results = {"head": run_body(Recorder(tape), manifest.spec)}
         programs[name] = tape.take_launches()
+        if manifest.spec.mtp:
+            results["mtp head"] = run_mtp(Recorder(tape), manifest.spec, results["head"])
+            programs[f"mtp {name}"] = tape.take_launches()
     tape = Tape(space, "batch", multiprocessors)
-    Recorder(tape).logits(residual)
-    programs["head"] = tape.take_launches()
+    for name, rows in results.items():
+        Recorder(tape).logits(rows)
+        programs[name] = tape.take_launches()
     return space.plan(programs | sampling_programs(tape))
 
 

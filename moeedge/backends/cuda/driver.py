@@ -50,14 +50,16 @@ def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, limits: MemoryLimi
         working += READERS * max(size for layer in files.sizes for size in [0, *layer])
     cos_sin = sum(each.nbytes for each in buffers if each.per_position)
     needs = files.needs(use.taken_with(limits.reserved) + working, states, cos_sin)
-    context, pool_bytes, spare_bytes = fit_budget(needs, limits, use.free)
+    context, pool_bytes, spare_bytes = allocation = fit_budget(needs, limits, use.free)
     pager = None
     if pool_bytes is not None:
         on_host = use.discrete and needs.all_experts < _HOST_SHARE * free_memory()
         logger.info(f"The other experts will come from {'host memory' if on_host else 'the disk'}.")
         pager = Pager(bundle, plan, files, pool_bytes, launcher.another_stream(), on_host=on_host)
     runner = Version1Backend if plan.version == 1 else CudaBackend
-    backend = runner(spec, plan, bundle.read_into, launcher, context, pager)
+    backend = runner(
+        spec, plan, bundle.read_into, launcher, context, pager, files.has_room_for_mtp(allocation)
+    )
     backend.spare_bytes = spare_bytes
     return backend
 

@@ -116,6 +116,7 @@ class Plan(Frozen, frozen=True):
     buffers: dict[str, Buffer]
     kernels: dict[str, Kernel]
     # One of tape.Program runs the layers; then "head"; then "top-k" and "top-p" if wanted, and "draw".
+    # With an MTP head, the first two kinds have twins whose names start with "mtp ".
     programs: dict[str, list[Launch]]
     routes: list[tuple[str, int]]  # For each routed layer: its buffer of choices, and how many a token has.
     version: Literal[1, 2] = 1  # How the host talks to the kernels.
@@ -123,7 +124,9 @@ class Plan(Frozen, frozen=True):
 
     def states(self, spec: Spec) -> States:
         """Returns the buffers that each sequence has its own copy of."""
-        states = {name: state for name, state in model_states(spec).items() if name in self.buffers}
+        states = {
+            name: state for name, state in model_states(spec, with_mtp=True).items() if name in self.buffers
+        }
         if RECURRENT in self.buffers:
             states[RECURRENT] = StateSpec((self.buffers[RECURRENT].count,))
         return states

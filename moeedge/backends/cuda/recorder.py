@@ -24,10 +24,13 @@ class Recorder:
         self._tape, self._space = tape, tape.space
 
     def embed(self) -> Rows:
+        return self.embed_apart("residual", float(self._space.spec.embedding_scale))
+
+    def embed_apart(self, purpose: str, scale: float) -> Rows:
         space, spec = self._space, self._space.spec
-        x = self._tape.rows("residual", spec.hidden)
+        x = self._tape.rows(purpose, spec.hidden)
         table = space.weight(EMBEDDING, "int8")
-        shape: Arguments = {"VOCAB": spec.vocab, "WIDTH": x.width, "SCALE": float(spec.embedding_scale)}
+        shape: Arguments = {"VOCAB": spec.vocab, "WIDTH": x.width, "SCALE": scale}
         self._tape.launch("embed", [Per()], step=space.step, table=table, target=x, **shape)
         return x
 

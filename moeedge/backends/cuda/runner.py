@@ -15,6 +15,7 @@ from moeedge.backends.recorded import Cut, RecordedBackend
 from moeedge.device.memory import Memory, Tensor
 from moeedge.model.rope import rope_table
 from moeedge.model.spec import Spec
+from moeedge.store.layout import weights_file
 
 ReadFile = Callable[[str, NDArray[np.uint8]], None]
 
@@ -46,7 +47,9 @@ class PlanRunner(RecordedBackend):
         launcher: Launcher,
         context: int,
         pager: Pager | None = None,
+        has_mtp: bool = False,
     ) -> None:
+        self.has_mtp = has_mtp
         self.spec = spec
         self.plan = plan
         self.context = context
@@ -59,7 +62,8 @@ class PlanRunner(RecordedBackend):
         self._pager = pager
         self.pool = pager.pool if pager else None
         self._states = plan.states(spec)
-        shared = (name for name in plan.buffers if name not in self._states)
+        unused = None if has_mtp else weights_file(len(spec.layers))
+        shared = (name for name in plan.buffers if name not in self._states and name != unused)
         self.buffers = {name: self._allocate(plan.buffers[name], read_file) for name in shared}
         prefill = plan.programs["prefill"]
         self._routers = {

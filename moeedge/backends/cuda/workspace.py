@@ -19,10 +19,9 @@ from moeedge.backends.cuda.state import (
     STATE_UNIT,
     STEP,
 )
-from moeedge.backends.experts.files import LayerFiles
 from moeedge.model.spec import Attention, LayerNames, Mlp, layer_of
 from moeedge.model.state import model_states
-from moeedge.store.layout import weights_file
+from moeedge.store.layout import file_layers, weights_file, weights_in
 from moeedge.store.manifest import Manifest
 from moeedge.store.sizes import bytes_per_token
 from moeedge.store.weights import round_up
@@ -35,12 +34,13 @@ class Workspace:
         self.buffers: dict[str, Buffer] = {}
         self.kernels: dict[str, Kernel] = {}
         self._manifest = manifest
-        self._states = model_states(spec)
+        self._states = model_states(spec, with_mtp=True)
         self._routes: dict[str, int] = {}
         self._recurrent: dict[str, int] = {}
         self._addressed: list[str] = []
         # One buffer for each layer, as very large allocations fail early on a Jetson.
-        for layer, size in LayerFiles(manifest).file_sizes.items():
+        for layer in file_layers(spec):
+            size = sum(manifest.weights[name].size for name in weights_in(spec, layer))
             self._add(weights_file(layer), Buffer("uint8", size, file=weights_file(layer)))
         # The host knows these by name.
         self.step = self._add("step", Buffer("int32", STEP.itemsize // 4))

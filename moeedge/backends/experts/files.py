@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends.experts.budget import MemoryNeeds
+from moeedge.backends.experts.budget import Allocation, MemoryNeeds
 from moeedge.model.spec import LayerNames
 from moeedge.model.state import States
 from moeedge.store.folder import Folder
@@ -22,6 +24,8 @@ class LayerFiles:
         self.manifest = manifest
         entries = entries or manifest.weights
         self.names = {layer: weights_file(layer, folder) for layer in file_layers(manifest.spec)}
+        # An MTP head is loaded only if memory is left over, so it is not among the files that must fit.
+        self.mtp_file = self.names.pop(len(manifest.spec.layers), None)
         self._pieces: dict[int | None, list[list[WeightEntry]]] = {}
         for layer in self.names:
             in_file = {name: entries[name] for name in weights_in(manifest.spec, layer)}
@@ -35,6 +39,10 @@ class LayerFiles:
     def needs(self, working_bytes: int, states: States, working_per_position: int = 0) -> MemoryNeeds:
         fixed = sum(self.trunk_sizes.values()) + working_bytes
         return MemoryNeeds.of(fixed, working_per_position, states, self.sizes)
+
+    def has_room_for_mtp(self, allocation: Allocation) -> bool:
+        size = self.manifest.files[self.mtp_file].size if self.mtp_file else math.inf
+        return allocation.pool is None and size <= allocation.spare
 
     def down_offsets(self, layer: int) -> NDArray[np.int64]:
         """Returns where each expert's down matrix starts, from the start of the expert."""

@@ -18,6 +18,7 @@ class Family(Protocol):
 
     - OUTER_SOURCES: its own sources for the embedding, the final norm or the head.
     - SKIPPED: the prefixes of tensors that are not read.
+    - read_mtp: a function that finds an MTP head among the tensors whose names start with "mtp.".
     - EXPERTS_HAVE_INPUTS_FIRST: true if stacked experts are stored as [experts, inputs, outputs].
     """
 

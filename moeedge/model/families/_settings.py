@@ -156,5 +156,6 @@ def assemble(
         norm_eps=config.get("rms_norm_eps", Positive, eps),
         tied_head=config.get("tie_word_embeddings", bool, tied),
         layers=tuple(map(Layer, mixers, mlps)),
+        mtp=None,
         **scales,
     )

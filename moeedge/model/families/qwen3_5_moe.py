@@ -1,11 +1,11 @@
 """Qwen3.5 and Qwen3.6 MoE as published, with a vision model that is left out."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 
 from moeedge.model.config import Config
 from moeedge.model.families import qwen3_5_moe_text as text
 from moeedge.model.families._tensors import Sources
-from moeedge.model.spec import Spec
+from moeedge.model.spec import Layer, Spec
 
 OUTER_SOURCES, SKIPPED = text.OUTER_SOURCES, text.SKIPPED
 
@@ -19,3 +19,7 @@ def read_spec(config: Config) -> Spec:
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:
     return text.layer_sources(config.section("text_config"), spec, index, stored)
+
+
+def read_mtp(config: Config, spec: Spec, stored: Collection[str]) -> tuple[Layer, Sources] | None:
+    return text.read_mtp(config.section("text_config"), spec, stored)

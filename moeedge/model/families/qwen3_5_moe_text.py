@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from moeedge.model.config import Config
 from moeedge.model.families import qwen2_moe
 from moeedge.model.families._settings import FULL, assemble, read_attention, read_mixers
 from moeedge.model.families._tensors import Source, Sources, TensorPart, conv1d_source, converted, whole
-from moeedge.model.spec import FINAL_NORM, Attention, Count, DeltaNet, LayerNames, Mixer, Spec, Taps
+from moeedge.model.spec import FINAL_NORM, Attention, Count, DeltaNet, Layer, LayerNames, Mixer, Spec, Taps
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +24,7 @@ def _plus_one(gain: Tensor) -> Tensor:
 
 
 OUTER_SOURCES = {FINAL_NORM: converted("model.norm.weight", _plus_one)}
-SKIPPED = ("model.visual.", "mtp.")
+SKIPPED = ("model.visual.",)
 
 
 def read_spec(config: Config, tied: bool = False, renormalise: bool = True) -> Spec:
@@ -61,6 +63,26 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
         ),
         names.output_norm: whole(f"{module}.norm.weight"),
         names.output: whole(f"{module}.out_proj.weight"),
+    }
+
+
+def read_mtp(config: Config, spec: Spec, stored: Collection[str]) -> tuple[Layer, Sources] | None:
+    """The head's layer is like the model's last layer with attention. A fine-tune has often lost it."""
+    own, names, hidden = "mtp.layers.0.", LayerNames(len(spec.layers)), spec.hidden
+    if f"{own}input_layernorm.weight" not in stored or not spec.attentions:
+        return None
+    layer, usual = Layer(spec.attentions[-1], spec.layers[-1].mlp), f"model.layers.{names.index}."
+    renamed = {name.replace(own, usual) for name in stored}
+    sources = layer_sources(config, replace(spec, layers=(*spec.layers, layer)), names.index, renamed)
+    return layer, {
+        name: Source(tuple(part._replace(tensor=part.tensor.replace(usual, own)) for part in source.parts))
+        for name, source in sources.items()
+    } | {
+        names.embedding_norm: converted("mtp.pre_fc_norm_embedding.weight", _plus_one),
+        names.hidden_norm: converted("mtp.pre_fc_norm_hidden.weight", _plus_one),
+        names.head_norm: converted("mtp.norm.weight", _plus_one),
+        names.from_embedding: converted("mtp.fc.weight", lambda fc: fc[:, :hidden], hidden, 2 * hidden),
+        names.from_hidden: converted("mtp.fc.weight", lambda fc: fc[:, hidden:], hidden, 2 * hidden),
     }
 
 

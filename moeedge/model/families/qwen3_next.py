@@ -7,7 +7,7 @@ from moeedge.model.families import qwen3_5_moe_text as successor
 from moeedge.model.families._tensors import Source, Sources
 from moeedge.model.spec import DeltaNet, LayerNames, Spec
 
-OUTER_SOURCES, SKIPPED = successor.OUTER_SOURCES, ("mtp.",)
+OUTER_SOURCES, read_mtp = successor.OUTER_SOURCES, successor.read_mtp
 
 
 def read_spec(config: Config) -> Spec:
