@@ -17,9 +17,10 @@ from moeedge.device import detect
 from moeedge.measure import sensors
 from moeedge.measure.bandwidth import gpu_bandwidth
 from moeedge.measure.baselines import equal_active, equal_total
+from moeedge.measure.llama_cpp import LlamaCpp
 from moeedge.measure.plan import count_parameters
 from moeedge.measure.random_model import SHAPES
-from moeedge.measure.trial import Setup, bits_per_byte
+from moeedge.measure.trial import Setup, Workload, bits_per_byte
 
 QUICK = "--rounds", 1, "--tokens", 8
 
@@ -51,6 +52,22 @@ def test_a_baseline_and_a_peer_are_timed_by_turns(command, made, tmp_path):
     assert 2e7 < moe["peak_bytes"] < 3e8  # Neither this process's torch nor the probe's gigabyte.
     labels = [each.text for each in ElementTree.parse(result["chart"]).iterfind(".//{*}text")]
     assert labels.count("llama.cpp, <a&b>") == 3 and "532" in labels
+
+
+def test_ik_llama_cpp_gets_its_own_options(tmp_path):
+    peer = tmp_path / "llama-bench"
+    peer.write_text(
+        '#!/bin/sh\ncase "$*" in --help) echo "-rtr, --run-time-repack";; *" -d "*) exit 1;;\n'
+        '*"-n 0 -gp 512,8 -rtr 1"*) echo \'[{"avg_ts": 2}]\';; *"-rtr 1"*) echo \'[{"avg_ts": 1}]\';; esac\n'
+    )
+    peer.chmod(0o755)
+    ik = LlamaCpp(peer, tmp_path / "a.gguf")
+    assert ik.name == "ik_llama.cpp"
+    assert ik.time(Workload(64, 8, (0, 512)), 2, False) == {
+        "decode_at_0": 1,
+        "decode_at_512": 2,
+        "prefill": 1,
+    }
 
 
 def test_a_bundle_s_back_ends_are_compared(command, made):

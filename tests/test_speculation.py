@@ -11,7 +11,7 @@ from test_scheduler import ids_of, watch
 import moeedge
 from moeedge.runtime.drafts import Draft, Drafter, Repeats
 from moeedge.runtime.generation import Generation
-from moeedge.runtime.step_cost import StepCost
+from moeedge.runtime.step_cost import Choice, StepCost
 
 SETTINGS = [
     {},
@@ -38,7 +38,7 @@ def draft_from(monkeypatch, texts, wrong=0.25):
         )
 
     monkeypatch.setattr(Generation, "propose", propose)
-    monkeypatch.setattr(StepCost, "best_length", lambda self, chances, *_: (len(chances), 1.0))
+    monkeypatch.setattr(StepCost, "choose", lambda self, chances, *_: Choice(len(chances), 0, 0))
 
 
 @pytest.mark.parametrize("family", tiny.COVERING)
@@ -79,7 +79,7 @@ def test_cuda_verifies_drafts_as_it_samples(made, monkeypatch, on_gpu, family, s
     monkeypatch.setattr(
         Generation, "propose", lambda self, _: Draft(x := drafts.get(len(self.tokens), []), [1] * len(x))
     )
-    monkeypatch.setattr(StepCost, "best_length", lambda self, chances, *_: (len(chances), 1.0))
+    monkeypatch.setattr(StepCost, "choose", lambda self, chances, *_: Choice(len(chances), 0, 0))
     generation = model.generate(prompt, 7, ignore_eos=True, **settings)
     assert ids_of(generation) == expected
     assert (generation.timing.accepted_tokens, generation.timing.drafted_tokens) == (3, 4)
@@ -117,6 +117,15 @@ def test_a_text_that_repeats_takes_fewer_steps_unless_that_is_switched_off(made,
     assert on["token_ids"] == off["token_ids"] and on["accepted_tokens"] > 0 == off["drafted_tokens"]
 
 
+def test_drafts_that_look_sure_and_are_wrong_cost_little(made, monkeypatch):
+    model = moeedge.load(made("bundle"))
+    monkeypatch.setattr(StepCost, "note", lambda *_, **__: None)
+    monkeypatch.setattr(Generation, "propose", lambda self, count: Draft([3] * count, [0.99] * count))
+    passes = watch(model, monkeypatch)
+    list(model.generate([5], 400, ignore_eos=True, logit_bias={3: -100}))
+    assert 400 < sum(length ** StepCost().exponent for [length] in passes) < 1.015 * 400
+
+
 def test_what_a_grammar_forces_is_drafted(made):
     model = moeedge.load(made("bundle"))
     schema = {"const": "The river rises in the hills and reaches the sea"}
@@ -148,7 +157,7 @@ def test_a_copy_goes_on_after_an_edit():
 
 def test_drafts_stop_where_they_are_wrong_or_dear_and_start_again_later():
     def length(cost, drafter):
-        return cost.best_length(drafter.propose(8).chances, 1, 1.0, 0)[0]
+        return cost.choose(drafter.propose(8).chances, 1, 1.0, 0, 10).length
 
     cost, copying = StepCost(), Drafter([*range(40), *range(20)])
     assert length(cost, copying) == 8

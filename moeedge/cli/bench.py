@@ -57,7 +57,10 @@ _DEFAULT_DEPTHS = (0, 512, 2048)
     "--text", type=PATH, metavar="FILE", help="The text for the prompts. It is also scored in bits per byte."
 )
 @click.option(
-    "--llama-bench", type=PATH, metavar="PROGRAM", help="Also time llama.cpp, with this llama-bench."
+    "--llama-bench",
+    type=PATH,
+    metavar="PROGRAM",
+    help="Also time llama.cpp or ik_llama.cpp, with its llama-bench.",
 )
 @click.option(
     "--gguf", "ggufs", cls=ListOption, type=PATH, metavar="FILE...", help="The models for llama.cpp."

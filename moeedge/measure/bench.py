@@ -87,11 +87,11 @@ def run_benchmark(
                 _in_new_process(partial(run_trial, bundle.path, setup, workload, text, on_gpu, number))
             )
         for peer, figures in zip(peers, peer_figures, strict=True):
-            logger.info(f"Round {number + 1} of {rounds}: llama.cpp on {peer.gguf.name}")
+            logger.info(f"Round {number + 1} of {rounds}: {peer.name} on {peer.gguf.name}")
             threads = first.setup.threads or default_threads()
             figures.append(peer.time(workload, threads, runs_on_gpu(first.bundle, first.setup.backend)))
     entrants = list(map(_summarise, contenders, trials, scores)) + [
-        Entrant(f"llama.cpp, {peer.gguf.stem}", _spreads(figures))
+        Entrant(f"{peer.name}, {peer.gguf.stem}", _spreads(figures))
         for peer, figures in zip(peers, peer_figures, strict=True)
     ]
     return Benchmark(trials[0][0].backend, trials[0][0].power_mode, rounds, workload, entrants)

@@ -31,6 +31,8 @@ _LONGEST_MATCH = len(_MATCH_PRIORS) - 1
 _FORCED_PRIOR = 0.95  # A grammar forces text, and the model may still spell that with other tokens.
 _MTP_PRIOR = 0.7
 _PRIOR_WEIGHT, _FORGETTING = 4.0, 0.97
+# An answer's drafts may lose this many tokens' worth of time at its start, and a little more for each token.
+_FIRST_ALLOWANCE, _ALLOWANCE_PER_TOKEN, _MOST_ALLOWANCE = 1.5, 0.008, 30.0
 _NEARBY = 24  # A copy that an edit has broken off usually goes on within this many tokens.
 
 
@@ -96,6 +98,7 @@ class Drafter:
         self._counts: dict[Hashable, tuple[float, float]] = {}  # For each kind of guess: right ones, and all.
         self._forced: list[int] = []
         self.predicted: int | None = None  # What an MTP head expects next.
+        self.allowance = _FIRST_ALLOWANCE  # It falls by each draft's price, and rises with what was right.
 
     @property
     def mtp_chance(self) -> float:
@@ -124,6 +127,7 @@ class Drafter:
             self._note("mtp", self.predicted == token)
             self.predicted = None
         self._repeats.add(token)
+        self.allowance = min(self.allowance + _ALLOWANCE_PER_TOKEN, _MOST_ALLOWANCE)
 
     def _kind(self, ahead: int) -> tuple[Hashable, float]:
         """Returns the kind of the guess that is this many tokens ahead, and its prior."""

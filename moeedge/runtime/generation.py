@@ -183,7 +183,9 @@ class Generation(Request, Iterator[T], Generic[T]):
         self.timing.drafted_tokens += len(draft)
         for row in range(segment.wanted):
             self.timing.decode_tokens += 1
-            self.timing.accepted_tokens += row > 0
+            if row and self.drafter:
+                self.timing.accepted_tokens += 1
+                self.drafter.allowance += 1
             self._append(output.tokens[row] if output.tokens else self.sampler.choose(output.logits[row]))
             # The back end drew the next token with no grammar, so it is of no use if one has just begun.
             needs_logits = output.tokens and self.sampler.constraint

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -142,7 +143,7 @@ class Scheduler:
             wanted = False
             if request.drafter and request.is_answering and position + len(after) + 1 == len(request.tokens):
                 chances, replayed = [request.drafter.mtp_chance], int(bool(state.irreversible))
-                pays = self._cost.best_length(chances, 1, 1.0, replayed, self._cost.mtp_share)[0]
+                pays = self._cost.choose(chances, 1, 1.0, replayed, math.inf, self._cost.mtp_share).length
                 wanted = not request.done and bool(pays or len(request.tokens) % _MTP_TRIAL_EVERY == 0)
             following.append(Following(after, wanted))
         started = perf_counter()
@@ -167,14 +168,17 @@ class Scheduler:
             # Memory was set aside for the tokens so far, which is up to the end of their page.
             room = min(whole_pages(len(request.tokens)), backend.context - 1) - len(request.tokens)
             most = min(backend.longest_answer - len(segment.tokens), _MOST_WITH_DRAFTS - tokens, room)
-            draft = request.propose(most)
-            replayed = len(segment.tokens) if segment.state.irreversible else 0
-            length, gained = self._cost.best_length(draft.chances, tokens, gained, replayed)
+            if not request.drafter:
+                continue
+            draft, replayed = request.propose(most), len(segment.tokens) * bool(segment.state.irreversible)
+            length, accepted, price = self._cost.choose(
+                draft.chances, tokens, gained, replayed, request.drafter.allowance
+            )
             if length:
-                batch[request] = segment._replace(
-                    tokens=[*segment.tokens, *draft.tokens[:length]], wanted=1 + length
-                )
-                tokens += length
+                longer = [*segment.tokens, *draft.tokens[:length]]
+                batch[request] = segment._replace(tokens=longer, wanted=1 + length)
+                tokens, gained = tokens + length, gained + accepted
+                request.drafter.allowance -= price
                 drafted.append(request)
         return drafted
 

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 _PRIOR_EXPONENT = 0.6  # Each further token brings new experts, so an MoE model is far above a dense one.
 _LEARNING, _RELAXING = 0.1, 0.002
 _MARGIN = 1.05  # The chances are only estimates, so a draft must promise a clear gain.
+
+
+class Choice(NamedTuple):
+    length: int
+    accepted: float  # The tokens that are expected to be right.
+    price: float  # The tokens that plain decoding would give in the added time.
 
 
 class StepCost:
@@ -33,24 +40,31 @@ class StepCost:
     def note_mtp(self, share: float) -> None:
         self.mtp_share += _LEARNING * (min(share, 2.0) - self.mtp_share)
 
-    def best_length(
-        self, chances: Sequence[float], tokens: int, gained: float, replayed: int, extra: float = 0.0
-    ) -> tuple[int, float]:
-        """Returns how many of a draft's tokens to add to a step, and what the step then gains.
+    def choose(
+        self,
+        chances: Sequence[float],
+        tokens: int,
+        gained: float,
+        replayed: int,
+        allowance: float,
+        extra: float = 0,
+    ) -> Choice:
+        """Chooses how much of a draft to add to a step of `tokens`, which should give `gained` new ones.
 
-        The step has `tokens` so far, from which `gained` new ones are expected. If the draft is wrong,
-        the next step runs `replayed` tokens again, and then also the right part of the draft. `extra` is
-        the share that making the draft would add to the step.
+        If the draft is wrong, the next step runs `replayed` tokens again, and also the right part of the
+        draft. Its price may not pass the allowance. Making it would add the share `extra` to the step.
         """
-        best, best_rate = (0, gained), _MARGIN * gained / tokens**self.exponent
+        plain = tokens**self.exponent
+        best, best_rate = Choice(0, 0.0, 0.0), _MARGIN * gained / plain
         reached, accepted = 1.0, 0.0
         for length, chance in enumerate(chances, 1):
             reached *= chance
             accepted += reached
-            cost = (tokens + length) ** self.exponent + extra * tokens**self.exponent
+            cost = (tokens + length) ** self.exponent + extra * plain
             if replayed:
-                again = replayed + accepted / 2
-                cost += (1 - reached) * ((tokens + again) ** self.exponent - tokens**self.exponent)
+                cost += (1 - reached) * ((tokens + replayed + accepted / 2) ** self.exponent - plain)
+            if (price := gained * (cost / plain - 1)) > allowance:
+                break
             if (rate := (gained + accepted) / cost) > best_rate:
-                best, best_rate = (length, gained + accepted), rate
+                best, best_rate = Choice(length, accepted, price), rate
         return best
