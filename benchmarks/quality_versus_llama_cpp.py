@@ -141,7 +141,7 @@ def main() -> None:
     work.mkdir(exist_ok=True)
     origin = folders[0].manifest.origin
     checkpoint = Checkpoint(sources.find_checkpoint(origin.model, origin.revision)[0])
-    original = Original(origin.model, checkpoint.spec, checkpoint.read, quantised=False)
+    original = Original(origin.model, checkpoint.spec, checkpoint.read)
     if not (work / "calibration.txt").exists():
         (work / "calibration.txt").write_text(calibration_text(folders[0], checkpoint, work), "utf-8")
 

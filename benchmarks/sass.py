@@ -61,7 +61,7 @@ def disassemble(kernel: Kernel, sm: int) -> Code:
     )
 
 
-def warp_instructions(kernel: Kernel, launch: Launch, sm: int) -> float:
+def warp_instructions(kernel: Kernel, launch: Launch, sm: int, bits: int) -> float:
     code = disassemble(kernel, sm)
     constants: dict[str, Any] = dict(kernel.constants)
     grid = launch.grid(ONE_TOKEN)
@@ -97,7 +97,7 @@ def warp_instructions(kernel: Kernel, launch: Launch, sm: int) -> float:
         elif kernel.function == "add_product" and count("HMMA", loop) + count("CCTL", loop):
             turns = ROUTER_TURNS
         elif kernel.function == "rescore":
-            turns = RESCORE_TURNS
+            turns = RESCORE_TURNS * (5 if bits == 2 else 1)
         for at in loop:
             runs[at] *= turns
     return sum(runs) * code.warps
@@ -113,7 +113,7 @@ def measure(shape: str, bits: int, sm: int, multiprocessors: int) -> dict[str, A
     counts: Counter[str] = Counter()
     for launch in launches:
         kernel = plan.kernels[launch.kernel]
-        counts[kernel.function] += 32 * warp_instructions(kernel, launch, sm) / weights  # type: ignore[assignment]
+        counts[kernel.function] += 32 * warp_instructions(kernel, launch, sm, bits) / weights  # type: ignore[assignment]
     return {
         "shape": shape,
         "bits": bits,

@@ -158,9 +158,10 @@ def _load_reference(model: str, threads: int | None, context: int | None, sequen
     from moeedge.backends.reference.backend import ReferenceBackend, dequantising
     from moeedge.model.checkpoint import Checkpoint
 
-    quantised = sources.open_stored(model) is not None
-    if quantised:
+    rescored_rows = 0
+    if sources.open_stored(model):
         folder = stages.as_quantised(model)
+        rescored_rows = folder.manifest.rescored_rows
         spec, read = folder.manifest.spec, dequantising(folder.weight_reader())
         tokenizer, text = folder.read_tokenizer(), folder.manifest.text
     else:
@@ -168,7 +169,11 @@ def _load_reference(model: str, threads: int | None, context: int | None, sequen
         spec, read = checkpoint.spec, checkpoint.read
         tokenizer, text = read_text_parts(checkpoint.files)
     backend = ReferenceBackend(
-        spec, read, quantised=quantised, context=choose_context(spec.max_positions, context), threads=threads
+        spec,
+        read,
+        rescored_rows=rescored_rows,
+        context=choose_context(spec.max_positions, context),
+        threads=threads,
     )
     return Model(backend, tokenizer, text, sequences)
 

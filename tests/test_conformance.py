@@ -6,6 +6,7 @@ import torch
 from harnesses import CpuHarness, CudaHarness
 from stand_ins import ISAS
 
+from moeedge.backends.cpu.kernels.int8_product import largest_byte
 from moeedge.backends.reference.operations import Reference
 from moeedge.measure.random_model import manifest_for, random_weight
 from moeedge.model.decoder import run_mixer
@@ -22,7 +23,7 @@ from moeedge.model.spec import (
     SwiGlu,
     Weight,
 )
-from moeedge.store.head import COARSE_HEAD, RESCORED_ROWS
+from moeedge.store.head import COARSE_HEAD
 from moeedge.store.weights import GROUP, HADAMARD, WIDTHS, code_range, dequantise
 
 HARNESSES = [
@@ -66,6 +67,7 @@ class Bench:
         shapes = self.spec.layer_weights(0) | self.spec.outer_weights()
         shapes[COARSE_HEAD] = Weight("output", (self.spec.vocab, hidden))
         widths = {name: WIDTHS[(at + number) % len(WIDTHS)] for at, name in enumerate(shapes)}
+        widths[COARSE_HEAD] = (5, 3, 4, 2)[number]
         widths |= {NAMES.output: output_bits} if output_bits else {}
         self.manifest = manifest_for(self.spec, scale_bits=16 if number == 2 else 8).with_widths(widths)
         self.stored = {name: random_weight(each, widths[name], self.random) for name, each in shapes.items()}
@@ -142,8 +144,8 @@ def test_attention(bench):
 
 @pytest.mark.parametrize("number", range(len(SHAPES)))
 @pytest.mark.parametrize("isa", ISAS, ids=str)
-def test_attention_is_exact_on_keys_and_values_that_int8_holds(isa, number, tmp_path):
-    """Only the 16-bit queries and weights are then rounded."""
+def test_attention_is_exact_on_inputs_that_int8_holds(isa, number, tmp_path):
+    """Only the 16-bit weights are then rounded."""
     kv_heads, sharing, *_ = SHAPES[number]
     mixer = Attention(
         kv_heads * sharing, kv_heads, 128, 0.3, 10.0, pass_through_dim=126, window=number * 140 or None
@@ -152,15 +154,14 @@ def test_attention_is_exact_on_keys_and_values_that_int8_holds(isa, number, tmp_
     bench.count = 300
     bench.reference = Reference(bench.spec, None, [[0] * bench.count])
 
-    def held():
-        codes = bench.random.integers(-60, 61, (bench.count, kv_heads, 2, GROUP))
-        codes[:, :, 1, 5] = 127
-        scales = 2.0 ** bench.random.integers(-7, -3, (bench.count, kv_heads, 1, 1)) * (1 - 2**-20)
+    def held(heads, largest):
+        codes = bench.random.integers(-largest // 2, largest // 2, (bench.count, heads, 2, GROUP))
+        codes[:, :, 1, 5] = largest
+        scales = 2.0 ** bench.random.integers(-7, -3, (bench.count, heads, 1, 1)) * (1 - 2**-20)
         return (codes * scales @ HADAMARD).reshape(bench.count, -1).astype(np.float32)
 
-    query = bench.rows(mixer.heads * mixer.head_dim)
-    keys, values = held(), held()
-    keys[1:] = _before_rope(keys[1:], kv_heads)
+    query, keys, values = held(mixer.heads, largest_byte(isa)), held(kv_heads, 127), held(kv_heads, 127)
+    query[1:], keys[1:] = _before_rope(query[1:], mixer.heads), _before_rope(keys[1:], kv_heads)
     ours, _, expected = bench.compare(lambda ops, *rows: ops.attend(*rows, mixer, NAMES), query, keys, values)
     assert worst_error(ours, expected) < 2e-3
 
@@ -178,7 +179,7 @@ def test_an_int8_kv_cache_hides_no_overflow(isa, value, spoiled, tmp_path):
 
 
 def _before_rope(keys, kv_heads):
-    """Turns each key back by its position, so that RoPE makes it what it was."""
+    """Turns each head back by its position, so that RoPE makes it what it was."""
     heads, angles = keys.reshape(len(keys), kv_heads, -1).copy(), np.arange(1, len(keys) + 1)[:, None]
     turned = (heads[..., 0] + 1j * heads[..., 1]) * np.exp(-1j * angles)
     heads[..., 0], heads[..., 1] = turned.real, turned.imag
@@ -229,7 +230,7 @@ def test_the_head_rescores_its_best_rows_and_few_others(bench):
     )
     ours, _ = bench.run(lambda ops, x: ops.logits(x), x, head=True)
     rescored = np.abs(ours - exact) < 1e-5 * exact.std()
-    assert np.take_along_axis(rescored, np.argsort(-draft)[:, : RESCORED_ROWS * 3 // 4], 1).all()
-    counts = rescored.sum(1)
-    assert min(RESCORED_ROWS, bench.spec.vocab) <= counts.min() <= counts.max() < 1.3 * RESCORED_ROWS
+    least, counts = bench.manifest.rescored_rows, rescored.sum(1)
+    assert np.take_along_axis(rescored, np.argsort(-draft)[:, : least * 3 // 4], 1).all()
+    assert min(least, bench.spec.vocab) <= counts.min() <= counts.max() < 1.3 * least
     assert worst_error(np.where(rescored, draft, ours), draft) < 6 * bench.harness.tolerance

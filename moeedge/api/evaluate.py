@@ -75,7 +75,10 @@ def _open_original(origin: Origin) -> Original:
     if open_stored(origin.model):
         folder = stages.as_quantised(origin.model)
         return Original(
-            origin.model, folder.manifest.spec, dequantising(folder.weight_reader()), quantised=True
+            origin.model,
+            folder.manifest.spec,
+            dequantising(folder.weight_reader()),
+            rescored_rows=folder.manifest.rescored_rows,
         )
     checkpoint = Checkpoint(find_checkpoint(origin.model, origin.revision, origin.adapter)[0])
-    return Original(origin.model, checkpoint.spec, checkpoint.read, quantised=False)
+    return Original(origin.model, checkpoint.spec, checkpoint.read)

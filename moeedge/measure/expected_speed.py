@@ -13,7 +13,7 @@ from moeedge.store.layout import is_matrix
 from moeedge.store.manifest import Manifest
 
 # For each weight of a width, over a whole token. benchmarks/sass.py finds no more in any shape.
-INSTRUCTIONS = {2: 1.4, 3: 1.65, 4: 1.3, 5: 1.8, 6: 1.8, 8: 1.6}
+INSTRUCTIONS = {2: 1.5, 3: 1.65, 4: 1.3, 5: 1.8, 6: 1.8, 8: 1.6}
 _LANES = 128  # The threads' instructions that a multiprocessor can start in a cycle.
 # Assumed: the shares of the bandwidth and of those instructions that kernels reach.
 _BANDWIDTH_SHARE, _ISSUE_SHARE = 0.85, 0.6

@@ -31,7 +31,7 @@ class Original(NamedTuple):
     name: str
     spec: Spec
     read: Reader
-    quantised: bool
+    rescored_rows: int = 0
 
 
 class Truth(NamedTuple):
@@ -116,7 +116,7 @@ def run_original(original: Original, windows: list[list[int]]) -> Iterator[Truth
             for index in range(len(spec.layers)):
                 residual = run_layer(ops, spec, index, residual)
                 progress.update()
-            head = Reference(spec, cache(original.read), [], two_step_head=original.quantised)
+            head = Reference(spec, cache(original.read), [], rescored_rows=original.rescored_rows)
             size = len(batch[0])
             for start in range(0, len(residual), size):
                 scored = slice(start + first, start + size - 1)

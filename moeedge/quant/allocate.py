@@ -27,6 +27,8 @@ RELATIVE_ERROR = {2: 12.6, 3: 3.68, 4: 1.0, 5: 0.248, 6: 0.063, 8: 0.004}
 _HEDGE = 0.5
 # A few experts write the huge activations that attention sinks depend on, and a narrow width ruins them.
 _SUPER_PEAK_RATIO = 20
+# From this size on, a coarse head of 2 bits saves more bytes than its longer shortlist costs.
+_LARGE_VOCAB = 16384
 
 
 class Upgrade(NamedTuple):
@@ -52,14 +54,12 @@ def narrowest_widths(spec: Spec, settings: QuantSettings) -> dict[str, int]:
     # DeltaNet's projection for beta and decay (the role "rates") is small, and its errors grow from token to
     # token. Without calibration text, the value projection is the best guess at the most sensitive matrix.
     wide = ("rates", "value") if settings.method == "rtn" else ("rates",)
-    return {
-        name: 8
-        if weight.role in wide
-        else bits
-        if weight.role in ("gate_up", "down")
-        else max(bits, LEAST_TRUNK_BITS)
-        for name, weight in stored_matrices(spec).items()
-    }
+    widths = {}
+    for name, weight in stored_matrices(spec).items():
+        is_large_head = name == COARSE_HEAD and spec.vocab >= _LARGE_VOCAB and surveyed
+        may_be_narrow = weight.role in ("gate_up", "down") or is_large_head
+        widths[name] = 8 if weight.role in wide else bits if may_be_narrow else max(bits, LEAST_TRUNK_BITS)
+    return widths
 
 
 class Budget:
@@ -158,8 +158,11 @@ def _upgrades(narrowest: Manifest, found: Survey) -> list[Upgrade]:
     upgrades = []
     for name, sensitivity in _hedged(narrowest, found).items():
         region = regions[name]
-        for narrow, wide in pairwise(WIDTHS[WIDTHS.index(region.bits) :]):
-            gain = sensitivity * (RELATIVE_ERROR[narrow] - RELATIVE_ERROR[wide])
+        errors = {bits: error for bits, error in RELATIVE_ERROR.items() if bits >= region.bits}
+        if name == COARSE_HEAD and region.bits == 2:  # Its longer shortlist makes up for a third bit.
+            errors[2] = errors.pop(3)
+        for narrow, wide in pairwise(errors):
+            gain = sensitivity * (errors[narrow] - errors[wide])
             size = region.rows * region.columns * (wide - narrow) // 8
             upgrades.append(Upgrade(name, wide, gain, size, size * shares.get(name, 1)))
     return upgrades

@@ -12,7 +12,7 @@ from moeedge.store.weights import WIDTHS
 
 # A little over 4, so that the most sensitive matrices can be wider without many others being narrower.
 DEFAULT_BITS = 4.2
-# At 2 bits, likely tokens would miss the head's shortlist, and attention's error would outgrow its estimate.
+# At 2 bits, attention's error would outgrow its estimate.
 LEAST_TRUNK_BITS = 3
 
 Effort = Literal["normal", "high"]

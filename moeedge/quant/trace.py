@@ -42,7 +42,10 @@ def record_trace(model: Folder, tokenizer: Tokenizer) -> Trace:
     tokens = np.resize(encode_start(tokenizer, default_prose(), count) or [0], count).astype(np.int32)
 
     recording = _Recording(count)
-    logits = _run(Reference(spec, dequantising(read), [tokens.tolist()], two_step_head=True), recording)
+    logits = _run(
+        Reference(spec, dequantising(read), [tokens.tolist()], rescored_rows=model.manifest.rescored_rows),
+        recording,
+    )
     if not np.isfinite(logits).all():
         raise MoeEdgeError("The model's logits are not finite. Check the checkpoint.")
     top_tokens = torch.from_numpy(logits).topk(min(TOP_LOGITS, spec.vocab)).indices.int().numpy()

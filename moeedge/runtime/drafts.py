@@ -2,31 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 # By the length of the match, up to the last: the chance that the token after it comes next again.
-_MATCH_PRIORS = (
-    0.0,
-    0.15,
-    0.3,
-    0.45,
-    0.55,
-    0.65,
-    0.7,
-    0.75,
-    0.8,
-    0.82,
-    0.84,
-    0.86,
-    0.88,
-    0.9,
-    0.91,
-    0.92,
-    0.94,
-)
+_MATCH_PRIORS = [each / 100 for each in (0, 15, 30, 45, 55, 65, 70, 75, 80, 82, 84, 86, 88, 90, 91, 92, 94)]
 _LONGEST_MATCH = len(_MATCH_PRIORS) - 1
 _FORCED_PRIOR = 0.95  # A grammar forces text, and the model may still spell that with other tokens.
 _MTP_PRIOR = 0.7
@@ -45,49 +26,40 @@ class Repeats:
     """Finds the earlier place where the text was most like its present end."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        self._length = max(0, len(tokens) - _LONGEST_MATCH)
-        self._tokens = np.resize(np.array(tokens, np.int32), 2 * len(tokens))
-        self._ends = np.zeros(0, np.intp)  # The places that follow a match, and how long each match is.
-        self._matches = np.zeros(0, np.intp)
+        # These are plain lists, as a few calls to NumPy would take 1% of a small model's step.
+        self._tokens = list(tokens[:-_LONGEST_MATCH])
+        self._after: defaultdict[int, list[int]] = defaultdict(list)  # The places that follow each token.
+        for place, token in enumerate(self._tokens, 1):
+            self._after[token].append(place)
+        self._matches: dict[int, int] = {}  # The places that follow a match, and how long each match is.
         self._copying = 0  # The place after the last long match.
         self.source = self.match = 0
-        for token in tokens[self._length :]:
+        for token in tokens[-_LONGEST_MATCH:]:
             self.add(token)
 
     @property
     def resumes(self) -> bool:
         """Whether the best match picks up a copy that was broken off."""
-        return bool(self._copying) and 0 < self.source - self._copying <= _NEARBY
+        return self._is_nearby(self.source)
 
     def add(self, token: int) -> None:
-        if self._length == len(self._tokens):
-            self._tokens = np.resize(self._tokens, 2 * self._length)
-        places = np.flatnonzero(self._tokens[: self._length] == token)
-        self._tokens[self._length] = token
-        self._length += 1
-        matches = np.ones(len(places), np.intp)
-        if len(places) and len(self._ends):
-            earlier = self._ends.searchsorted(places).clip(max=len(self._ends) - 1)
-            matches += np.where(self._ends[earlier] == places, self._matches[earlier], 0)
-        self._ends, self._matches = places + 1, matches
         if self.match >= _LONGEST_MATCH // 2:
             self._copying = self.source
-        self.source = self.match = 0
-        if len(places):
-            # Of equal matches, the best is the next after the last copy, or else the latest.
-            ahead = self._ends - self._copying
-            nearness = np.where((ahead > 0) & (ahead <= _NEARBY), 2 * _NEARBY - ahead, 0) * bool(
-                self._copying
-            )
-            best = len(places) - 1 - (matches * 2 * _NEARBY + nearness)[::-1].argmax()
-            self.source, self.match = int(self._ends[best]), int(matches[best])
+        earlier = self._matches
+        self._matches = {place: earlier.get(place - 1, 0) + 1 for place in self._after[token]}
+        self._tokens.append(token)
+        self._after[token].append(len(self._tokens))
+        self.match = max(self._matches.values(), default=0)
+        # Of equal matches, the best is the next after the last copy, or else the latest.
+        longest = [place for place, length in self._matches.items() if length == self.match] or [0]
+        self.source = next(filter(self._is_nearby, longest), longest[-1])
 
     def following(self, count: int) -> list[int]:
         """A copy that reaches the present end starts again, as a loop in the text would."""
-        if not self.match:
-            return []
-        found: list[int] = self._tokens[self.source : min(self.source + count, self._length)].tolist()
-        return (found * count)[:count]
+        return (self._tokens[self.source : self.source + count] * count)[:count] if self.match else []
+
+    def _is_nearby(self, place: int) -> bool:
+        return 0 < self._copying < place <= self._copying + _NEARBY
 
 
 class Drafter:

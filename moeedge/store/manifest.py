@@ -16,6 +16,7 @@ from moeedge.errors import MoeEdgeError
 from moeedge.model.files import parse_json, read_text
 from moeedge.model.spec import Frozen, Spec
 from moeedge.model.text import TextSettings
+from moeedge.store.head import COARSE_HEAD, rescored_rows
 from moeedge.store.layout import Region, WeightEntry, place_weights, stored_weights, weights_file, weights_in
 from moeedge.store.weights import WIDTHS, ScaleBits
 
@@ -104,6 +105,10 @@ class Manifest(_Contents, frozen=True, kw_only=True):
     def default_backends(self) -> list[str]:
         """The back ends to try, in order. A TensorRT bundle runs on ONNX Runtime only on request."""
         return [each for each in self.backends if each != "onnxruntime" or "tensorrt" not in self.backends]
+
+    @property
+    def rescored_rows(self) -> int:
+        return rescored_rows(self.bits(COARSE_HEAD))
 
     def bits(self, matrix: str) -> int:
         return self.weights[matrix].bits

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from moeedge.model.spec import LayerNames, Spec
-from moeedge.store.head import RESCORED_ROWS
 from moeedge.store.layout import stored_matrices
 from moeedge.store.manifest import Manifest
 from moeedge.store.trace import trace_size
@@ -30,7 +29,7 @@ def bytes_per_token(manifest: Manifest) -> int:
         for name, region in manifest.all_regions().items()
         if region.weight.role != "table" and region.weight.share
     )
-    table_rows = 1 + min(RESCORED_ROWS, manifest.spec.vocab)  # The token's embedding, and the shortlist.
+    table_rows = 1 + min(manifest.rescored_rows, manifest.spec.vocab)  # The embedding and the shortlist.
     return int(streamed) + table_rows * manifest.spec.hidden
 
 

@@ -43,7 +43,7 @@ from moeedge.model.spec import (
     layer_of,
 )
 from moeedge.model.state import PAGE
-from moeedge.store.head import CLASSES, COARSE_HEAD
+from moeedge.store.head import CLASSES, COARSE_HEAD, rescored_rows
 from moeedge.store.weights import GROUP, code_range, round_up
 
 # Tasks for each thread in an `Accumulate`: fewer read longer runs of memory, and more share out better.
@@ -244,7 +244,7 @@ class Recorder:
             "logits": self._pack(logits),
             "thresholds": np.zeros(HEAD_CHUNK, np.int32),
         }
-        self._call(Shortlist, **shared)
+        self._call(Shortlist, count=rescored_rows(self._weights.regions[COARSE_HEAD].bits), **shared)
         table = self._table(self._spec.head)
         gains = self._weights[FINAL_NORM]
         self._call(Rescore, source=self._pack(x), eps=self._eps(True), gains=gains, table=table, **shared)

@@ -7,7 +7,7 @@ from moeedge.backends.cuda.products import Bank, project
 from moeedge.backends.cuda.state import BLOCK_ROWS, CLASS_BLOCK, MOST_SCORED, SHIFTS, Bound
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape
 from moeedge.model.spec import FINAL_NORM
-from moeedge.store.head import CLASSES, COARSE_HEAD
+from moeedge.store.head import CLASSES, COARSE_HEAD, rescored_rows
 from moeedge.store.weights import round_up
 
 _LOGIT_BLOCK = 1024  # The logits in a program of `narrow` or `draw`.
@@ -22,7 +22,8 @@ def logits(tape: Tape, x: Rows) -> Rows:
     bank = Bank(tape, "head", [COARSE_HEAD])
     bank.prepare(x, norm=True, rows=_ROWS, SCORED=True)
     project(tape, bank, logits.place, logits.stride, scored=True)
-    tape.launch("shortlist", [CLASSES // CLASS_BLOCK, _ROWS], **_over_logits(tape))
+    count = rescored_rows(space.regions[COARSE_HEAD].bits)
+    tape.launch("shortlist", [CLASSES // CLASS_BLOCK, _ROWS], COUNT=count, **_over_logits(tape))
     tape.launch(
         "rescore",
         [-(-vocab // _RESCORE_BLOCK), _ROWS],

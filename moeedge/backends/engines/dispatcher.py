@@ -18,7 +18,6 @@ from moeedge.backends.state import SequenceState
 from moeedge.device.memory import Memory, Tensor
 from moeedge.model.state import bytes_per_position, model_states, recurrent_bytes
 from moeedge.store.folder import Folder
-from moeedge.store.head import RESCORED_ROWS
 from moeedge.store.weights import GROUP, round_up
 
 Launch = Callable[[], None]
@@ -97,7 +96,7 @@ class Dispatcher(RecordedBackend):
             experts = sum(graphs[expert_name(number, each)].weight_bytes for each in range(layer.mlp.experts))
             total += experts * layer.mlp.active // layer.mlp.experts
         state = capacity_for(position + 1) * bytes_per_position(self._states) + recurrent_bytes(self._states)
-        return total + state + RESCORED_ROWS * spec.hidden
+        return total + state + self._tables.rescored_rows * spec.hidden
 
     def _forward_one(self, segment: Segment, routes: bool, observer: Observer | None) -> SegmentOutput:
         self._segment = segment

@@ -28,6 +28,7 @@ def write_tables(spec: Spec, read: ReadStored, output: Output) -> None:
 class Tables:
     def __init__(self, bundle: Folder) -> None:
         self._spec = bundle.manifest.spec
+        self.rescored_rows = bundle.manifest.rescored_rows
         tensors = bundle.read_tensors(TABLES)
         self._embedding, self._head = (
             Table(tensors[f"{name}.codes"], tensors[f"{name}.scales"])
@@ -40,7 +41,9 @@ class Tables:
         return pad_to(rows, len(tokens), round_up(self._spec.hidden, GROUP))
 
     def rescore(self, logits: NDArray[np.float32], inputs: NDArray[np.float32]) -> None:
-        for row, best, x in zip(logits, shortlist(logits), inputs[:, : self._spec.hidden], strict=True):
+        for row, best, x in zip(
+            logits, shortlist(logits, self.rescored_rows), inputs[:, : self._spec.hidden], strict=True
+        ):
             # `@` would start BLAS threads, which spin on the cores that the engine needs.
             products = np.einsum("rh,h->r", self._head.codes[best].astype(np.float32), x)
             row[best] = products * self._head.scales[best]

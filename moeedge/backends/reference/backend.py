@@ -31,7 +31,7 @@ class ReferenceBackend(Backend):
     platform = f"torch {torch.__version__}"
 
     def __init__(
-        self, spec: Spec, read: Reader, *, quantised: bool, context: int, threads: int | None
+        self, spec: Spec, read: Reader, *, rescored_rows: int, context: int, threads: int | None
     ) -> None:
         if threads:
             torch.set_num_threads(threads)
@@ -42,13 +42,13 @@ class ReferenceBackend(Backend):
         values = spec.vocab * spec.hidden + sum(int(math.prod(each.shape) * each.share) for each in layers)
         self.weight_bytes = 4 * values
         self._read = cache(read)
-        self._quantised = quantised
+        self._rescored_rows = rescored_rows
 
     def new_state(self) -> SequenceState:
         return SequenceState(HostMemory(), model_states(self.spec, self.kv_dtype), whole_pages)
 
     def _forward_one(self, segment: Segment, routes: bool, observer: Observer | None) -> SegmentOutput:
-        ops = Reference(self.spec, self._read, [segment.tokens], two_step_head=self._quantised)
+        ops = Reference(self.spec, self._read, [segment.tokens], rescored_rows=self._rescored_rows)
         ops.state = {name: torch.from_numpy(host_view(each)) for name, each in segment.state.tensors.items()}
         ops.position = segment.position
         ops.observer = observer

@@ -51,14 +51,15 @@ class Reference:
     position = 0
 
     def __init__(
-        self, spec: Spec, read: Reader, sequences: Sequence[Sequence[int]], *, two_step_head: bool = False
+        self, spec: Spec, read: Reader, sequences: Sequence[Sequence[int]], *, rescored_rows: int = 0
     ) -> None:
+        """With `rescored_rows`, the logits outside a shortlist of that size come from the coarse head."""
         self.spec = spec
         self.read = read
         self.routes: list[Tensor] = []
         self._biased = _biased_matrices(spec)
         self._sequences = sequences
-        self._two_step_head = two_step_head
+        self._rescored_rows = rescored_rows
 
     def embed(self) -> Tensor:
         tokens = [token for sequence in self._sequences for token in sequence]
@@ -152,10 +153,10 @@ class Reference:
     def logits(self, x: Tensor) -> Tensor:
         x = self.normalise(x, FINAL_NORM) * self.spec.logit_scale
         exact = x @ self.read(self.spec.head).T
-        if not self._two_step_head:
+        if not self._rescored_rows:
             return exact
         coarse = x @ self.read(COARSE_HEAD).T
-        return torch.where(torch.from_numpy(shortlist(coarse.numpy())), exact, coarse)
+        return torch.where(torch.from_numpy(shortlist(coarse.numpy(), self._rescored_rows)), exact, coarse)
 
     def normalise(self, x: Tensor, gain: str) -> Tensor:
         gains = self.read(gain)

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference
 from moeedge.model.spec import Attention, LayerNames, Spec
+from moeedge.store.head import COARSE_HEAD, rescored_rows
 from moeedge.store.weights import GROUP, HADAMARD, Matrix, Stored
 
 
@@ -18,7 +19,9 @@ class RoundedReference(Reference):
     """No back end rounds more than this: products take INT8 inputs, and attention has FP16's precision."""
 
     def __init__(self, spec: Spec, read: Callable[[str], Stored], sequences: Sequence[Sequence[int]]) -> None:
-        super().__init__(spec, dequantising(read), sequences, two_step_head=True)
+        coarse_head = read(COARSE_HEAD)
+        assert isinstance(coarse_head, Matrix)
+        super().__init__(spec, dequantising(read), sequences, rescored_rows=rescored_rows(coarse_head.bits))
         self._read_stored = read
 
     def multiply(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:

@@ -7,6 +7,7 @@ from moeedge.backends.cpu.emit import F32, I8, I16, I32, Index, Pointer, Value, 
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows, SegmentRows, rms_norm
 from moeedge.backends.cpu.kernels.inputs import hadamard
+from moeedge.backends.cpu.kernels.int8_product import key_offset
 from moeedge.backends.cpu.kernels.maths import ROUNDER, magnitudes, zeros
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
 from moeedge.model.state import PAGE
@@ -21,7 +22,7 @@ class KvLayout(Record):
 
     In a page, a head has any scales, then its keys in panels of positions, and then its values in panels of
     channels. So one kind of product serves for both. In INT8, keys and values are rotated, and a panel's
-    lines hold pairs: of channels for keys, and of positions for values.
+    lines hold four channels of each key, or two positions of each channel of the values.
     """
 
     offset = integer()  # The bytes before this layer, in a page or among the windows.
@@ -80,7 +81,7 @@ def rotate(heads: KvLayout, source: Pointer, target: Pointer) -> Value:
 
 
 def _write_int8(
-    heads: KvLayout, page: Pointer, at: Value, key: Pointer, value: Pointer, scratch: Pointer
+    isa: Isa, heads: KvLayout, page: Pointer, at: Value, key: Pointer, value: Pointer, scratch: Pointer
 ) -> None:
     def prepare(source: Pointer, scales: Pointer) -> Value:
         """The scale is rounded up, so no code passes 127."""
@@ -92,11 +93,11 @@ def _write_int8(
         return fma(scratch.load(channel, PANEL), inverse, ROUNDER).view(I32)
 
     inverse = prepare(key, key_scales(page))
-    column = heads.keys(page, at // PANEL * PANEL).view(I16) + at % PANEL
+    column = heads.keys(page, at // PANEL * PANEL).view(I32) + at % PANEL
     for channel in loop(heads.key_dim, step=PANEL):
-        pairs = codes(channel, inverse).to(I8).view(I16)
-        for pair in range(PANEL // 2):
-            column[(channel // 2 + pair) * PANEL] = pairs.pick([pair])
+        words = (codes(channel, inverse) + key_offset(isa)).to(I8).view(I32)
+        for word in range(PANEL // 4):
+            column[(channel // 4 + word) * PANEL] = words.pick([word])
 
     inverse = prepare(value, value_scales(page))
     for channel in loop(heads.value_dim, step=PANEL):
@@ -143,7 +144,7 @@ class RopeAndCache(Kernel):
             self._apply_rope(isa, key, self.key_gains, angles)
             page = heads.page(segment, kv_head, position)
             with when(heads.is_int8):
-                _write_int8(heads, page, position % PAGE, key, value, scratch)
+                _write_int8(isa, heads, page, position % PAGE, key, value, scratch)
             with when(heads.is_int8.equals(0)):
                 _write_halves(isa, heads, page, position % PAGE, key, value)
 

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from moeedge.backends.cpu import emit
-from moeedge.backends.cpu.emit import F32, I16, I32, Pointer, Value, Variable, fma, loop, select, when
+from moeedge.backends.cpu.emit import F32, I8, I16, I32, Pointer, Value, Variable, fma, loop, select, when
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.half_product import AHEAD, half_product
 from moeedge.backends.cpu.kernels.inputs import hadamard
+from moeedge.backends.cpu.kernels.int8_product import int8_product, key_offset, largest_byte
 from moeedge.backends.cpu.kernels.kv_cache import KvLayout, key_scales, rotate, value_scales
 from moeedge.backends.cpu.kernels.maths import ROUNDER, exp2, zeros
-from moeedge.backends.cpu.kernels.pair_product import pair_product
 from moeedge.model.spec import MAX_HEAD_DIM
 from moeedge.model.state import PAGE
 from moeedge.store.planes import PANEL
@@ -27,7 +27,7 @@ HEADER = 16
 PEAK, TOTAL, _FACTOR = range(3)
 HEAD_STRIDE, _SCORE_STRIDE = MAX_HEAD_DIM + HEADER, PAGE + HEADER
 NO_SCORE = -1e30  # It is finite, so that a page with nothing to see gives no NaN.
-_LARGEST_CODE = 32767
+_LARGEST_WEIGHT = 32767
 
 
 class Page(NamedTuple):
@@ -113,35 +113,30 @@ class Visible(NamedTuple):
 
 
 class Int8Attention(HalfAttention):
-    """Queries and weights have 16 bits. So nearly all the error is that of the stored keys and values."""
+    """Queries are bytes too. Weights have 16 bits, as one strong position must not round the rest to zero."""
 
     def attend(self, page: Page, parts: Pointer, stride: Value) -> None:
         isa, heads, count = self._isa, self._heads, self._count
         queries, scores = self._queries.view(I32), self._scores.view(I32)
         scales, weights = self._more + MAX_HEAD_DIM, (self._more + (MAX_HEAD_DIM + 2 * PAGE)).view(I32)
+        steps, ldc = heads.key_dim // 4, emit.constant(_SCORE_STRIDE)
         for at in loop(page.stop, page.start, PANEL):
             for number, stored in enumerate((key_scales(page.data), value_scales(page.data))):
                 scales[number * PAGE + at] = (stored.load(at, PANEL).to(I32) << 16).view(F32)
             keys, ahead = heads.keys(page.data, at), heads.keys(page.data, at + PAGE)
-            score_stride = emit.constant(_SCORE_STRIDE)
-            pair_product(
-                isa, HEAD_STRIDE, queries, count, keys, heads.key_dim // 2, scores + at, score_stride, ahead
-            )
+            int8_product(isa, 4, HEAD_STRIDE, queries, count, keys, steps, scores + at, ldc, ahead)
         page.following.view(I16).prefetch(2 * PAGE)
+        # These are two loops, so that the processor can go on to the next row while it waits for a maximum.
         for row, visible in self._rows(page):
-            own = (weights + row * _SCORE_STRIDE).view(I16)
-            self._softmax(page, row, visible, scales, own, parts + row * stride)
+            self._find_peaks(page, row, visible, scales, parts + row * stride)
+        for row, visible in self._rows(page):
+            self._weigh(page, row, visible, scales, weights + row * _SCORE_STRIDE, parts + row * stride)
 
-        pairs = emit.ceil_div(page.stop - page.start, 2)
+        steps, first = emit.ceil_div(page.stop - page.start, 2), weights + page.start // 2
         for channel in loop(heads.value_dim, step=PANEL):
-            values, target = (
-                heads.values(page.data, channel, page.start),
-                parts.view(I32) + (HEADER + channel),
-            )
+            values, target = heads.values(page.data, channel, page.start), (parts + HEADER).view(I32)
             ahead = heads.keys(page.following, 0) + channel * PAGE
-            pair_product(
-                isa, _SCORE_STRIDE, weights + page.start // 2, count, values, pairs, target, stride, ahead
-            )
+            int8_product(isa, 2, _SCORE_STRIDE, first, count, values, steps, target + channel, stride, ahead)
         for row in loop(count):
             part = parts + row * stride
             for at in loop(HEADER + heads.value_dim, HEADER, GROUP):
@@ -153,33 +148,37 @@ class Int8Attention(HalfAttention):
             values[at] = hadamard(values.load(at, GROUP)) * (1 / GROUP)
 
     def _store_query(self, target: Pointer, query: Pointer, scale: Value) -> None:
-        """Its scale follows the room for its codes."""
+        """After the room for its codes come its scale, and what undoes the keys' offset."""
+        largest, total = largest_byte(self._isa), Variable(emit.constant(0, I32, GROUP))
         peak = rotate(self._heads, query, self._more) + 1e-30
         for at in loop(self._heads.key_dim, step=GROUP):
-            codes = fma(self._more.load(at, GROUP), _LARGEST_CODE / peak, ROUNDER).view(I32)
-            target.view(I16)[at] = codes.to(I16)
-        target[MAX_HEAD_DIM] = peak * scale * (1 / (_LARGEST_CODE * GROUP))
+            codes = fma(self._more.load(at, GROUP), largest / peak, ROUNDER).view(I32).to(I8)
+            target.view(I8)[at] = codes
+            total.value += codes.to(I32)
+        target[MAX_HEAD_DIM] = peak * scale * (1 / (largest * GROUP))
+        target.view(I32)[MAX_HEAD_DIM + 1] = total.value.fold() * -key_offset(self._isa)
 
-    def _softmax(
+    def _find_peaks(self, page: Page, row: Value, visible: Visible, scales: Pointer, part: Pointer) -> None:
+        scores, about = self._scores + row * _SCORE_STRIDE, self._queries + (row * HEAD_STRIDE + MAX_HEAD_DIM)
+        scale, correction = about[0], about.view(I32)[1]
+        peaks, largest = Variable(zeros(PANEL) + NO_SCORE), Variable(emit.constant(1 << 23, I32, PANEL))
+        for at in loop(page.stop, page.start, PANEL):
+            own = (scores.view(I32).load(at, PANEL) + correction).to(F32) * scales.load(at, PANEL) * scale
+            scores[at], peaks.value = own, emit.maximum(peaks.value, visible(at, own, NO_SCORE))
+            value_scale = visible(at, scales.load(PAGE + at, PANEL), 0.0).view(I32)
+            largest.value = emit.maximum(largest.value, value_scale)  # As an integer, NaN is the largest.
+        part[PEAK] = peaks.value.fold(emit.maximum)
+        part[_FACTOR] = largest.value.fold(emit.maximum).view(F32) * (1 / _LARGEST_WEIGHT) + 1e-35
+
+    def _weigh(
         self, page: Page, row: Value, visible: Visible, scales: Pointer, weights: Pointer, part: Pointer
     ) -> None:
         """A weight includes its value's scale, so the second product can be in integers too."""
-        scores, query_scale = (
-            self._scores + row * _SCORE_STRIDE,
-            self._queries[row * HEAD_STRIDE + MAX_HEAD_DIM],
-        )
-        peaks, largest = Variable(zeros(PANEL) + NO_SCORE), Variable(emit.constant(1 << 23, I32, PANEL))
-        for at in loop(page.stop, page.start, PANEL):
-            scores[at] = own = scores.view(I32).load(at, PANEL).to(F32) * scales.load(at, PANEL) * query_scale
-            peaks.value = emit.maximum(peaks.value, visible(at, own, NO_SCORE))
-            value_scale = visible(at, scales.load(PAGE + at, PANEL), 0.0).view(I32)
-            largest.value = emit.maximum(largest.value, value_scale)  # As an integer, NaN is the largest.
-        part[PEAK] = peak = peaks.value.fold(emit.maximum)
-        part[_FACTOR] = factor = largest.value.fold(emit.maximum).view(F32) * (1 / _LARGEST_CODE) + 1e-35
-        totals, inverse = Variable(zeros(PANEL)), 1.0 / factor
+        scores, peak, inverse = self._scores + row * _SCORE_STRIDE, part[PEAK], 1.0 / part[_FACTOR]
+        totals = Variable(zeros(PANEL))
         for at in loop(page.stop, page.start, PANEL):
             odds = exp2(scores.load(at, PANEL) - peak)
             totals.value += visible(at, odds, 0.0)
             weight = visible(at, odds * scales.load(PAGE + at, PANEL), 0.0)
-            weights[at] = fma(weight, inverse, ROUNDER).view(I32).to(I16)
+            weights.view(I16)[at] = fma(weight, inverse, ROUNDER).view(I32).to(I16)
         part[TOTAL] = totals.value.fold()

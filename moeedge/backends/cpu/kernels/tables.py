@@ -10,7 +10,7 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows
 from moeedge.backends.cpu.kernels.maths import zeros
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
-from moeedge.store.head import CLASSES, RESCORED_ROWS
+from moeedge.store.head import CLASSES
 from moeedge.store.weights import GROUP
 
 
@@ -56,6 +56,7 @@ class Shortlist(Kernel):
     batch = record(Batch)
     logits = record(Rows)
     thresholds = pointer(I32)
+    count = integer()
 
     def tasks(self, isa: Isa) -> Index:
         return self.batch.count
@@ -80,7 +81,7 @@ class Shortlist(Kernel):
             reached = Variable(emit.constant(0, I32, lanes))
             for at in loop(CLASSES, step=lanes):
                 reached.value -= (maxima.load(at, lanes) >= trial).to(I32)
-            threshold.value = emit.select(reached.value.fold() >= RESCORED_ROWS, trial, threshold.value)
+            threshold.value = emit.select(reached.value.fold() >= self.count.to(I32), trial, threshold.value)
         self.thresholds[task] = threshold.value
 
 
@@ -117,7 +118,7 @@ class Rescore(Kernel):
             index = shortlist[entry]
             total = Variable(zeros(lanes))
             codes = table.row(index)
-            table.row(shortlist[emit.minimum(entry + 1, found.value - 1)]).prefetch(table.columns)
+            table.row(shortlist[emit.minimum(entry + 3, found.value - 1)]).prefetch(table.columns)
             for at in loop(table.columns, step=lanes):
                 weights = codes.load(at, lanes).to(F32)
                 total.value = fma(weights, x.load(at, lanes) * gains.load(at, lanes), total.value)

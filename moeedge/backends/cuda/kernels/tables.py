@@ -10,11 +10,10 @@ from moeedge.backends.cuda.kernels.sampling import own_row
 from moeedge.backends.cuda.kernels.shared import arrives_last, load_part, load_row, rms_scale, span, store_row
 from moeedge.backends.cuda.kernels.weights import GROUP
 from moeedge.backends.cuda.state import CLASS_BLOCK
-from moeedge.store.head import CLASSES, RESCORED_ROWS
+from moeedge.store.head import CLASSES
 
 _CLASSES = tl.constexpr(CLASSES)
 _OWN_CLASSES = tl.constexpr(CLASS_BLOCK)
-_RESCORED_ROWS = tl.constexpr(RESCORED_ROWS)
 
 
 @triton.jit
@@ -53,6 +52,7 @@ def shortlist(
     LOGITS_STRIDE: tl.constexpr,
     PARTS_STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
+    COUNT: tl.constexpr,
 ) -> None:
     """Finds the threshold of the rule in store/head.py. A program finds the maxima of a few classes."""
     if tl.program_id(1) >= tl.load(step + fields.SCORED):
@@ -69,7 +69,7 @@ def shortlist(
         threshold = tl.full([], LOWEST, tl.int32)
         for bit in range(31, -1, -1):  # This is a binary search, from the top bit down.
             trial = threshold ^ (tl.cast(1, tl.int32) << bit)
-            threshold = tl.where(tl.sum((maxima >= trial).to(tl.int32)) >= _RESCORED_ROWS, trial, threshold)
+            threshold = tl.where(tl.sum((maxima >= trial).to(tl.int32)) >= COUNT, trial, threshold)
         tl.store(bounds + fields.SHORTLIST, threshold)
 
 
