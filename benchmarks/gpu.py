@@ -24,7 +24,7 @@ from moeedge.backends.cuda.build import add_kernels, record_plan
 from moeedge.backends.cuda.driver import DriverLauncher
 from moeedge.backends.cuda.plan import Launch, Place, Plan
 from moeedge.backends.cuda.runner import Launcher
-from moeedge.backends.cuda.step import Step, rounded
+from moeedge.backends.cuda.step import StepInputs, rounded
 from moeedge.backends.experts.usage import memory_use
 from moeedge.backends.state import SequenceState
 from moeedge.device import detect
@@ -127,7 +127,7 @@ def time_kernels(
     prompt = np.random.default_rng(0).integers(backend.spec.vocab, size=tokens).tolist()
     segment = Segment(backend.new_state(), position, prompt, 1, Draw())
     segment.state.prepare(0, position + tokens)
-    counts = rounded(Step([segment]).counts._replace(scored=1))
+    counts = rounded(StepInputs([segment]).counts._replace(scored=1))
 
     def label(launch: Launch) -> str:
         function, bank = backend.plan.kernels[launch.kernel].function, launch.arguments.get("bank")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
 from numbers import Integral
@@ -21,7 +22,7 @@ from moeedge.errors import MoeEdgeError, explaining_os_errors, require_torch
 from moeedge.language_model import Model
 from moeedge.model.state import KvType
 from moeedge.model.tokenizer_reader import read_text_parts
-from moeedge.runtime.passes import check_unless_passed
+from moeedge.runtime.passes import check_unless_passed, open_and_check
 from moeedge.runtime.settings import BACKENDS, MAX_SEQUENCES, MAX_THREADS, check_range, parse_size
 from moeedge.store.folder import Folder
 
@@ -88,8 +89,8 @@ def load_reserving(
 
     def open_checked(name: str) -> Model:
         reserved = reserve(bundle.manifest.spec.vocab)
-        opened = open_backend(bundle, name, threads, context, budget, eager, reserved, kv_type)
-        check_unless_passed(bundle, opened)
+        opener = partial(open_backend, bundle, name, threads, context, budget, eager, reserved)
+        opened, _ = open_and_check(bundle, opener, kv_type, check_unless_passed)
         gpu = None if name == "cpu" else find_gpu()
         cap = None
         if budget and (gpu is None or gpu.integrated):  # A discrete GPU's budget is not the host's.

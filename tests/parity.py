@@ -68,7 +68,7 @@ def shortfall(keys, experts):
     return (rest.max(1) - np.take_along_axis(keys, experts.astype(int), 1).min(1)) / keys.std()
 
 
-def assert_follows(quantised, ran, *, within=None, slack=1):
+def assert_follows(quantised, ran, *, within=None, slack=1, rounding=RoundedReference):
     """A back end that keeps its inputs in floating point gives `within`, a bound on its worst token.
 
     INT8 inputs cost a random DeltaNet ten times what they cost gpt-oss. So without `within`, the bounds come
@@ -81,10 +81,10 @@ def assert_follows(quantised, ran, *, within=None, slack=1):
     if within:
         worst, key_errors = within, [within] * len(keys)
     else:
-        [rounded], rounded_keys = follow(RoundedReference(spec, read, [ran.ids]), ran.routes)
-        rounding = slack * ((rounded - exact).std(1) / exact.std(1) + 1e-3)
-        assert errors.mean() < (1.1 + 2 / len(errors) ** 0.5) * rounding.mean()
-        worst = 2.5 * rounding.max()
+        [rounded], rounded_keys = follow(rounding(spec, read, [ran.ids]), ran.routes)
+        explained = slack * ((rounded - exact).std(1) / exact.std(1) + 1e-3)
+        assert errors.mean() < (1.1 + 2 / len(errors) ** 0.5) * explained.mean()
+        worst = 2.5 * explained.max()
         # A tie can turn when the two keys move toward each other.
         key_errors = [
             2 * slack * np.abs(a - b).max() / a.std() for a, b in zip(keys, rounded_keys, strict=True)

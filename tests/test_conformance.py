@@ -6,7 +6,6 @@ import torch
 from harnesses import CpuHarness, CudaHarness
 from stand_ins import ISAS
 
-from moeedge.backends.cpu.kernels.int8_product import largest_byte
 from moeedge.backends.reference.operations import Reference
 from moeedge.measure.random_model import manifest_for, random_weight
 from moeedge.model.decoder import run_mixer
@@ -160,7 +159,7 @@ def test_attention_is_exact_on_inputs_that_int8_holds(isa, number, tmp_path):
         scales = 2.0 ** bench.random.integers(-7, -3, (bench.count, heads, 1, 1)) * (1 - 2**-20)
         return (codes * scales @ HADAMARD).reshape(bench.count, -1).astype(np.float32)
 
-    query, keys, values = held(mixer.heads, largest_byte(isa)), held(kv_heads, 127), held(kv_heads, 127)
+    query, keys, values = held(mixer.heads, isa.largest_byte), held(kv_heads, 127), held(kv_heads, 127)
     query[1:], keys[1:] = _before_rope(query[1:], mixer.heads), _before_rope(keys[1:], kv_heads)
     ours, _, expected = bench.compare(lambda ops, *rows: ops.attend(*rows, mixer, NAMES), query, keys, values)
     assert worst_error(ours, expected) < 2e-3

@@ -22,7 +22,7 @@ from moeedge.backends import Draw, Segment
 from moeedge.backends.cuda import driver
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Plan, cubin_file
 from moeedge.backends.cuda.state import CHUNK, STEP, TOKEN
-from moeedge.backends.experts.budget import MemoryLimits
+from moeedge.backends.experts.budget import Allocation, MemoryLimits
 from moeedge.backends.experts.policy import smallest_pool
 from moeedge.backends.experts.usage import MemoryUse
 from moeedge.cli.main import main
@@ -153,7 +153,7 @@ def test_a_released_bundle_s_own_kernels_find_their_own_weights(tmp_path, monkey
     for name in bundle.manifest.files:
         assert not name.startswith("cuda/s") or bundle.read(name) == (bundle.path / name).read_bytes()
     monkeypatch.setattr(driver, "memory_use", lambda memory: MemoryUse(0, 0, discrete=True))
-    monkeypatch.setattr(driver, "fit_budget", lambda needs, *_: (64, smallest_pool(needs.experts), 0))
+    monkeypatch.setattr(driver, "fit_budget", lambda needs, *_: Allocation(64, smallest_pool(needs.experts)))
     pager = driver.open_plan(bundle, plan, Interpreter(plan), MemoryLimits(64))._pager
     stored = (bundle.path / "cuda/layer-001.bin").read_bytes()
     gate_ups, downs = (

@@ -1,21 +1,26 @@
 """The CPU's KV cache: its two types, threads that share a context, and layers that keep only their window."""
 
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import parity
 import pytest
 import tiny
+import torch
 
 import moeedge
 from moeedge import MoeEdgeError
 from moeedge.backends import Segment
 from moeedge.backends.cpu.backend import CpuBackend
+from moeedge.backends.cpu.isa import choose_isa
 from moeedge.backends.experts.budget import MemoryLimits
+from moeedge.backends.reference.rounding import RoundedReference
 from moeedge.bundling import build
 from moeedge.device.target import find_target
 from moeedge.measure.random_model import RandomModel
 from moeedge.model.spec import Attention, Layer, Mlp, Spec
+from moeedge.store.weights import HADAMARD
 
 kv_types = pytest.mark.parametrize("kv_type", ["int8", "float16"])
 
@@ -60,11 +65,40 @@ def test_a_long_context_keeps_only_the_windows_and_gives_the_same_bits(windowed,
         assert ours.timing.cached_tokens > 2500 or len(prompt) < 2700
 
 
-@kv_types
-def test_both_types_follow_the_reference_over_several_pages(windowed, kv_type):
-    parity.assert_follows(
-        windowed, parity.run(opened(windowed, kv_type, 20_000), tiny.tokens(1400), decoded=3)
-    )
+class Int8Attention(RoundedReference):
+    """It also rounds each rotated head of the queries, keys and values, after RoPE."""
+
+    def _attend_one(self, *arguments):
+        def rounded(heads, largest):
+            rotated = heads @ torch.tensor(HADAMARD)
+            step = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-30) / largest
+            return (rotated / step).round() * step @ torch.tensor(HADAMARD)
+
+        def attend(query, key, value, *rest, **options):
+            heads = rounded(query, choose_isa().largest_byte), rounded(key, 127), rounded(value, 127)
+            return torch.nn.functional.scaled_dot_product_attention(*heads, *rest, **options)
+
+        with patch("moeedge.backends.reference.operations.scaled_dot_product_attention", attend):
+            return super()._attend_one(*arguments)
+
+
+@pytest.mark.parametrize(("kv_type", "rounding"), [("int8", Int8Attention), ("float16", RoundedReference)])
+def test_both_types_follow_the_reference_over_several_pages(windowed, kv_type, rounding):
+    ran = parity.run(opened(windowed, kv_type, 20_000), tiny.tokens(1400), decoded=3)
+    parity.assert_follows(windowed, ran, rounding=rounding)
+
+
+def test_a_model_whose_keys_need_more_than_int8_gets_float16(tmp_path, command, caplog):
+    """A huge bias that RoPE hardly turns adds the same to every score, but it fills INT8's range."""
+    original = tiny.make_model("qwen2_moe")
+    for layer in original.model.layers:
+        layer.self_attn.k_proj.bias.view(-1, layer.self_attn.head_dim)[:, -1] = 1000
+    path = tiny.quantize(tiny.save(original, tmp_path / "original"), tmp_path / "quantised", "rtn").path
+    assert moeedge.load(path).scheduler.backend.kv_dtype == "float16"
+    assert "gets a float16 KV cache" in caplog.text
+    command("verify", path)
+    with pytest.raises(MoeEdgeError, match="failed its self-check"):
+        moeedge.load(path, kv_cache="int8")
 
 
 def test_int8_takes_about_half_and_holds_what_overflows_fp16(made, overflowing):

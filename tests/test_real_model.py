@@ -26,6 +26,7 @@ from moeedge.backends.reference.operations import Reference
 from moeedge.device import detect
 from moeedge.device.target import find_target
 from moeedge.language_model import Model
+from moeedge.runtime.passes import open_and_check
 from moeedge.runtime.self_check import check_bundle
 from moeedge.store.folder import Folder
 
@@ -87,7 +88,9 @@ def test_the_self_check_refuses_a_planted_fault(on_cpu, healthy, monkeypatch, fa
     kl = tiny.divergence(healthy.logits, parity.run(tiny.on_backend(backend), healthy.ids, decoded=32).logits)
     print(f"{fault}: KL {kl[:-32].mean():.4f} on a prompt, and {kl[-32:].mean():.4f} while decoding")
     with pytest.raises(MoeEdgeError, match="from the " + blamed.format(middle=middle(on_cpu.manifest.spec))):
-        check_bundle(on_cpu, backend)
+        open_and_check(
+            on_cpu, lambda kv: CpuBackend(on_cpu, MemoryLimits(600, kv_cache=kv), None), None, check_bundle
+        )
 
 
 def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):

@@ -80,6 +80,7 @@ def test_a_large_model_samples_the_same_text_from_an_expert_cache(tmp_path, monk
     assert "% of the experts" in capsys.readouterr().err
 
 
-def test_a_model_that_overflows_samples_nothing_and_says_so(overflowing, capsys):
+def test_a_model_that_overflows_samples_nothing_and_says_so(overflowing, capsys, monkeypatch):
+    monkeypatch.setattr("moeedge.backends.cpu.backend.DEFAULT_KV_TYPE", "float16")  # INT8 holds these values.
     assert not len(sampled_text._continue_text(Folder(overflowing), [tiny.tokens(200)], 500))
     assert "cannot add to the calibration text" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from test_scheduler import ids_of, watch
 import moeedge
 from moeedge.runtime.drafts import Draft, Drafter, Repeats
 from moeedge.runtime.generation import Generation
-from moeedge.runtime.step_cost import Choice, StepCost
+from moeedge.runtime.step_cost import DraftChoice, StepCost
 
 SETTINGS = [
     {},
@@ -38,7 +38,7 @@ def draft_from(monkeypatch, texts, wrong=0.25):
         )
 
     monkeypatch.setattr(Generation, "propose", propose)
-    monkeypatch.setattr(StepCost, "choose", lambda self, chances, *_: Choice(len(chances), 0, 0))
+    monkeypatch.setattr(StepCost, "choose", lambda self, chances, *_: DraftChoice(len(chances), 0, 0))
 
 
 @pytest.mark.parametrize("family", tiny.COVERING)
@@ -79,7 +79,7 @@ def test_cuda_verifies_drafts_as_it_samples(made, monkeypatch, on_gpu, family, s
     monkeypatch.setattr(
         Generation, "propose", lambda self, _: Draft(x := drafts.get(len(self.tokens), []), [1] * len(x))
     )
-    monkeypatch.setattr(StepCost, "choose", lambda self, chances, *_: Choice(len(chances), 0, 0))
+    monkeypatch.setattr(StepCost, "choose", lambda self, chances, *_: DraftChoice(len(chances), 0, 0))
     generation = model.generate(prompt, 7, ignore_eos=True, **settings)
     assert ids_of(generation) == expected
     assert (generation.timing.accepted_tokens, generation.timing.drafted_tokens) == (3, 4)

@@ -10,7 +10,7 @@ import grimp
 import moeedge
 
 # Each of these means one thing, which several back ends or the store hold in a form of their own.
-SHARED_NAMES = {"Kernel", "Matrix", "Product", "Recorder", "Routing", "Rows", "Table"}
+SHARED_NAMES = {"Kernel", "Matrix", "Recorder", "Routing", "Rows", "Table"}
 
 
 def test_no_modules_import_each_other():

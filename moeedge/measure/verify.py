@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
+from moeedge.backends import Backend
 from moeedge.backends.tracing import Floats
 from moeedge.errors import MoeEdgeError
 from moeedge.language_model import Model
@@ -17,8 +18,9 @@ from moeedge.measure.bench import runs_on_gpu
 from moeedge.measure.doctor import Diagnosis, diagnose
 from moeedge.measure.sensors import Sensors
 from moeedge.measure.trial import Setup, Workload, measure_bandwidth, time_model
+from moeedge.model.state import KvType
 from moeedge.quant.corpus import default_prose
-from moeedge.runtime.passes import check_and_remember
+from moeedge.runtime.passes import check_and_remember, open_and_check
 from moeedge.runtime.self_check import CheckFailed, same_logits
 from moeedge.store.folder import Folder
 from moeedge.store.trace import TRACE_TOKENS
@@ -78,9 +80,16 @@ def verify(bundle: Folder, setups: list[Setup], context: int | None) -> Verifica
 def _examine(bundle: Folder, setup: Setup, context: int | None, finding: Finding) -> None:
     """Fills in the finding as it goes, so that a failure keeps what came before it."""
     context = context or min(TRACE_TOKENS, bundle.manifest.spec.max_positions)
-    backend = open_backend(bundle, setup.backend, setup.threads, context, setup.memory, setup.eager)
-    finding.description = backend.description
-    finding.checked_tokens, finding.share_of_error_limit = check_and_remember(bundle, backend)
+
+    def opener(kv_type: KvType | None) -> Backend:
+        opened = open_backend(
+            bundle, setup.backend, setup.threads, context, setup.memory, setup.eager, kv_type=kv_type
+        )
+        finding.description = opened.description
+        return opened
+
+    backend, check = open_and_check(bundle, opener, None, check_and_remember)
+    finding.checked_tokens, finding.share_of_error_limit = check
 
     answer = min(_ANSWER, context // 2 - 1)
     workload = Workload(min(_PROMPT, context - 1), answer, depths=(0,))

@@ -115,7 +115,7 @@ def _continue_text(model: Folder, sequences: list[list[int]], tokens: int) -> Te
                 ]
                 logits = _forward(backend, segments)
                 if not logits.isfinite().all():
-                    logger.warning("This model overflows FP16, so it cannot add to the calibration text.")
+                    logger.warning("This model overflows, so it cannot add to the calibration text.")
                     return rows[:0]
                 if len(logits):
                     batch[:, position + 1] = _draw(logits, random)

@@ -1,14 +1,18 @@
-"""Remembering where a bundle has passed its self-check. A failure is never remembered."""
+"""Checking a back end as it opens, and remembering its pass. A failure is never remembered."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from moeedge.backends import Backend
 from moeedge.errors import MoeEdgeError
-from moeedge.runtime.self_check import Check, check_bundle
+from moeedge.model.state import KvType
+from moeedge.runtime.self_check import Check, CheckFailed, check_bundle
 from moeedge.store.cache import cache_folder, digest, read_cached, write_cached
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import encode_manifest
@@ -16,6 +20,32 @@ from moeedge.store.trace import TRACE, TRACE_TOKENS
 from moeedge.version import VERSION
 
 logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+
+def open_and_check(
+    bundle: Folder,
+    open_backend: Callable[[KvType | None], Backend],
+    kv_type: KvType | None,
+    check: Callable[[Folder, Backend], Result],
+) -> tuple[Backend, Result]:
+    """Some models' keys need more than INT8. Unless that type was asked for, they get float16."""
+    backend = open_backend(kv_type)
+    try:
+        return backend, check(bundle, backend)
+    except CheckFailed as error:
+        if kv_type or backend.kv_dtype != "int8":
+            raise
+        fault = error.fault
+    del backend
+    gc.collect()  # Memory may not hold two at once.
+    backend = open_backend("float16")
+    result = check(bundle, backend)
+    logger.warning(
+        f"This model gets a float16 KV cache, because with INT8 {fault}. "
+        "Give --kv-cache float16 to start sooner."
+    )
+    return backend, result
 
 
 def check_unless_passed(bundle: Folder, backend: Backend) -> None:

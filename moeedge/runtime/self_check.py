@@ -18,6 +18,7 @@ from moeedge.store.trace import TRACE, Trace, trace_shapes
 
 # An error may be this many times what rounding caused in the trace. docs/self-check.md explains.
 _MEAN_MARGIN, _WORST_MARGIN = 3.0, 6.0
+_INT8_KV_FACTOR = 2.0  # The trace has FP16 attention. In INT8 it about doubles the rounding error.
 _FLOOR = 1e-3  # The trace itself is stored in FP16.
 _OPENING, _EARLY_STEPS, _LATE_STEPS = 12, 4, 12
 _SCORED_ROWS = 4  # Only a chunk's last rows are scored, as no budget allows for the logits of all.
@@ -107,8 +108,9 @@ def _check_operations(backend: Backend, state: SequenceState, trace: Trace, toke
             own.append(found[-segment.wanted :] if operation.layer == last_layer else found)
         if len(comparison.errors) != len(listed):
             raise CheckFailed(f"it ran {len(comparison.errors)} operations, and the model has {len(listed)}")
+    rounding = trace.rounding * (_INT8_KV_FACTOR if backend.kv_dtype == "int8" else 1.0)
     return max(
-        _judge(operation, phase, np.concatenate(found[number]), *trace.rounding[number])
+        _judge(operation, phase, np.concatenate(found[number]), *rounding[number])
         for number, operation in enumerate(listed)
         for phase, found in errors.items()
     )

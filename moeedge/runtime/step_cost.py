@@ -11,7 +11,7 @@ _LEARNING, _RELAXING = 0.1, 0.002
 _MARGIN = 1.05  # The chances are only estimates, so a draft must promise a clear gain.
 
 
-class Choice(NamedTuple):
+class DraftChoice(NamedTuple):
     length: int
     accepted: float  # The tokens that are expected to be right.
     price: float  # The tokens that plain decoding would give in the added time.
@@ -48,14 +48,14 @@ class StepCost:
         replayed: int,
         allowance: float,
         extra: float = 0,
-    ) -> Choice:
+    ) -> DraftChoice:
         """Chooses how much of a draft to add to a step of `tokens`, which should give `gained` new ones.
 
         If the draft is wrong, the next step runs `replayed` tokens again, and also the right part of the
         draft. Its price may not pass the allowance. Making it would add the share `extra` to the step.
         """
         plain = tokens**self.exponent
-        best, best_rate = Choice(0, 0.0, 0.0), _MARGIN * gained / plain
+        best, best_rate = DraftChoice(0, 0.0, 0.0), _MARGIN * gained / plain
         reached, accepted = 1.0, 0.0
         for length, chance in enumerate(chances, 1):
             reached *= chance
@@ -66,5 +66,5 @@ class StepCost:
             if (price := gained * (cost / plain - 1)) > allowance:
                 break
             if (rate := (gained + accepted) / cost) > best_rate:
-                best, best_rate = Choice(length, accepted, price), rate
+                best, best_rate = DraftChoice(length, accepted, price), rate
         return best

@@ -32,6 +32,7 @@ class Isa:
     unpacks_once = False  # Whether a long prompt is faster if its tiles share codes that were unpacked first.
     wide_sums = False  # Whether a lane holds one 32-bit sum, instead of two 16-bit sums.
     signed_codes = False  # Whether `dot` takes its codes as signed bytes.
+    largest_byte = 127  # The limit for inputs that are multiplied by codes of a full byte.
 
     @property
     def tile(self) -> int:
@@ -96,6 +97,7 @@ class Avx2(_NativeHalves):
     lanes = 8
     tile_sizes: tuple[int, ...] = (1, 2, 3, 4, 5, 6)
     unpacks_once = True
+    largest_byte = 63  # Two products then fit in the 16 bits that `dot` has, which saves an instruction.
 
     def dot(self, sums: Sequence[Value], codes: Sequence[Value], inputs: Value) -> list[Value]:
         pmaddubsw = partial(intrinsic, "llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16))
@@ -118,6 +120,7 @@ class AvxVnni(Avx2):
     """Intel's laptops since 2021, which have no AVX-512."""
 
     name = "avx-vnni"
+    largest_byte = 127
     features: tuple[str, ...] = (*Avx2.features, "avxvnni")
     wide_sums = True
 

@@ -13,7 +13,7 @@ from moeedge.backends import Following, Observer, Segment, SegmentOutput
 from moeedge.backends.cuda.plan import ADDRESSES, Counts, Launch
 from moeedge.backends.cuda.runner import PlanRunner
 from moeedge.backends.cuda.state import DELTA_CHUNK, LONGEST_DRAFT, MOST_SCORED, MOST_SEGMENTS, TILE
-from moeedge.backends.cuda.step import Step, divide, rounded, sampling_programs
+from moeedge.backends.cuda.step import StepInputs, divide, rounded, sampling_programs
 from moeedge.backends.cuda.tape import Program, span
 from moeedge.backends.recorded import Stage
 from moeedge.backends.state import SequenceState, whole_pages
@@ -61,7 +61,9 @@ class CudaBackend(PlanRunner):
 
     def predict(self, following: Sequence[Following]) -> list[int | None]:
         """If the segments took several steps, only the last one's rows are still there."""
-        step = Step([x._replace(tokens=following[n].padded(len(x.tokens)), wanted=0) for n, x in self._last])
+        step = StepInputs(
+            [x._replace(tokens=following[n].padded(len(x.tokens)), wanted=0) for n, x in self._last]
+        )
         rows = {
             number: stop - len(segment.tokens) + len(following[number].tokens) - 1
             for (number, segment), stop in zip(self._last, step.stops, strict=True)
@@ -77,7 +79,7 @@ class CudaBackend(PlanRunner):
         return [guesses.get(number) for number in range(len(following))]
 
     def _step(self, segments: list[Segment], routes: bool, observer: Observer | None) -> list[SegmentOutput]:
-        step, vocab = Step(segments), self.spec.vocab
+        step, vocab = StepInputs(segments), self.spec.vocab
         self._count = step.counts.tokens
         self._upload_addresses(segments)
         logits = [np.empty((0 if each.draw else each.wanted, vocab), np.float32) for each in segments]

@@ -57,7 +57,7 @@ def rounded(counts: Counts) -> Counts:
     return Counts(*(count and min(span(count), round_up(count, 32)) for count in counts))
 
 
-class Step:
+class StepInputs:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self._record = record = np.zeros((), STEP)
         self.stops: list[int] = []  # The row after each segment.

@@ -16,7 +16,7 @@ from moeedge.store.weights import GROUP, HADAMARD, Matrix, Stored
 
 
 class RoundedReference(Reference):
-    """No back end rounds more than this: products take INT8 inputs, and attention has FP16's precision."""
+    """Products take INT8 inputs, and attention has FP16's precision. Only an INT8 KV cache rounds more."""
 
     def __init__(self, spec: Spec, read: Callable[[str], Stored], sequences: Sequence[Sequence[int]]) -> None:
         coarse_head = read(COARSE_HEAD)

@@ -10,11 +10,6 @@ from moeedge.backends.cpu.isa import Isa
 from moeedge.store.planes import PANEL
 
 
-def largest_byte(isa: Isa) -> int:
-    """The limit for bytes in `a`. Without wide sums, two products with a full byte must fit in 16 bits."""
-    return 127 if isa.wide_sums else 63
-
-
 def key_offset(isa: Isa) -> int:
     """What is added to the codes of a panel that is multiplied by bytes."""
     return 0 if isa.signed_codes else 128
@@ -61,4 +56,8 @@ def int8_product(
 def _add_bytes(isa: Isa, total: Value, codes: Value, word: Value) -> Value:
     if isa.wide_sums:
         return isa.dot([total], [codes], word)[0]
-    return total + isa.widen(isa.dot([emit.constant(0, I32, isa.lanes)], [codes], word)[0], 1)
+    if isa.largest_byte < 64:
+        return total + isa.widen(isa.dot([emit.constant(0, I32, isa.lanes)], [codes], word)[0], 1)
+    codes, word = codes.view(I16), word.view(I16)
+    total = isa.dot_pairs(total, codes & 0xFF, (word << 8).shift_signed(8))
+    return isa.dot_pairs(total, codes >> 8, word.shift_signed(8))

@@ -14,7 +14,7 @@ from moeedge.backends.cpu.emit import F32, I8, I16, I32, Pointer, Value, Variabl
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.half_product import AHEAD, half_product
 from moeedge.backends.cpu.kernels.inputs import hadamard
-from moeedge.backends.cpu.kernels.int8_product import int8_product, key_offset, largest_byte
+from moeedge.backends.cpu.kernels.int8_product import int8_product, key_offset
 from moeedge.backends.cpu.kernels.kv_cache import KvLayout, key_scales, rotate, value_scales
 from moeedge.backends.cpu.kernels.maths import ROUNDER, exp2, zeros
 from moeedge.model.spec import MAX_HEAD_DIM
@@ -149,7 +149,7 @@ class Int8Attention(HalfAttention):
 
     def _store_query(self, target: Pointer, query: Pointer, scale: Value) -> None:
         """After the room for its codes come its scale, and what undoes the keys' offset."""
-        largest, total = largest_byte(self._isa), Variable(emit.constant(0, I32, GROUP))
+        largest, total = self._isa.largest_byte, Variable(emit.constant(0, I32, GROUP))
         peak = rotate(self._heads, query, self._more) + 1e-30
         for at in loop(self._heads.key_dim, step=GROUP):
             codes = fma(self._more.load(at, GROUP), largest / peak, ROUNDER).view(I32).to(I8)
