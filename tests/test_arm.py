@@ -21,7 +21,8 @@ def test_products_use_sdot_and_keep_their_sums_in_registers():
     machine = compiler.target_machine(NeonDot())
     assembly = machine.emit_assembly(compiler.optimise(compiler.emit_kernels(NeonDot()), machine))
     products = [function for function in assembly.split(".Lfunc_end") if "sdot" in function]
-    assert len(products) == len(WIDTHS) * len(NeonDot.tile_sizes) + 1  # One is for unpacked codes.
+    # One more is for unpacked codes, and one for attention's keys.
+    assert len(products) == len(WIDTHS) * len(NeonDot.tile_sizes) + 2
     assert not any(re.search(r"str\s+q\d+, \[sp", function) for function in products)
     assert not re.search(r"\b(usdot|smmla|z\d+\.)", assembly)  # Orin has neither i8mm nor SVE.
 
