@@ -33,7 +33,7 @@ def on_cpu(bundle, isa=None, threads=2, kv_type=None):
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)
 @pytest.mark.parametrize("family", tiny.COVERING)
-@pytest.mark.parametrize(("bits", "kv_type"), [(4, "int8"), (8, "float16")])
+@pytest.mark.parametrize(("bits", "kv_type"), [(4, "int8"), (8, "int8"), (8, "float16")])
 def test_logits_and_routes_follow_the_reference(made, isa, family, bits, kv_type):
     ids = tiny.tokens(600)  # More than one chunk, and more than two pages of the cache.
     ran = parity.run(on_cpu(made("bundle", family, bits), isa, kv_type=kv_type), ids, decoded=8)

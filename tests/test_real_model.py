@@ -94,7 +94,7 @@ def test_the_self_check_refuses_a_planted_fault(on_cpu, healthy, monkeypatch, fa
 
 
 def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
-    """On a GPU if there is one. Triton's interpreter takes about ten minutes."""
+    """On a GPU if there is one. Triton's interpreter takes up to half an hour."""
     gpu, out = detect.find_gpu(), tmp_path / "bundle"
     target = ["--target", "orin"] if gpu is None or gpu.sm == 87 else ["--backend", "cuda"]
     compiling("-m", "moeedge", "build", granite.path, *target, "-o", out)
@@ -122,8 +122,13 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
     assert free.mean() < 0.002
     # One near tie in a router can cost a token KL 0.1, so the worst is bounded on the kernels' own routes.
     ops = Reference(model.spec, dequantising(granite.weight_reader()), [ids])
-    [expected], _ = parity.follow(ops, ours.routes)
+    [expected], keys = parity.follow(ops, ours.routes)
     forced = tiny.divergence(expected, ours.logits)[-decoded - 1 :]
     print(f"Worst KL of the answer from the reference, on the same routes: {forced.max():.5f}")
     assert forced.max() < 0.005
     parity.assert_follows(granite, ours)
+    exact = moeedge.load(granite.path, "reference").logits(ids)
+    from_reference = tiny.divergence(exact, ours.logits)[-decoded - 1 :]
+    assert len(from_reference) >= 5 and from_reference.mean() < 0.005
+    assert gpu or from_reference.max() < 0.005
+    assert max(parity.shortfall(*layer).max() for layer in zip(keys, ours.routes, strict=True)) < 0.01
