@@ -82,7 +82,7 @@ def assert_follows(quantised, ran, *, within=None, slack=1, rounding=RoundedRefe
         worst, key_errors = within, [within] * len(keys)
     else:
         [rounded], rounded_keys = follow(rounding(spec, read, [ran.ids]), ran.routes)
-        explained = slack * ((rounded - exact).std(1) / exact.std(1) + 1e-3)
+        explained = slack * (token_errors(rounded, exact, exact) + 1e-3)
         assert errors.mean() < (1.1 + 2 / len(errors) ** 0.5) * explained.mean()
         worst = 2.5 * explained.max()
         # A tie can turn when the two keys move toward each other.
