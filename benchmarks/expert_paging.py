@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import moeedge
+from moeedge.backends.cpu.records import aligned_zeros
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.usage import MemoryUse
 from moeedge.measure.sensors import peak_resident_bytes
@@ -26,7 +27,7 @@ from moeedge.model.spec import layer_of
 from moeedge.model.text import encode_start
 from moeedge.runtime.settings import parse_size
 from moeedge.store.folder import Folder
-from moeedge.store.pieces import page_aligned
+from moeedge.store.layout import PAGE_BYTES, WEIGHTS
 
 _CONTEXT, _PROMPT, _TOKENS = 512, 64, 192
 
@@ -52,22 +53,25 @@ def decode(bundle: Path, text: Path, way: str, memory: int) -> dict[str, Any]:
         patch("moeedge.backends.cpu.backend.host_memory_use", lambda: MemoryUse(0, 1 << 50)).start()
     model = moeedge.load(bundle, context=_CONTEXT, memory=memory if way == "pool" else None)
     tokens = encode_start(model.tokenizer, read_text(text), _PROMPT + _TOKENS)
-    pool = model.scheduler.backend.pool
+    backend = model.scheduler.backend
     model.score(tokens[:_PROMPT], _PROMPT - 1)
-    before, started = pool and pool.traffic, perf_counter()
+    before, started = backend.traffic, perf_counter()
     for end in range(_PROMPT, len(tokens)):
         model.score(tokens[: end + 1], end)
     result = {"rate": _TOKENS / (perf_counter() - started), "peak": peak_resident_bytes()}
-    return result | (pool.traffic.since(before)._asdict() if pool and before else {})
+    return result | (backend.traffic.since(before)._asdict() if backend.traffic and before else {})
 
 
 def disk_bandwidth(bundle: Folder, size: int) -> float:
     """Of direct reads as large as an expert, at the best number of them at once."""
-    paths, random = sorted((bundle.path / "cpu").glob("layer-*.bin")), np.random.default_rng()
+    paths, random = sorted((bundle.path / WEIGHTS).glob("layer-*.bin")), np.random.default_rng()
     files = [(os.open(path, os.O_RDONLY | os.O_DIRECT), path.stat().st_size) for path in paths]
 
     def read(count: int) -> int:
-        buffer, picks = page_aligned(size).data, [files[at] for at in random.integers(len(files), size=count)]
+        buffer = aligned_zeros(size + (8 << 20), np.uint8, 2 << 20)[
+            :size
+        ].data  # A huge page, as the pool has.
+        picks = [files[at] for at in random.integers(len(files), size=count)]
         return sum(os.preadv(fd, [buffer], int(random.integers(end - size)) & -4096) for fd, end in picks)
 
     def rate(readers: int) -> float:
@@ -79,7 +83,7 @@ def disk_bandwidth(bundle: Folder, size: int) -> float:
 
 
 def uncache(bundle: Path) -> None:
-    for path in (bundle / "cpu").iterdir():
+    for path in (bundle / WEIGHTS).iterdir():
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -103,7 +107,7 @@ def main() -> None:
         )
 
     bundle = Folder(arguments.bundle)
-    size = int(np.median(np.concatenate(LayerFiles(bundle.manifest).sizes)))
+    size = int(np.mean(np.concatenate(LayerFiles(bundle.manifest).sizes)))
     for text in arguments.text:
         rounds: list[dict[str, float]] = []
         for _ in range(arguments.rounds):
@@ -113,7 +117,7 @@ def main() -> None:
                 ran[way] = json.loads(
                     subprocess.check_output([sys.executable, *sys.argv, "--way", way, "--text", text])
                 )
-            disk, pool = disk_bandwidth(bundle, size), ran["pool"]
+            disk, pool = disk_bandwidth(bundle, size & -PAGE_BYTES), ran["pool"]
             limit = min(ran["resident"]["rate"], disk * _TOKENS / (pool["misses"] * size))
             rounds.append(
                 {f"{way}, tokens/s": each["rate"] for way, each in ran.items()}

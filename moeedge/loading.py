@@ -16,6 +16,7 @@ from moeedge.arguments import AnyPath, as_path, one_of
 from moeedge.backends import Backend
 from moeedge.backends.engines.index import MAX_CAPACITY
 from moeedge.backends.experts.budget import MemoryLimits
+from moeedge.backends.experts.mailbox import OtherRanks
 from moeedge.chat.constraints import MemoryCap, grammar_bytes
 from moeedge.device.detect import find_gpu
 from moeedge.errors import MoeEdgeError, explaining_os_errors, require_torch
@@ -66,12 +67,13 @@ def load_reserving(
     memory: str | int | None,
     sequences: int | None,
     kv_cache: str | None = None,
+    ranks: OtherRanks | None = None,
 ) -> Model:
     """`reserve` gives the bytes that a budget must leave for the caller, from the size of the vocabulary."""
     model = as_path("path", path)
     backend = None if backend is None else one_of("backend", backend, BACKENDS)
-    if threads is not None:
-        check_range("threads", threads, Integral, 1, MAX_THREADS)
+    backend = "cpu" if ranks else backend
+    check_threads(threads)
     if sequences is not None:
         check_range("sequences", sequences, Integral, 1, MAX_SEQUENCES)
     kv_type = None if kv_cache is None else cast(KvType, one_of("kv_cache", kv_cache, get_args(KvType)))
@@ -89,7 +91,7 @@ def load_reserving(
 
     def open_checked(name: str) -> Model:
         reserved = reserve(bundle.manifest.spec.vocab)
-        opener = partial(open_backend, bundle, name, threads, context, budget, eager, reserved)
+        opener = partial(open_backend, bundle, name, threads, context, budget, eager, reserved, ranks=ranks)
         opened, _ = open_and_check(bundle, opener, kv_type, check_unless_passed)
         gpu = None if name == "cpu" else find_gpu()
         cap = None
@@ -119,6 +121,7 @@ def open_backend(
     eager: bool,
     reserved: int = 0,
     kv_type: KvType | None = None,
+    ranks: OtherRanks | None = None,
 ) -> Backend:
     """Opens the back end, without running the self-check."""
     if kv_type == "int8" and backend != "cpu":
@@ -129,22 +132,30 @@ def open_backend(
     longest = longest if backend in ("cpu", "cuda") else min(longest, MAX_CAPACITY)
     limits = MemoryLimits(choose_context(longest, context), context is None, memory, reserved, kv_type)
     try:
-        return _open(bundle, backend, limits, threads, eager)
+        return _open(bundle, backend, limits, threads, eager, ranks)
     except MemoryError:
         raise MoeEdgeError(
             f"{bundle.path} does not fit in memory. Set --memory, or a smaller context."
         ) from None
 
 
-def _open(bundle: Folder, backend: str, limits: MemoryLimits, threads: int | None, eager: bool) -> Backend:
+def _open(
+    bundle: Folder,
+    backend: str,
+    limits: MemoryLimits,
+    threads: int | None,
+    eager: bool,
+    ranks: OtherRanks | None,
+) -> Backend:
     if backend == "cpu":
         from moeedge.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(bundle, limits, threads)
+        return CpuBackend(bundle, limits, threads, ranks=ranks)
     if backend == "cuda":
+        from moeedge.backends.cpu.worker import worker_for_gpu
         from moeedge.backends.cuda.driver import on_cuda
 
-        return on_cuda(bundle, limits, eager=eager)
+        return on_cuda(bundle, limits, partial(worker_for_gpu, bundle, threads), eager=eager)
     from moeedge.backends.engines.loading import on_onnxruntime, on_tensorrt
 
     return (
@@ -177,6 +188,11 @@ def _load_reference(model: str, threads: int | None, context: int | None, sequen
         threads=threads,
     )
     return Model(backend, tokenizer, text, sequences)
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None:
+        check_range("threads", threads, Integral, 1, MAX_THREADS)
 
 
 def choose_context(longest: int, asked: int | None) -> int:

@@ -1,3 +1,3 @@
 """The package's version. Looking it up in the installed metadata would add 15 ms to every start."""
 
-VERSION = "0.6.0"
+VERSION = "0.7.0"

@@ -18,12 +18,14 @@ STREAM, CONTEXT = 71, 5
 
 class Driver:
     CUDA_MEMCPY2D, CUmemorytype = real.CUDA_MEMCPY2D, real.CUmemorytype
+    CU_MEMHOSTREGISTER_DEVICEMAP = real.CU_MEMHOSTREGISTER_DEVICEMAP
     CUfunction_attribute = real.CUfunction_attribute
     CUstream_flags, CUstreamCaptureMode = real.CUstream_flags, real.CUstreamCaptureMode
 
     def __init__(self):
         self.calls = collections.Counter()
         self.blocks, self.graphs, self.limit = {}, {}, 1 << 40
+        self.pinned = {}
         self.kernels, self.skipped = {}, None  # By cubin: its Triton function, and what was read from it.
         self.queue, self.captured = [], None
         self._captures = 0
@@ -33,7 +35,7 @@ class Driver:
     def check(self, address, size):
         inside = (
             start <= address and address + size <= start + length
-            for start, (length, _) in self.blocks.items()
+            for start, (length, _) in (self.blocks | self.pinned).items()
         )
         assert any(inside), "this memory is not allocated"
         return address
@@ -84,6 +86,20 @@ class Driver:
         address = block.ctypes.data + -block.ctypes.data % 256
         self.blocks[address] = bytesize, block
         return OK, real.CUdeviceptr(address)
+
+    def cuMemHostRegister(self, p, bytesize, Flags):
+        self._require_context()
+        assert Flags == real.CU_MEMHOSTREGISTER_DEVICEMAP and p not in self.pinned
+        self.pinned[p] = bytesize, None
+        return (OK,)
+
+    def cuMemHostGetDevicePointer(self, p, Flags):
+        assert p in self.pinned and not Flags
+        return OK, real.CUdeviceptr(p)
+
+    def cuMemHostUnregister(self, p):
+        del self.pinned[p]
+        return (OK,)
 
     def cuMemGetInfo(self):
         self._require_context()

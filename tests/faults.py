@@ -75,7 +75,9 @@ def in_middle_experts(rename):
             name(e): name(rename(e) % count) for name in (names.gate_up, names.down) for e in range(count)
         }
         patch.setattr(
-            Recorder, "_matrices", lambda self, given: matrices(self, [swapped.get(x, x) for x in given])
+            Recorder,
+            "_matrices",
+            lambda self, given, find: matrices(self, [swapped.get(x, x) for x in given], find),
         )
 
     return plant

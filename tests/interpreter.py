@@ -59,6 +59,9 @@ class Interpreter:
         self.memory = GuardedMemory()
         self._kernels = plan.kernels
 
+    def pin(self, array):
+        return array.ctypes.data
+
     def another_stream(self):
         return self.memory
 

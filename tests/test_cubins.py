@@ -79,6 +79,20 @@ def test_a_token_is_one_graph_launch(orin, for_orin, made, monkeypatch):
     assert tokens == list(moeedge.load(made("quantised"), "reference").generate(prompt, 4, ignore_eos=True))
 
 
+def test_a_small_discrete_gpu_leaves_experts_to_the_cpu_and_a_token_is_still_one_graph(
+    orin, for_orin, monkeypatch
+):
+    monkeypatch.setattr(driver, "memory_use", lambda memory: MemoryUse(0, 0, discrete=True))
+    monkeypatch.setattr(driver, "fit_budget", lambda needs, *_: Allocation(8, smallest_pool(needs.experts)))
+    monkeypatch.setattr("moeedge.backends.cuda.placement.SWAP_EVERY", 99)  # The stand-in has one stream.
+    model = moeedge.load(for_orin, threads=1, context=8)
+    backend = model.scheduler.backend
+    assert "with experts on cpu" in model.backend and len(orin.driver.pinned) == 2
+    orin.calls.clear()
+    backend.forward([Segment(backend.new_state(), 0, [1], 1, Draw())])
+    assert (orin.calls["replay"], orin.calls["download"]) == (1, 1) and backend.traffic.misses
+
+
 def test_a_batch_with_a_prompt_is_one_graph_launch_too(orin, for_orin):
     backend = moeedge.load(for_orin, context=8).scheduler.backend
     states = [backend.new_state() for _ in range(3)]
@@ -154,7 +168,7 @@ def test_a_released_bundle_s_own_kernels_find_their_own_weights(tmp_path, monkey
         assert not name.startswith("cuda/s") or bundle.read(name) == (bundle.path / name).read_bytes()
     monkeypatch.setattr(driver, "memory_use", lambda memory: MemoryUse(0, 0, discrete=True))
     monkeypatch.setattr(driver, "fit_budget", lambda needs, *_: Allocation(64, smallest_pool(needs.experts)))
-    pager = driver.open_plan(bundle, plan, Interpreter(plan), MemoryLimits(64))._pager
+    pager = driver.open_plan(bundle, plan, Interpreter(plan), MemoryLimits(64))._slots
     stored = (bundle.path / "cuda/layer-001.bin").read_bytes()
     gate_ups, downs = (
         4 * np.frombuffer(plan.buffers[f"layers.1.experts.0.{kind} bank"].data, np.int32)[::3]

@@ -21,6 +21,7 @@ from moeedge.backends.cuda import driver
 from moeedge.backends.cuda.build import record_plan
 from moeedge.backends.engines import loading as engines
 from moeedge.backends.experts import budget
+from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.policy import ABSENT, LfuPolicy, smallest_pool
 from moeedge.backends.experts.usage import MemoryUse
 from moeedge.bundling import build
@@ -29,6 +30,7 @@ from moeedge.language_model import Model
 from moeedge.measure.random_model import RandomModel
 from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
 from moeedge.store.folder import Folder
+from moeedge.store.pieces import Pieces
 
 
 @pytest.fixture
@@ -81,16 +83,16 @@ def test_a_hot_expert_outlasts_a_scan_and_cools_in_the_end():
 @pytest.mark.parametrize("share", [0, 0.4, 0.9])
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "lfm2_moe", "qwen3_next", "gpt_oss"])
 def test_the_cpu_s_logits_are_the_resident_run_s(made, squeeze, monkeypatch, family, share):
-    def coldest_first(manifest, sizes, pool):
-        return LfuPolicy(sizes, [1 - each for layer in manifest.expert_shares() for each in layer], pool)
+    def coldest_first(sizes, shares, pool):
+        return LfuPolicy(sizes, [1 - each for each in shares], pool)
 
     ids, resident = tiny.tokens(560), moeedge.load(made("bundle", family))
     if share == 0.9:  # Otherwise so full a pool may lack only experts that this text never chooses.
-        monkeypatch.setattr("moeedge.backends.cpu.paging.starting_policy", coldest_first)
+        monkeypatch.setattr("moeedge.backends.cpu.paging.LfuPolicy", coldest_first)
     squeeze(share)
     paged = moeedge.load(made("bundle", family))
     np.testing.assert_array_equal(all_logits(paged, ids, 30), all_logits(resident, ids, 30))
-    assert resident.scheduler.backend.pool is None and paged.scheduler.backend.pool.traffic.misses > 0
+    assert resident.scheduler.backend.traffic is None and paged.scheduler.backend.traffic.misses > 0
 
 
 def test_threads_read_where_there_is_no_queue(made, squeeze, monkeypatch, capsys):
@@ -103,13 +105,21 @@ def test_threads_read_where_there_is_no_queue(made, squeeze, monkeypatch, capsys
     assert "read on threads" in capsys.readouterr().err
 
 
-def test_a_prompt_reads_an_expert_at_most_once_for_each_chunk(made, squeeze, monkeypatch):
-    squeeze(0.3)
-    pool = (model := moeedge.load(made("bundle", "qwen3_next"))).scheduler.backend.pool
-    reads, fill = [], pool._fill
-    monkeypatch.setattr(pool, "_fill", lambda *where: reads.append(where[:2]) or fill(*where))
+def test_a_prompt_reads_an_expert_at_most_once_for_each_chunk(made, squeeze):
+    squeeze(0)
+    backend = (model := moeedge.load(made("bundle", "qwen3_next"))).scheduler.backend
+    before, sizes = backend.traffic, LayerFiles(Folder(made("bundle", "qwen3_next")).manifest).sizes
     model.logits(tiny.tokens(500))
-    assert len(reads) == len(set(reads)) > 0
+    assert 0 < backend.traffic.since(before).bytes_read <= sum(map(sum, sizes))
+
+
+def test_the_kernels_read_and_check_experts_with_no_help_from_python(made, squeeze, monkeypatch):
+    squeeze(0)
+    model, reads = moeedge.load(made("bundle")), []
+    monkeypatch.setattr(Pieces, "read", lambda *arguments: reads.append(arguments))
+    before = model.scheduler.backend.traffic
+    all_logits(model, tiny.tokens(40), 9)
+    assert model.scheduler.backend.traffic.since(before).misses > 9 and not reads
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
@@ -133,12 +143,13 @@ def test_the_gpu_s_slots_in_the_interpreter(made, squeeze, monkeypatch):
     models = Model(backend, source.read_tokenizer(), source.manifest.text), interpreted(source.path)
     ids = tiny.tokens(6)
     np.testing.assert_array_equal(*([tiny.next_logits(m, ids[:end]) for end in (4, 5, 6)] for m in models))
-    assert backend.pool.traffic.misses > 0
+    assert backend.traffic.misses > 0
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("share", [0, 0.5])
-def test_the_gpu_s_slots(made, squeeze, share):
+def test_the_gpu_s_slots(made, squeeze, monkeypatch, share):
+    monkeypatch.setattr(driver, "memory_use", lambda memory: MemoryUse(0, 0))  # As on a Jetson.
     ids, resident = tiny.tokens(600), moeedge.load(made("quantised"), "cuda")
     squeeze(share)
     paged = moeedge.load(made("quantised"), "cuda")
@@ -224,7 +235,7 @@ def test_the_least_budget_is_named_works_and_is_kept(large):
 
 def test_a_model_that_does_not_fit_gets_a_budget_and_says_so(large, monkeypatch, capsys):
     monkeypatch.setattr(cpu, "host_memory_use", lambda: MemoryUse(0, 100 << 20))
-    assert moeedge.load(large).scheduler.backend.pool
+    assert moeedge.load(large).scheduler.backend.traffic
     assert re.search(r"does not fit.*--memory 85MiB.\n.*% of the experts", capsys.readouterr().err)
 
 

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 import tiny
 
+import moeedge
 from moeedge.store.folder import Folder
 
 
@@ -104,3 +106,19 @@ def test_build_warns_if_it_will_not_fit(command, made, tmp_path):
     (tmp_path / "small.toml").write_text("memory_gb = 0.1")
     assert "may not fit" in command("build", made("quantised"), "--target", "small.toml").err
     assert "may not fit" not in command("build", made("quantised"), "--target", "cpu").err
+
+
+def test_placements_are_compared_and_follow_the_host(made, tmp_path):
+    config = {"num_hidden_layers": 48, "hidden_size": 2048, "num_experts": 128, "num_local_experts": 128}
+    folder = shutil.copytree(made("checkpoint", "qwen3_moe"), tmp_path / "large")
+    tiny.edit_json(folder / "config.json", **config, moe_intermediate_size=768, num_experts_per_tok=8)
+
+    def speeds(**host):
+        [fit] = moeedge.plan(folder, target="rtx-4060", **host).targets
+        assert fit.projected_tokens_per_second == fit.paged.placements[0].projected_tokens_per_second
+        return {each.name: each.projected_tokens_per_second for each in fit.paged.placements}
+
+    usual, faster, smaller = speeds(), speeds(host_bandwidth=120), speeds(host_memory="8GiB")
+    assert max(usual, key=usual.get) == next(iter(usual)) == "on the GPU and the CPU" and len(usual) == 4
+    assert faster.pop("copied to the GPU") == usual["copied to the GPU"] > smaller["copied to the GPU"]
+    assert all(faster[name] > usual[name] > smaller[name] for name in faster)

@@ -18,6 +18,7 @@ def use_each(given, results):
     ptx.prefetch_line(given + thread)
     a, b = ptx.load_weights(given + 4 * thread), ptx.load_four(given + 256 + 4 * thread)
     c = ptx.load_four_parts(given + 512 + 4 * thread)
+    ptx.release_to_host(results + 767, ptx.acquire_from_host(given))
     results += 4 * thread
     ptx.store_four(results, ptx.mma(a, (b[0], b[1]), c), thread >= 0)
     low, high = ptx.unpack_halves(b[2])
@@ -65,4 +66,5 @@ def test_each_instruction_does_what_it_says(on_gpu):
     expected[1, :, 2] = a[np.arange(THREADS) ^ 8, 0]
     expected[1, :, 3] = a[:, 1] & 0x0F0F0F0F | a[:, 2] & ~0x0F0F0F0F
     expected[1, 5], expected[2, :32] = 0, a[:31:-1]
+    expected[2, -1, -1] = a[0, 0]
     np.testing.assert_array_equal(tensors[1].cpu(), expected)

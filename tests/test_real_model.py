@@ -1,5 +1,6 @@
 """Real weights, which take a download: `make test-real`."""
 
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -10,7 +11,7 @@ import tiny
 import torch
 import transformers
 from faults import FAULTS, middle
-from interpreter import Interpreter
+from interpreter import Interpreter, interpreted
 from stand_ins import ISAS, runnable
 from test_cubins import compiling
 from test_onnx import expert_errors
@@ -18,9 +19,12 @@ from test_onnx import expert_errors
 import moeedge
 from moeedge import MoeEdgeError, stages
 from moeedge.backends.cpu.backend import CpuBackend
-from moeedge.backends.cuda.driver import open_plan
+from moeedge.backends.cpu.worker import worker_for_gpu
+from moeedge.backends.cuda import driver
+from moeedge.backends.cuda.build import record_plan
 from moeedge.backends.cuda.plan import PLAN, Plan
-from moeedge.backends.experts.budget import MemoryLimits
+from moeedge.backends.experts.budget import Allocation, MemoryLimits
+from moeedge.backends.experts.usage import MemoryUse
 from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference
 from moeedge.device import detect
@@ -104,7 +108,7 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
         model = moeedge.load(out)
     else:
         plan = msgspec.json.decode(bundle.read(PLAN), type=Plan)
-        backend = open_plan(bundle, plan, Interpreter(plan), MemoryLimits(64))
+        backend = driver.open_plan(bundle, plan, Interpreter(plan), MemoryLimits(64))
         model = Model(backend, bundle.read_tokenizer(), bundle.manifest.text)
 
     messages = [
@@ -122,7 +126,7 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
     assert free.mean() < 0.002
     # One near tie in a router can cost a token KL 0.1, so the worst is bounded on the kernels' own routes.
     ops = Reference(model.spec, dequantising(granite.weight_reader()), [ids])
-    [expected], keys = parity.follow(ops, ours.routes)
+    [expected], _ = parity.follow(ops, ours.routes)
     forced = tiny.divergence(expected, ours.logits)[-decoded - 1 :]
     print(f"Worst KL of the answer from the reference, on the same routes: {forced.max():.5f}")
     assert forced.max() < 0.005
@@ -130,5 +134,18 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
     exact = moeedge.load(granite.path, "reference").logits(ids)
     from_reference = tiny.divergence(exact, ours.logits)[-decoded - 1 :]
     assert len(from_reference) >= 5 and from_reference.mean() < 0.005
-    assert gpu or from_reference.max() < 0.005
-    assert max(parity.shortfall(*layer).max() for layer in zip(keys, ours.routes, strict=True)) < 0.01
+
+
+def test_granite_gives_the_resident_run_s_logits_with_half_its_experts_on_the_cpu(granite, monkeypatch):
+    """The GPU's half runs in Triton's interpreter, which takes about ten minutes."""
+    resident, plan = interpreted(granite.path, 64), record_plan(granite.manifest, 1)
+    monkeypatch.setattr(driver, "memory_use", lambda memory: MemoryUse(0, 0, discrete=True))
+    monkeypatch.setattr(driver, "fit_budget", lambda needs, *_: Allocation(64, needs.all_experts // 2))
+    worker = partial(worker_for_gpu, granite, 1)
+    split = tiny.on_backend(driver.open_plan(granite, plan, Interpreter(plan), MemoryLimits(64), worker))
+    ids = resident.encode("The sky is blue because")
+    ours, theirs = (parity.run(model, ids, decoded=2) for model in (split, resident))
+    kl, traffic = tiny.divergence(theirs.logits, ours.logits), split.scheduler.backend.traffic
+    print(f"Hits {traffic.hit_rate:.0%}. Each token's KL from the resident run: {kl.tolist()}")
+    assert traffic.misses and kl.mean() < 0.002
+    parity.assert_follows(granite, ours)

@@ -5,6 +5,7 @@ A twin takes an array for each input, with a value for each thread, and gives a 
 
 import functools
 import re
+import time
 
 import numpy as np
 from triton.runtime.interpreter import _interpreter as native
@@ -18,6 +19,7 @@ _B = 4 * _MEMBER + 16 * _REGISTER[:2] + _BYTE, _GROUP
 _C = (_GROUP + 8 * (_REGISTER // 2))[..., 0], (2 * _MEMBER + _REGISTER % 2)[..., 0]
 
 shared_memory = np.zeros(0, np.int32)
+tick_seconds = 2.0
 
 
 def mma(*registers):
@@ -89,7 +91,24 @@ def exit_warps(idle):
     return [np.zeros(len(idle), np.int32)]
 
 
+def acquire(at):
+    time.sleep(0)  # The CPU's worker may need the interpreter's lock to start.
+    return [native.load(at, np.ones(len(at), bool), np.zeros(len(at), np.int32), np.dtype(np.int32))]
+
+
+def release(at, word):
+    native.store(at, word, np.ones(len(at), bool))
+    return [np.zeros(len(at), np.int32)]
+
+
+def slow_clock():
+    return [np.array([time.monotonic() // tick_seconds], np.int32)]
+
+
 _TWINS = {
+    r"ld\.acquire\.sys\.global\.b32 ": acquire,
+    r"st\.release\.sys\.global\.b32 ": release,
+    r"mov\.u32 \$0, %clock_hi;": slow_clock,
     r"@\$1 exit;": exit_warps,
     r"mma\.sync\.aligned\.m16n8k32\.row\.col\.s32\.u8\.s8\.s32 ": mma,
     r"shfl\.sync\.bfly\.b32 ": shuffle,

@@ -12,6 +12,7 @@ from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.device.target import find_target, known_targets
 from moeedge.errors import explaining_os_errors
 from moeedge.loading import choose_context
+from moeedge.measure.expected_speed import Host
 from moeedge.measure.plan import Fit, Planner, count_parameters
 from moeedge.model.architecture import read_config, read_spec
 from moeedge.runtime.settings import check_range, parse_size
@@ -50,6 +51,8 @@ def plan(
     memory: str | int | None = None,
     reserve: str | int | None = None,
     refill: float | None = None,
+    host_memory: str | int | None = None,
+    host_bandwidth: float | None = None,
 ) -> Projection:
     """Estimates whether a model fits a device, and how fast it could run. Only its config is read.
 
@@ -61,6 +64,8 @@ def plan(
         reserve: Memory to leave for the device's other work, in the same form.
         refill: How fast experts that are not in memory can be loaded, in GB/s. The default is 2 from a
             disk, and 10 from the host to a discrete GPU.
+        host_memory: The memory of the machine around a discrete GPU. The default is 32 GiB.
+        host_bandwidth: How fast its CPU reads that memory, in GB/s. The default is 60.
 
     Returns:
         The model's sizes, and one entry for each target.
@@ -73,12 +78,16 @@ def plan(
     reserved = 0 if reserve is None else parse_size(reserve)
     if refill is not None:
         check_range("refill", refill, Real, 0.001, 10_000)
+    host = Host() if host_memory is None else Host(parse_size(host_memory))
+    if host_bandwidth is not None:
+        check_range("host_bandwidth", host_bandwidth, Real, 0.001, 10_000)
+        host = host._replace(bandwidth_gb_per_s=host_bandwidth)
     targets = known_targets().values() if target is None else [find_target(as_path("target", target))]
     stored = open_stored(name)
     spec = stored.manifest.spec if stored else read_spec(read_config(find_config(name)))
     limits = MemoryLimits(choose_context(spec.max_positions, context), context is None, budget, reserved)
     planner = Planner(stored.manifest if stored else spec, limits)
-    fits = [planner.fit(each, refill) for each in targets]
+    fits = [planner.fit(each, refill, host) for each in targets]
     if smaller := [fit.target for fit in fits if budget and fit.available_bytes != budget]:
         logger.warning(
             f"--memory is more than {', '.join(smaller)} can give, so the device's own memory is used there."

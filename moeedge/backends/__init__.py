@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.backends.experts.pool import ExpertPool
+from moeedge.backends.experts.pool import Traffic
 from moeedge.backends.state import SequenceState
 from moeedge.model.spec import Spec
 from moeedge.model.state import bytes_read, model_states
@@ -91,7 +91,11 @@ class Backend(ABC):
     weight_bytes: int  # What one decoded token reads.
     kv_dtype = "float16"
     spare_bytes = 0  # What all sequences' states may take together, if that is more than one full context.
-    pool: ExpertPool | None = None  # None if every expert is in memory.
+
+    @property
+    def traffic(self) -> Traffic | None:
+        """Counts the uses of an expert cache. It is None if there is no such cache."""
+        return None
 
     @abstractmethod
     def new_state(self) -> SequenceState: ...

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import Backend, Observer, Routing
+from moeedge.backends.experts.pool import ExpertPool, Traffic
 from moeedge.device.memory import Memory, Tensor
 
 Call = TypeVar("Call")
@@ -32,7 +33,12 @@ class Stage(NamedTuple):
 
 class RecordedBackend(Backend):
     memory: Memory
+    pool: ExpertPool | None = None  # The host fills it after each router.
     guesses_routes = True  # This needs each router to have calls of its own.
+
+    @property
+    def traffic(self) -> Traffic | None:
+        return self.pool.traffic if self.pool else None
 
     def _stages(
         self,
@@ -40,10 +46,11 @@ class RecordedBackend(Backend):
         cuts: Sequence[Cut],
         link: Callable[[Sequence[Call]], Callable[[], None]],
         observed: bool,
+        at_routers: bool = False,
     ) -> list[Stage]:
         """`link` turns some calls into one function. The pass is cut only where the host must step in."""
-        routers = [cut for cut in cuts if cut.router is not None] if self.pool else []
-        next_router = dict(pairwise(routers)) if self.guesses_routes else {}
+        routers = [cut for cut in cuts if cut.router is not None] if self.pool or at_routers else []
+        next_router = dict(pairwise(routers)) if self.pool and self.guesses_routes else {}
         stages, start = [], 0
         for cut in cuts if observed else routers:
             part = list(calls[start : cut.end])
@@ -70,6 +77,9 @@ class RecordedBackend(Backend):
             forced = observer.route(Routing(*map(self.memory.download, tensors)))
             for tensor, array in zip(tensors, forced, strict=True):
                 self.memory.upload(tensor, array)
+        self._after_router(layer, guessed)
+
+    def _after_router(self, layer: int, guessed: int | None) -> None:
         if self.pool:
             # Reading the choices waits for the device, so no kernel still reads a slot that is now refilled.
             guess = None if guessed is None else (guessed, self._choices(guessed))
@@ -87,6 +97,6 @@ class RecordedBackend(Backend):
     def _routing(self, layer: int) -> tuple[Tensor, Tensor]:
         """Returns where the router has left its experts and its gates, each as [tokens, active]."""
 
-    @abstractmethod
     def _point_to_experts(self, layer: int, offsets: NDArray[np.int64]) -> None:
-        """Tells the layer's kernels where each expert lies in the pool."""
+        """Tells the layer's kernels where each expert lies in the pool. It is needed only with a pool."""
+        raise NotImplementedError

@@ -11,6 +11,7 @@ import moeedge
 from moeedge.cli.options import (
     ANY_MODEL,
     PATH_OR_NAME,
+    byte_size,
     context_option,
     json_option,
     memory_option,
@@ -48,6 +49,18 @@ _megabytes = partial(megabytes, decimals=0)
     help="How fast experts that are not in memory can be loaded. "
     "The default is 2 from a disk, and 10 from the host to a discrete GPU.",
 )
+@click.option(
+    "--host-memory",
+    type=byte_size,
+    metavar="SIZE",
+    help="The memory of the machine around a discrete GPU. The default is 32GiB.",
+)
+@click.option(
+    "--host-bandwidth",
+    type=float,
+    metavar="GB/S",
+    help="How fast its CPU reads that memory. The default is 60.",
+)
 @json_option
 def plan(
     model: str,
@@ -56,6 +69,8 @@ def plan(
     memory: int | None,
     reserve: int | None,
     refill: float | None,
+    host_memory: int | None,
+    host_bandwidth: float | None,
     as_json: bool,
 ) -> None:
     """Show whether a model fits a device, and how fast it could run.
@@ -63,7 +78,14 @@ def plan(
     Only the model's config is read.
     """
     result = moeedge.plan(
-        model, target=target, context=context, memory=memory, reserve=reserve, refill=refill
+        model,
+        target=target,
+        context=context,
+        memory=memory,
+        reserve=reserve,
+        refill=refill,
+        host_memory=host_memory,
+        host_bandwidth=host_bandwidth,
     )
     active = f"{result.active_parameters / 1e6:,.0f} million are active"
     rows = [
@@ -92,6 +114,9 @@ def _detail_rows(fit: Fit) -> list[tuple[str, str]]:
         rows.append(("Best size that fits", _describe_best(fit)))
     if fit.paged:
         rows.append(("Expert cache", _describe_expert_cache(fit.paged)))
+        for number, each in enumerate(fit.paged.placements):
+            speed = f"{each.projected_tokens_per_second:,.0f} tokens/s"
+            rows.append((f"Experts {each.name}", speed if number else f"{speed}, which is what `run` does"))
     return rows
 
 

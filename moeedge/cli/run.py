@@ -26,6 +26,7 @@ from moeedge.cli.options import (
 )
 from moeedge.cli.sampling import describe_sampling, sampling_options
 from moeedge.cli.terminal import notify
+from moeedge.cli.torchrun import join_ranks
 from moeedge.errors import MoeEdgeError, import_extra
 from moeedge.runtime.settings import Settings
 
@@ -114,12 +115,13 @@ def run(
         raise MoeEdgeError(
             "--raw continues the text of -p. Give -p, and leave out --system, reasoning and tools."
         )
+    ranks = join_ranks(model, backend, threads, memory)
     if prompt is not None and (piped := read_piped_text()):
         prompt = f"{piped}\n\n{prompt}" if prompt else piped
 
     uses_grammars = (schema or tools) and find_spec("llguidance")
     reserve = grammar_bytes if uses_grammars else lambda vocab: 0
-    loaded = load_reserving(reserve, model, backend, threads, context, eager, memory, None, kv_cache)
+    loaded = load_reserving(reserve, model, backend, threads, context, eager, memory, None, kv_cache, ranks)
     loaded.scheduler.speculates &= not no_speculate
     if defaults := describe_sampling(loaded.text.sampling, settings):
         notify(defaults)

@@ -20,6 +20,7 @@ from moeedge.cli.options import (
 )
 from moeedge.cli.output import print_result
 from moeedge.cli.sampling import describe_sampling
+from moeedge.cli.torchrun import join_ranks
 from moeedge.errors import import_extra
 from moeedge.runtime.settings import check_range
 
@@ -80,6 +81,7 @@ def serve(
     as_json: bool,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
+    ranks = join_ranks(model, backend, threads, memory)
     for module in ("llguidance", "prometheus_client", "starlette", "uvicorn"):
         import_extra(module, "serve", "Serving")
     from moeedge.loading import load_reserving
@@ -96,7 +98,7 @@ def serve(
     # Loading can take minutes, so a port that is in use must be found first.
     with listen(host, port, key) as listener:
         loaded = load_reserving(
-            serving_bytes, model, backend, threads, context, eager, memory, sequences, kv_cache
+            serving_bytes, model, backend, threads, context, eager, memory, sequences, kv_cache, ranks
         )
         loaded.scheduler.speculates &= not no_speculate
         if sequences > 1 and not loaded.scheduler.backend.batches:

@@ -61,6 +61,14 @@ class Cuda:
         self._call(self._driver.cuMemsetD8Async, address, 0, size, self._stream)
         return Tensor(address, shape, dtype)
 
+    def pin(self, array: NDArray[np.uint8]) -> int:
+        """Returns the address at which kernels reach this host memory. Uploads from it no longer wait."""
+        driver, host = self._driver, array.ctypes.data
+        self._call(driver.cuMemHostRegister, host, array.nbytes, driver.CU_MEMHOSTREGISTER_DEVICEMAP)
+        self._allocated[host] = undo = ExitStack()
+        undo.callback(lambda: driver.cuMemHostUnregister(array.ctypes.data))  # This keeps the array alive.
+        return int(self._call(driver.cuMemHostGetDevicePointer, host, 0))
+
     def free(self, tensor: Tensor) -> None:
         self.wait()
         self._allocated.pop(tensor.address).close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import psutil
@@ -16,13 +16,12 @@ from moeedge.backends.experts.budget import (
     MemoryNeeds,
     divide_memory,
     least_memory,
-    starting_policy,
 )
 from moeedge.backends.experts.files import LayerFiles
-from moeedge.backends.experts.policy import ABSENT
 from moeedge.device.limits import default_threads
 from moeedge.device.target import Target, known_targets
-from moeedge.measure.expected_speed import TokenWork, power_modes, token_seconds
+from moeedge.measure.expected_speed import Host, TokenWork, power_modes, token_seconds
+from moeedge.measure.placements import DISK_GB_PER_S, PCIE_GB_PER_S, Placements, PlacementSpeed, is_discrete
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.spec import EMBEDDING, Spec
 from moeedge.model.state import PAGE, States, bytes_per_position, bytes_read, model_states
@@ -34,7 +33,6 @@ from moeedge.store.sizes import average_bits, bytes_per_token, model_size
 _TOKENIZER_BYTES_PER_TOKEN = 45
 _PYTHON_BYTES = 170_000_000  # This includes its libraries and a tokenizer.
 _GPU_WORKING_BYTES = 500_000_000  # Buffers, and the driver's context.
-_DISK_GB_PER_S, _PCIE_GB_PER_S = 2.0, 10.0  # Assumed: a modest NVMe drive, and eight lanes of PCIe 4.
 # The fewest bits to suggest. A few matrices must be wider than 2, so an average of 2 cannot be reached.
 FEWEST_BITS = 2.1
 
@@ -57,6 +55,7 @@ class Paged(Struct):
     fetched_per_token: int
     refill_gb_per_s: float
     projected_tokens_per_second: float
+    placements: list[PlacementSpeed]  # `run` takes the first.
 
 
 class Fit(Struct):
@@ -126,20 +125,21 @@ class Planner:
         bits, size, _ = self._baseline
         return math.floor(100 * (bits + (self.quantised_bytes + spare - size) / self._per_bit[0])) / 100
 
-    def fit(self, target: Target, refill_gb_per_s: float | None = None) -> Fit:
+    def fit(self, target: Target, refill: float | None = None, host: Host | None = None) -> Fit:
         context, read, needs = self._limits.context, self._read, self._needs(target)
         needed = needs.fixed + needs.all_experts + needs.cache(context)
         least = least_memory(needs, self._limits)
         available = self._available(target)
         fits = None if available is None else needed <= available
         bandwidth = target.bandwidth_gb_per_s
-        refill = refill_gb_per_s or (_PCIE_GB_PER_S if target.engines == "tensorrt-rtx" else _DISK_GB_PER_S)
-        paged = self._paged(target, available, refill) if available and least <= available < needed else None
-        fetching = paged.fetched_per_token / (refill * 1e9) if paged else None
+        must_page = bool(available and least <= available < needed)
+        page = partial(self._paged, memory=available or 0, refill=refill, host=host or Host())
+        paged = page(target, 0) if must_page else None
 
         def speed(device: Target, position: int = 0) -> float | None:
-            runs = not available or least <= available
-            return self._speed(device, read, position, fetching) if runs else None
+            if paged and (there := page(device, position)):
+                return there.projected_tokens_per_second
+            return self._speed(device, read, position) if not available or least <= available else None
 
         by_mode = {name: found for name, device in power_modes(target).items() if (found := speed(device))}
         best = self._best_size(target)
@@ -185,14 +185,10 @@ class Planner:
     def _work(self) -> TokenWork:
         return TokenWork.of(self._manifest)
 
-    def _speed(
-        self, target: Target, read: float, position: int = 0, fetching: float | None = None
-    ) -> float | None:
-        """`fetching` is the seconds that a token waits for experts, if they are paged."""
+    def _speed(self, target: Target, read: float, position: int = 0) -> float | None:
         if not target.bandwidth_gb_per_s:
-            return 1 / fetching if fetching else None
-        read += bytes_read(self._states_on(target), position)
-        return 1 / (token_seconds(target, self._work, read, paged=fetching is not None) + (fetching or 0))
+            return None
+        return 1 / token_seconds(target, self._work, read + bytes_read(self._states_on(target), position))
 
     def _size_of(self, manifest: Manifest) -> int:
         return model_size(manifest, _TOKENIZER_BYTES_PER_TOKEN * self.spec.vocab)
@@ -217,22 +213,18 @@ class Planner:
         read += self._per_bit[2] * max(0, LEAST_TRUNK_BITS - bits)
         return BestSize(bits, int(size), self._speed(target, float(read)))
 
-    def _paged(self, target: Target, memory: int, refill: float) -> Paged | None:
-        """Assumes a pool of calibration's most used experts. The real policy usually does better."""
-        needs = self._needs(target)
-        allocation = divide_memory(needs, self._limits, memory)
-        if allocation.pool is None:
+    def _paged(
+        self, target: Target, position: int, memory: int, refill: float | None, host: Host
+    ) -> Paged | None:
+        context, pool, _ = divide_memory(self._needs(target), self._limits, memory)
+        if pool is None:
             return None
-        policy = starting_policy(self._manifest, needs.experts, allocation.pool)
-        uses = np.concatenate(self._manifest.expert_shares())
-        missed = uses * (policy.offsets == ABSENT)
-        fetched = int(missed @ policy.sizes)
-        speed = self._speed(target, self._read, fetching=(fetched or 1) / (refill * 1e9))
-        assert speed
-        hit_rate = float(1 - missed.sum() / uses.sum())
-        return Paged(
-            memory, allocation.context, policy.pool / needs.all_experts, hit_rate, fetched, refill, speed
-        )
+        placements = Placements(self._manifest, self._work, self._cpu_needs, context)
+        read = self._read + bytes_read(self._states_on(target), position)
+        speeds = placements.compare(target, memory, pool, read, host, refill)
+        refill = refill or (PCIE_GB_PER_S if is_discrete(target) else DISK_GB_PER_S)
+        chosen = speeds[0].projected_tokens_per_second
+        return Paged(memory, context, *placements.misses(pool), refill, chosen, speeds)
 
     def _remedy(self, target: Target, available: int, paged: Paged | None, best: BestSize | None) -> str:
         needs = self._needs(target)
@@ -243,7 +235,8 @@ class Planner:
         gpus = [(_device_memory(each) or 0, each.name) for each in same_kind]
         roomy = [name for room, name in sorted(gpus) if room >= resident + self.cache_bytes(target)]
         speed = f"{paged.projected_tokens_per_second:,.0f}" if paged else ""
-        start = f"It runs from an expert cache, at about {speed} tokens/s. Or use" if paged else "Use"
+        way = "with the CPU's help" if is_discrete(target) else "from an expert cache"
+        start = f"It runs {way}, at about {speed} tokens/s. Or use" if paged else "Use"
         if best:
             return f"{start} {best.bits:g} bits, with quantize --target {target.name}."
         return f"{start} a smaller model" + (f", or a larger device, such as {roomy[0]}." if roomy else ".")

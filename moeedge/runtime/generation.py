@@ -197,8 +197,8 @@ class Generation(Request, Iterator[T], Generic[T]):
         self.close()
 
     def _append(self, token: int) -> None:
-        if pool := self._scheduler.backend.pool:
-            self._traffic[1:] = [pool.traffic]
+        if traffic := self._scheduler.backend.traffic:
+            self._traffic[1:] = [traffic]
         self.sampler.note(token)
         if token in self._eos:
             del self.logprobs[len(self.tokens) - self.prompt_tokens :]

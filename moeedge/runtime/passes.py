@@ -74,5 +74,5 @@ def check_and_remember(bundle: Folder, backend: Backend) -> Check:
 
 def _record(bundle: Folder, backend: Backend) -> Path:
     model = encode_manifest(bundle.manifest)  # It has the checksum of every file.
-    setting = backend.description, backend.platform, backend.pool is not None, backend.kv_dtype
+    setting = backend.description, backend.platform, backend.traffic is not None, backend.kv_dtype
     return cache_folder() / "passes" / digest([VERSION, model, setting])

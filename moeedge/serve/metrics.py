@@ -33,16 +33,16 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         running = self._scheduler.running
         finished = self._worker.finished_choices
-        pool = self._scheduler.backend.pool
+        traffic = self._scheduler.backend.traffic
         gauges = {
             "tokens_per_second": ("Over the last second", self._worker.tokens_per_second),
             "running_requests": ("Requests with a slot", running),
             "queue_depth": ("Requests waiting for a slot", max(0, self._places.taken - finished - running)),
-            "expert_cache_hit_rate": ("Since the start", pool.traffic.hit_rate if pool else 1),
+            "expert_cache_hit_rate": ("Since the start", traffic.hit_rate if traffic else 1),
         }
         counters = {"generated_tokens": ("For all requests", self._worker.generated)}
-        if pool:
-            counters |= {f"expert_cache_{k}": ("Of experts", v) for k, v in pool.traffic._asdict().items()}
+        if traffic:
+            counters |= {f"expert_cache_{k}": ("Of experts", v) for k, v in traffic._asdict().items()}
         yield from (GaugeMetricFamily(f"moeedge_{name}", *rest) for name, rest in gauges.items())
         yield from (CounterMetricFamily(f"moeedge_{name}", *rest) for name, rest in counters.items())
         experts = CounterMetricFamily(

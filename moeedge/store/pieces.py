@@ -10,14 +10,13 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from moeedge.device.disk import ReadQueue
 from moeedge.errors import MoeEdgeError
 from moeedge.store.folder import Folder
 from moeedge.store.layout import WeightEntry
@@ -50,22 +49,9 @@ class Pieces:
         self._read(start, buffer[: stop - start].data)
         return self._checked(piece, buffer[: stop - start])
 
-    def start(self, piece: int, buffer: NDArray[np.uint8], queue: ReadQueue) -> Callable[[], object]:
-        """Starts to read a piece in the background. Returns a function that waits for it and checks it."""
-        start, stop = self._cuts[piece : piece + 2]
-        try:
-            wait = queue.start(self._file.fileno(), start, part := buffer[: stop - start])
-        except OSError as error:
-            raise self._unreadable(error) from None
-
-        def finish() -> object:
-            try:
-                whole = wait() == len(part)
-            except OSError as error:
-                raise self._unreadable(error) from None
-            return self._checked(piece, part) if whole else self.read(piece, part)
-
-        return finish
+    def fileno(self) -> int:
+        """A failed read opens the file again, so the number may then change."""
+        return self._file.fileno()
 
     def _checked(self, piece: int, part: NDArray[np.uint8]) -> NDArray[np.uint8]:
         for weight in self._pieces[piece]:

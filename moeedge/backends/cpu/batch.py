@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from moeedge.backends import Segment
 from moeedge.backends.cpu.kernels.base import SegmentRows
+from moeedge.backends.experts.mailbox import MOST_TOKENS
 from moeedge.model.rope import rope_table
 from moeedge.model.spec import Attention
 
 # The most tokens in one run of the layers, and in one run of the head.
-CHUNK, HEAD_CHUNK = 512, 48
+CHUNK, HEAD_CHUNK = MOST_TOKENS, 48
 TENSORS = "kv_cache", "windows", "recurrent"  # A sequence's, in the order of `SegmentRows`.
 
 

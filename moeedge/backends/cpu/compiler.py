@@ -21,8 +21,8 @@ from moeedge.backends.cpu.kernels.base import Kernel
 from moeedge.store.cache import cache_folder, read_cached, write_cached
 
 _PACKAGE = Path(__file__).parents[2]
-# The kernels are built from these. They take constants, such as GROUP and CLASSES, from the last two.
-_SOURCES = "backends/cpu/**/*.py", "model/*.py", "store/*.py"
+# The kernels are built from these. They take constants, such as GROUP and CLASSES, from all but the first.
+_SOURCES = "backends/cpu/**/*.py", "backends/experts/*.py", "model/*.py", "store/*.py"
 
 
 def emit_kernels(isa: Isa) -> ir.Module:

@@ -149,6 +149,13 @@ def intrinsic(name: str, result: Type, *arguments: Any) -> Any:
     return builder().call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
 
 
+def call(address: Value, result: Type, *arguments: Value | Pointer | int) -> Any:
+    """Calls the C function at this address."""
+    nodes = [(constant(each) if isinstance(each, int) else each).ir for each in arguments]
+    signature = ir.FunctionType(result, [node.type for node in nodes])
+    return builder().call(builder().inttoptr(address.ir, signature.as_pointer()), nodes)
+
+
 def _float_intrinsic(name: str, *operands: Operand) -> Value:
     values = _alike(*operands)
     suffix = "f32" if values[0].lanes == 1 else f"v{values[0].lanes}f32"
@@ -183,6 +190,23 @@ class Pointer:
 
     def view(self, element: Type) -> Pointer:
         return Pointer(self.ir, element)
+
+    @property
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self.ir, I64))
+
+    def acquire(self) -> Value:
+        """Loads what another thread has released. All that it wrote before that is then visible too."""
+        return Value(builder().load_atomic(self.ir, "acquire", _bits(self.element) // 8, typ=self.element))
+
+    def release(self, value: Operand) -> None:
+        node, size = as_value(value, self.element).ir, _bits(self.element) // 8
+        # The builder's own `store_atomic` takes only typed pointers.
+        builder()._insert(ir.StoreAtomicInstr(builder().block, node, self.ir, "release", size))
+
+    def add_atomically(self, amount: Operand) -> Value:
+        """Returns the old value."""
+        return Value(builder().atomic_rmw("add", self.ir, as_value(amount, self.element).ir, "acq_rel"))
 
     def prefetch(self, count: Index = 1) -> None:
         """Starts fetching the cache lines of this many elements."""
@@ -273,7 +297,7 @@ def subroutine(body: Callable[P, None]) -> Callable[P, None]:
     """Emits the body as a function, once for each set of plain Python arguments, and emits calls to it."""
 
     @wraps(body)
-    def call(*arguments: Any) -> None:
+    def emit_call(*arguments: Any) -> None:
         module = builder().module
         passed = [x for x in arguments if isinstance(x, Value | Pointer)]
         name = ".".join([body.__name__, *(str(x) for x in arguments if x not in passed)])
@@ -284,7 +308,7 @@ def subroutine(body: Callable[P, None]) -> Callable[P, None]:
                 body(*(_received(x, next(nodes)) if x in passed else x for x in arguments))  # type: ignore[arg-type,call-arg]
         builder().call(module.globals[name], [x.ir for x in passed])
 
-    return call  # type: ignore[return-value]
+    return emit_call  # type: ignore[return-value]
 
 
 def _received(argument: Value | Pointer, node: Any) -> Value | Pointer:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from moeedge.backends.cpu.batch import CHUNK, HEAD_CHUNK
 from moeedge.backends.cpu.kernels.attention import TILES_PER_THREAD
 from moeedge.backends.cpu.kernels.inputs import InputGroup
@@ -9,6 +11,8 @@ from moeedge.backends.cpu.kernels.page_attention import HEADER
 from moeedge.backends.cpu.kernels.unpack import UNPACKED_BYTES
 from moeedge.backends.experts.budget import MemoryNeeds
 from moeedge.backends.experts.files import LayerFiles
+from moeedge.backends.experts.mailbox import parts_shape
+from moeedge.backends.experts.policy import Sizes
 from moeedge.model.spec import LayerNames, Spec
 from moeedge.model.state import PAGE, States
 from moeedge.store.weights import GROUP, round_up
@@ -25,7 +29,24 @@ def cpu_needs(files: LayerFiles, states: States, taken: int, threads: int) -> Me
     cos_sin = sum(4 * mixer.rotary_dim for mixer in set(spec.attentions))
     floats = sum({HEADER + round_up(mixer.head_dim, GROUP) for mixer in spec.attentions})
     shared_parts = -(-4 * floats * _WIDEST_TILE * TILES_PER_THREAD * threads // PAGE)
-    return files.needs(taken + working, states, cos_sin + shared_parts)._replace(lazy_cache=True)
+    needs = files.needs(taken + working, states, cos_sin + shared_parts)
+    return needs._replace(lazy_cache=True, paging=4 * math.prod(parts_shape(spec)))
+
+
+def worker_needs(files: LayerFiles, sizes: Sizes, taken: int, threads: int) -> MemoryNeeds:
+    """For the experts alone. The mailbox and a rank's messages take under three times the parts."""
+    spec = files.manifest.spec
+    working = _expert_input_bytes(spec) + 10 * math.prod(parts_shape(spec))
+    working += _BYTES_PER_MATRIX * len(files.manifest.weights) + threads * UNPACKED_BYTES
+    return MemoryNeeds(taken + working, 0, sizes)
+
+
+def _expert_input_bytes(spec: Spec) -> int:
+    inputs = 0
+    for mlp in {layer.mlp for layer in spec.layers}:
+        slots = CHUNK * mlp.active + _WIDEST_TILE * mlp.experts
+        inputs += slots * (round_up(spec.hidden, GROUP) + mlp.width + 2 * GROUP)
+    return inputs * InputGroup.SLOT_BYTES // GROUP
 
 
 def buffer_bytes(spec: Spec) -> int:
@@ -40,9 +61,12 @@ def buffer_bytes(spec: Spec) -> int:
         floats += mixed + sum(weight.shape[0] + _PADDING for weight in projected)
         inputs += mixed + len(projected) * hidden
     inputs *= rows + _WIDEST_TILE
-    for mlp in {layer.mlp for layer in spec.layers}:
-        slots = CHUNK * mlp.active + _WIDEST_TILE * mlp.experts
-        inputs += slots * (hidden + mlp.width + 2 * GROUP)
     choices = 8 * CHUNK * sum(layer.mlp.active for layer in spec.layers)
     logits = 4 * HEAD_CHUNK * (spec.vocab + 4096)
-    return 4 * rows * floats + inputs * InputGroup.SLOT_BYTES // GROUP + choices + logits
+    return (
+        4 * rows * floats
+        + inputs * InputGroup.SLOT_BYTES // GROUP
+        + _expert_input_bytes(spec)
+        + choices
+        + logits
+    )

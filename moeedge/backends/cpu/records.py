@@ -26,6 +26,11 @@ class Record:
         """Returns the record at this index, in an array that starts with this record."""
         return type(self)(self.words + index * len(self.fields))
 
+    @classmethod
+    def zeros(cls, count: int) -> NDArray[np.void]:
+        """Returns an array of these records, whose fields Python can read and write by name."""
+        return np.zeros(count, [(name, np.int64) for name in cls.fields])
+
 
 class Field(Generic[T]):
     def __init__(self, read: Callable[[Pointer], T]) -> None:
@@ -37,6 +42,9 @@ class Field(Generic[T]):
 
     def __get__(self, record: Record, owner: type) -> T:
         return self._read(record.words + self._index)
+
+    def __set__(self: Field[Value], record: Record, value: Index) -> None:
+        record.words[self._index] = value
 
 
 def integer() -> Field[Value]:

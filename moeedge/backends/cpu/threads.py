@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -29,15 +30,16 @@ class Threads:
         self._library = library
         self._arena = Arena()
         scratch = aligned_zeros((count, round_up(scratch_floats, 1024)), np.float32)
-        counters = aligned_zeros((count + 1, SPACING), np.int64, 8 * SPACING)
+        counters = aligned_zeros((count + 2, SPACING), np.int64, 8 * SPACING)
         queue = self._arena.pack(
             WorkQueue,
             threads=count,
             unfinished=counters[0],
-            ranges=counters[1:],
+            running=counters[1],
+            ranges=counters[2:],
             scratch=scratch,
             scratch_stride=scratch.shape[1],
-            yield_core=_yield_address(),
+            yield_core=yield_address(),
         )
         self._queue = queue.ctypes.data
         self._run_main = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library.address("run_main"))
@@ -90,9 +92,13 @@ class _Worker(threading.Thread):
             self._work()
 
 
-def _yield_address() -> int:
+def yield_address() -> int:
     on_windows = sys.platform == "win32"
     function = ctypes.CDLL("kernel32").SwitchToThread if on_windows else ctypes.CDLL(None).sched_yield
+    return function_address(function)
+
+
+def function_address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

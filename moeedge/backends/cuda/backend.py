@@ -14,7 +14,7 @@ from moeedge.backends.cuda.plan import ADDRESSES, Counts, Launch
 from moeedge.backends.cuda.runner import PlanRunner
 from moeedge.backends.cuda.state import DELTA_CHUNK, LONGEST_DRAFT, MOST_SCORED, MOST_SEGMENTS, TILE
 from moeedge.backends.cuda.step import StepInputs, divide, rounded, sampling_programs
-from moeedge.backends.cuda.tape import Program, span
+from moeedge.backends.cuda.tape import span
 from moeedge.backends.recorded import Stage
 from moeedge.backends.state import SequenceState, whole_pages
 from moeedge.store.weights import round_up
@@ -111,8 +111,7 @@ class CudaBackend(PlanRunner):
             for segment, stop, scores, drawn in zip(segments, step.stops, logits, tokens, strict=True)
         ]
 
-    @staticmethod
-    def _program(counts: Counts, *, cut: bool) -> Program:
+    def _program(self, counts: Counts, *, cut: bool) -> str:
         """The program for one token routes inside a product, so the host cannot step in after its routers."""
         if counts.prompts or counts.tokens > TILE:
             return "prefill"
@@ -123,12 +122,16 @@ class CudaBackend(PlanRunner):
         if not (stages := self._graphs.pop(key, None)):
             launches = [launch for name in programs for launch in self.plan.programs[name]]
             link = partial(self.link, counts=counts, capture=not observer)
-            stages = self._stages(launches, self.plan.cuts(self.spec, launches), link, observer is not None)
+            cuts = self.plan.cuts(self.spec, launches)
+            stages = self._stages(launches, cuts, link, observer is not None, self._stops_at_routers(counts))
             if len(self._graphs) >= _MOST_GRAPHS:
                 self.memory.wait()  # A graph must not be destroyed while it runs.
                 del self._graphs[next(iter(self._graphs))]
         self._graphs[key] = stages
         self._run(stages, observer)
+
+    def _stops_at_routers(self, counts: Counts) -> bool:
+        return False
 
     def _upload_addresses(self, segments: Sequence[Segment]) -> None:
         """A state drops what is bound to it when its tensors move. So the same array means no change."""

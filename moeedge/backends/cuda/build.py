@@ -32,6 +32,10 @@ def record_plan(manifest: Manifest, multiprocessors: int | None = None) -> Plan:
         if manifest.spec.mtp:
             results["mtp head"] = run_mtp(Recorder(tape), manifest.spec, results["head"])
             programs[f"mtp {name}"] = tape.take_launches()
+        if name != "decode" and any(layer.mlp.router for layer in manifest.spec.layers):
+            tape = Tape(space, name, multiprocessors, split=True)
+            run_body(Recorder(tape), manifest.spec)
+            programs[f"split {name}"] = tape.take_launches()
     tape = Tape(space, "batch", multiprocessors)
     for name, rows in results.items():
         Recorder(tape).logits(rows)
@@ -40,7 +44,7 @@ def record_plan(manifest: Manifest, multiprocessors: int | None = None) -> Plan:
 
 
 def launches_per_token(manifest: Manifest) -> tuple[int, int]:
-    """Returns the number with every expert on the GPU, and the number with an expert cache."""
+    """Returns the number with every expert on the GPU, and the number with only some."""
     programs = record_plan(manifest).programs
     head = len(programs["head"]) + len(programs["draw"])
     return len(programs["decode"]) + head, len(programs["batch"]) + head

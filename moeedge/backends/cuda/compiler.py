@@ -27,7 +27,18 @@ _TYPES = {
     "int8": "*i8",
     "scalar": "i32",
 }
-_MODULES = "attention", "channels", "inputs", "products", "recurrence", "rope", "route", "sampling", "tables"
+_MODULES = (
+    "attention",
+    "channels",
+    "inputs",
+    "mailbox",
+    "products",
+    "recurrence",
+    "rope",
+    "route",
+    "sampling",
+    "tables",
+)
 # Registers for each thread. With the first number, three programs of four warps fit on a multiprocessor.
 _THREE_PROGRAMS, _MOST_REGISTERS = 168, 255
 _PROMPT_KERNELS = "attend_prompt", "solve_chunks", "scan_chunks"

@@ -8,14 +8,17 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from moeedge.backends.cuda.backend import CudaBackend
-from moeedge.backends.cuda.paging import Pager
+from moeedge.backends.cuda.paging import DeviceSlots
 from moeedge.backends.cuda.plan import CUBINS, PLAN, Architecture, Plan, cubin_file
 from moeedge.backends.cuda.runner import Launcher, PlanRunner
+from moeedge.backends.cuda.split import SplitBackend
 from moeedge.backends.cuda.version1 import Version1Backend
-from moeedge.backends.experts.budget import MemoryLimits, fit_budget
+from moeedge.backends.experts.budget import FREE_SHARE, MemoryLimits, fit_budget
 from moeedge.backends.experts.files import LayerFiles
+from moeedge.backends.experts.mailbox import OpenWorker
 from moeedge.backends.experts.pool import READERS
 from moeedge.backends.experts.usage import memory_use
 from moeedge.device import detect
@@ -28,15 +31,22 @@ from moeedge.store.migration import CUDA_WEIGHTS
 
 logger = logging.getLogger(__name__)
 
-_HOST_SHARE = 0.8  # Copies of the experts may take this share of the free host memory.
 
-
-def on_cuda(bundle: Folder, limits: MemoryLimits, *, eager: bool) -> PlanRunner:
+def on_cuda(
+    bundle: Folder, limits: MemoryLimits, open_worker: OpenWorker | None, *, eager: bool
+) -> PlanRunner:
     plan = msgspec.json.decode(bundle.read(PLAN), type=Plan)
-    return open_plan(bundle, plan, DriverLauncher(bundle, eager=eager), limits)
+    return open_plan(bundle, plan, DriverLauncher(bundle, eager=eager), limits, open_worker)
 
 
-def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, limits: MemoryLimits) -> PlanRunner:
+def open_plan(
+    bundle: Folder,
+    plan: Plan,
+    launcher: Launcher,
+    limits: MemoryLimits,
+    open_worker: OpenWorker | None = None,
+) -> PlanRunner:
+    """With no worker, experts that do not fit are copied to the GPU as tokens need them."""
     spec = bundle.manifest.spec
     files = LayerFiles(bundle.manifest)
     if CUDA_WEIGHTS in bundle.manifest.files:  # This plan's kernels read files of their own.
@@ -51,15 +61,25 @@ def open_plan(bundle: Folder, plan: Plan, launcher: Launcher, limits: MemoryLimi
     cos_sin = sum(each.nbytes for each in buffers if each.per_position)
     needs = files.needs(use.taken_with(limits.reserved) + working, states, cos_sin)
     context, pool_bytes, spare_bytes = allocation = fit_budget(needs, limits, use.free)
-    pager = None
-    if pool_bytes is not None:
-        on_host = use.discrete and needs.all_experts < _HOST_SHARE * free_memory()
-        logger.info(f"The other experts will come from {'host memory' if on_host else 'the disk'}.")
-        pager = Pager(bundle, plan, files, pool_bytes, launcher.another_stream(), on_host=on_host)
     runner = Version1Backend if plan.version == 1 else CudaBackend
-    backend = runner(
-        spec, plan, bundle.read_into, launcher, context, pager, files.has_room_for_mtp(allocation)
-    )
+    common = spec, plan, bundle.read_into, launcher, context
+    backend: PlanRunner
+    if pool_bytes is None:
+        backend = runner(*common, None, files.has_room_for_mtp(allocation))
+    elif use.discrete and open_worker and "split batch" in plan.programs:
+        staging = max(map(sum, files.sizes)) // 2  # A prompt streams up to half of a layer's experts.
+        slots = DeviceSlots(bundle, plan, files, pool_bytes, launcher.another_stream(), staging)
+        backend = SplitBackend(*common, slots, open_worker)
+    else:
+        on_host = use.discrete and needs.all_experts < FREE_SHARE * free_memory()
+        logger.info(f"The other experts will be copied from {'host memory' if on_host else 'the disk'}.")
+        if use.discrete and open_worker:
+            logger.warning(
+                f"Computing them on the CPU should be faster. For that, build {bundle.path} again."
+            )
+        slots = DeviceSlots(bundle, plan, files, pool_bytes, launcher.another_stream())
+        backend = runner(*common, slots)
+        backend.pool = slots.paged(on_host=on_host)
     backend.spare_bytes = spare_bytes
     return backend
 
@@ -78,6 +98,9 @@ class DriverLauncher:
             )
             for key, cubin in self._cubins.items()
         }
+
+    def pin(self, array: NDArray[np.uint8]) -> int:
+        return self.memory.pin(array)
 
     def another_stream(self) -> Cuda:
         return Cuda("cuda")

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moeedge.backends.cuda.plan import Counts, Per, Place, RouterShape
+from moeedge.backends.cuda.plan import MAILBOX, Counts, Per, Place, RouterShape
 from moeedge.backends.cuda.products import Bank, add_product, is_large, tokens_at_once
 from moeedge.backends.cuda.state import CHUNK, TILE
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape
+from moeedge.backends.experts.mailbox import row_stride
 from moeedge.model.spec import LayerNames, Mlp, bias_of
 from moeedge.store.planes import PANEL
 from moeedge.store.weights import GROUP
@@ -21,6 +22,7 @@ class Routing(NamedTuple):
     slots: Place  # For each choice, the slot of its inputs and its result.
     work: Place  # kernels/route.py describes it.
     items: int | Per  # The length of the work.
+    most_work: int = 0
 
 
 def route(tape: Tape, x: Rows, mlp: Mlp, names: LayerNames) -> Routing:
@@ -83,13 +85,15 @@ def route(tape: Tape, x: Rows, mlp: Mlp, names: LayerNames) -> Routing:
         MOST_WORK=most_work,
         BLOCK=1024 if tape.program == "prefill" else 128,
     )
-    return Routing(choices, gates, slots, work, items)
+    return Routing(choices, gates, slots, work, items, most_work)
 
 
 def add_experts(tape: Tape, x: Rows, routing: Routing | None, mlp: Mlp, names: LayerNames) -> None:
     space, routed = tape.space, mlp.active if routing else 0
     gate_up = Bank(tape, "expert", list(map(names.gate_up, range(mlp.experts))), routed)
     down = Bank(tape, "hidden", list(map(names.down, range(mlp.experts))), routed)
+    if routing and tape.split:
+        _hand_over(tape, x, routing, gate_up, names)
     if not routing:
         gate_up.prepare_residual(x)
     elif (router := tape.last("add_product")) and not is_large(tape):
@@ -128,6 +132,12 @@ def add_experts(tape: Tape, x: Rows, routing: Routing | None, mlp: Mlp, names: L
         tape.launch("down", grid, counters=space.counters, **operands, **summing)
     else:
         tape.launch("down", grid, **operands)
+        if tape.split:
+            sent = Rows(Place(f"{MAILBOX} parts", "float32"), row_stride(space.spec), x.width)
+            shared = _for_mailbox(tape, routing, gate_up, names)
+            tape.launch(
+                "take_back", [Per(), mlp.active], slots=routing.slots, parts=parts, sent_parts=sent, **shared
+            )
         tape.launch(
             "combine",
             [Per(), -(-gate_up.groups // 8)],
@@ -136,3 +146,29 @@ def add_experts(tape: Tape, x: Rows, routing: Routing | None, mlp: Mlp, names: L
             slots=routing.slots,
             **summing,
         )
+
+
+def _hand_over(tape: Tape, x: Rows, routing: Routing, gate_up: Bank, names: LayerNames) -> None:
+    tape.launch(
+        "hand_over",
+        [Per()],
+        source=x,
+        work=routing.work,
+        counters=tape.space.counters,
+        sent_rows=Rows(Place(f"{MAILBOX} rows", "float32"), row_stride(tape.space.spec), x.width),
+        sent_choices=Place(f"{MAILBOX} choices", "int32"),
+        WIDTH=x.width,
+        MOST_WORK=routing.most_work,
+        **_for_mailbox(tape, routing, gate_up, names),
+    )
+
+
+def _for_mailbox(tape: Tape, routing: Routing, gate_up: Bank, names: LayerNames) -> Arguments:
+    return {
+        "step": tape.space.step,
+        "choices": routing.choices,
+        "bank": gate_up.places["bank"],
+        "signals": Place(f"{MAILBOX} signals", "int32"),
+        "number": sum(layer.mlp.router is not None for layer in tape.space.spec.layers[: names.index + 1]),
+        "EACH": gate_up.each,
+    }

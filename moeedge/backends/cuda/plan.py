@@ -19,6 +19,7 @@ from moeedge.model.state import States, model_states
 PLAN, CUBINS = "cuda/plan.json", "cuda/cubins.json"
 VERSION: Final = 2
 ADDRESSES = "addresses"  # For each of a sequence's tensors, a row with its address in each segment.
+MAILBOX = "mailbox"  # The buffers in host memory are named with this and a field of `Mailbox`.
 RECURRENT = "recurrent"  # The buffer with every layer's recurrent state, if any has one.
 
 
@@ -117,6 +118,7 @@ class Plan(Frozen, frozen=True):
     kernels: dict[str, Kernel]
     # One of tape.Program runs the layers; then "head"; then "top-k" and "top-p" if wanted, and "draw".
     # With an MTP head, the first two kinds have twins whose names start with "mtp ".
+    # In the twins "split batch" and "split prefill", the CPU computes the experts that the GPU lacks.
     programs: dict[str, list[Launch]]
     routes: list[tuple[str, int]]  # For each routed layer: its buffer of choices, and how many a token has.
     version: Literal[1, 2] = 1  # How the host talks to the kernels.

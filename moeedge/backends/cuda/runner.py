@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends import Draw
-from moeedge.backends.cuda.paging import Pager
+from moeedge.backends.cuda.paging import DeviceSlots
 from moeedge.backends.cuda.plan import Buffer, Counts, Launch, Place, Plan
 from moeedge.backends.recorded import Cut, RecordedBackend
 from moeedge.device.memory import Memory, Tensor
@@ -26,6 +26,9 @@ class Launcher(Protocol):
 
     @property
     def memory(self) -> Memory: ...
+
+    def pin(self, array: NDArray[np.uint8]) -> int:
+        """Keeps host memory in place until the launcher ends. Returns its address for the kernels."""
 
     def another_stream(self) -> Memory: ...
 
@@ -46,7 +49,7 @@ class PlanRunner(RecordedBackend):
         read_file: ReadFile,
         launcher: Launcher,
         context: int,
-        pager: Pager | None = None,
+        slots: DeviceSlots | None = None,
         has_mtp: bool = False,
     ) -> None:
         self.has_mtp = has_mtp
@@ -59,8 +62,7 @@ class PlanRunner(RecordedBackend):
         self.memory = launcher.memory
         self.description = launcher.description
         self.platform = launcher.platform
-        self._pager = pager
-        self.pool = pager.pool if pager else None
+        self._slots = slots
         self._states = plan.states(spec)
         unused = None if has_mtp else weights_file(len(spec.layers))
         shared = (name for name in plan.buffers if name not in self._states and name != unused)
@@ -82,8 +84,8 @@ class PlanRunner(RecordedBackend):
                 for name, given in launch.arguments.items()
             }
             table = launch.arguments.get("bank")
-            if self._pager and isinstance(table, Place) and table.buffer in self._pager.tables:
-                values["weights"] = self._pager.base_address
+            if self._slots and isinstance(table, Place) and table.buffer in self._slots.tables:
+                values |= {"weights": self._slots.base_address} if "weights" in values else {}
             bound.append((self.launcher.bind(launch.kernel, values), launch))
 
         def enqueue(counts: Counts) -> None:
@@ -104,8 +106,8 @@ class PlanRunner(RecordedBackend):
             self._seen[row] = draw.seen, length + 1
 
     def _allocate(self, buffer: Buffer, read_file: ReadFile) -> Tensor:
-        if self._pager and buffer.file:
-            trunk = self._pager.read_trunk(buffer.file)
+        if self._slots and buffer.file:
+            trunk = self._slots.read_trunk(buffer.file)
             return self.memory.upload(self.memory.allocate(trunk.shape, trunk.dtype), trunk)
         count = buffer.count * (self.context if buffer.per_position else 1)
         tensor = self.memory.allocate((count,), np.dtype(buffer.dtype))
@@ -132,6 +134,6 @@ class PlanRunner(RecordedBackend):
         return self._rows(self._routers[layer], "choices"), self._rows(self._routers[layer], "gates")
 
     def _point_to_experts(self, layer: int, offsets: NDArray[np.int64]) -> None:
-        assert self._pager
-        for name, table in self._pager.tables_for(layer, offsets).items():
+        assert self._slots
+        for name, table in self._slots.tables_for(layer, offsets).items():
             self.memory.upload(self.buffers[name], table)

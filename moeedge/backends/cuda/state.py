@@ -4,8 +4,10 @@ from enum import IntEnum
 
 import numpy as np
 
+from moeedge.backends.experts.mailbox import MOST_TOKENS
+
 # The most that one step may have: tokens, segments, tokens that are decoded or drafted, and rows of logits.
-CHUNK, MOST_SEGMENTS, MOST_DECODED, MOST_SCORED = 512, 32, 32, 32
+CHUNK, MOST_SEGMENTS, MOST_DECODED, MOST_SCORED = MOST_TOKENS, 32, 32, 32
 LONGEST_DRAFT = 8  # Up to this many tokens of an answer, with its draft, are run as single tokens are.
 
 SEGMENT = np.dtype([(name, np.int32) for name in ("first_row", "length", "position", "capacity")])

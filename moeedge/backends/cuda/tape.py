@@ -37,7 +37,9 @@ def span(count: int) -> int:
 
 
 class Tape:
-    def __init__(self, space: Workspace, program: Program, multiprocessors: int) -> None:
+    def __init__(self, space: Workspace, program: Program, multiprocessors: int, split: bool = False) -> None:
+        """With `split`, the CPU computes the experts that the GPU lacks."""
+        self.split = split
         self.space, self.program, self.multiprocessors = space, program, multiprocessors
         self.eps = max(float(space.spec.norm_eps), 1e-37)
         self.calls: list[Call] = []

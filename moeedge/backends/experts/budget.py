@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 _USEFUL_CONTEXT = 2048
 _KV_CACHE_SHARE = 1 / 4  # The KV cache gets this part of the spare memory, when experts compete for it.
-_FREE_SHARE = 0.85  # A model that does not fit, and has no budget, takes this part of the free memory.
+FREE_SHARE = 0.85  # A model that does not fit, and has no budget, takes this part of the free memory.
 _MEBIBYTE = 1 << 20
 
 
@@ -25,6 +25,7 @@ class MemoryNeeds(NamedTuple):
     per_position: int
     experts: Sizes
     lazy_cache: bool = False  # The KV cache takes memory only as it fills.
+    paging: int = 0  # The buffers that are needed only if the experts do not all fit.
 
     @classmethod
     def of(cls, fixed: int, per_position: int, states: States, experts: Sizes) -> MemoryNeeds:
@@ -37,6 +38,10 @@ class MemoryNeeds(NamedTuple):
     @property
     def all_experts(self) -> int:
         return sum(map(sum, self.experts))
+
+    @property
+    def least_for_experts(self) -> int:
+        return min(self.all_experts, smallest_pool(self.experts) + self.paging)
 
 
 class MemoryLimits(NamedTuple):
@@ -55,7 +60,7 @@ class Allocation(NamedTuple):
 
 def least_memory(needs: MemoryNeeds, limits: MemoryLimits) -> int:
     context = min(limits.context, PAGE) if limits.may_shorten else limits.context
-    return needs.fixed + smallest_pool(needs.experts) + needs.cache(context)
+    return needs.fixed + needs.least_for_experts + needs.cache(context)
 
 
 def divide_memory(needs: MemoryNeeds, limits: MemoryLimits, memory: int) -> Allocation:
@@ -66,11 +71,11 @@ def divide_memory(needs: MemoryNeeds, limits: MemoryLimits, memory: int) -> Allo
         kv_cache = spare - needs.all_experts
         useful = needs.cache(min(context, _USEFUL_CONTEXT))
         if kv_cache < useful and needs.all_experts:
-            contested = spare - smallest_pool(needs.experts)
+            contested = spare - needs.least_for_experts
             kv_cache = max(int(contested * _KV_CACHE_SHARE), min(contested // 3, useful))
         context = min(context, PAGE * max(1, kv_cache // needs.cache(1)))
     pool = spare - needs.cache(context)
-    return Allocation(context, pool if pool < needs.all_experts else None)
+    return Allocation(context, pool - needs.paging if pool < needs.all_experts else None)
 
 
 def fit_budget(needs: MemoryNeeds, limits: MemoryLimits, free: int) -> Allocation:
@@ -87,7 +92,7 @@ def fit_budget(needs: MemoryNeeds, limits: MemoryLimits, free: int) -> Allocatio
                     f"A full context will not fit in the {_show(free)} that is free. Lower --context."
                 )
             return Allocation(limits.context, spare=spare // 2)
-        memory = min(free, max(least, int(free * _FREE_SHARE)))
+        memory = min(free, max(least, int(free * FREE_SHARE)))
         logger.warning(
             f"This model does not fit in the {_show(free)} that is free, so it gets --memory {_show(memory)}."
         )
@@ -100,7 +105,9 @@ def fit_budget(needs: MemoryNeeds, limits: MemoryLimits, free: int) -> Allocatio
     return_freed_memory(from_now_on=True)
     context, pool, _ = allocation = divide_memory(needs, limits, memory)
     held = f"{100 * pool // needs.all_experts}% of the" if pool else "all the"
-    logger.info(f"Within {_show(memory)}: {held} experts, and a context of {context:,} tokens.")
+    with_context = f", and a context of {context:,} tokens" if context else ""
+    others = " The rest are read from the disk." if pool and needs.paging else ""
+    logger.info(f"Within {_show(memory)}: {held} experts{with_context}.{others}")
     return allocation
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends.experts.budget import Allocation, MemoryNeeds
+from moeedge.backends.experts.mailbox import Held
 from moeedge.model.spec import LayerNames
 from moeedge.model.state import States
 from moeedge.store.folder import Folder
@@ -29,7 +30,7 @@ class LayerFiles:
         self._pieces: dict[int | None, list[list[WeightEntry]]] = {}
         for layer in self.names:
             in_file = {name: entries[name] for name in weights_in(manifest.spec, layer)}
-            experts = [[in_file.pop(up), in_file.pop(down)] for up, down in self._experts(layer)]
+            experts = [[in_file.pop(up), in_file.pop(down)] for up, down in self._expert_names(layer)]
             self._pieces[layer] = [list(in_file.values()), *experts]
         sizes = {layer: [sum(x.size for x in piece) for piece in self._pieces[layer]] for layer in self.names}
         self.file_sizes = {layer: sum(each) for layer, each in sizes.items()}
@@ -40,19 +41,33 @@ class LayerFiles:
         fixed = sum(self.trunk_sizes.values()) + working_bytes
         return MemoryNeeds.of(fixed, working_per_position, states, self.sizes)
 
+    def all_held(self) -> list[NDArray[np.bool_]]:
+        return [np.ones(len(layer), bool) for layer in self.sizes]
+
+    def sizes_of(self, held: Held) -> list[list[int]]:
+        """Returns the sizes, with 0 for each expert that lies elsewhere."""
+        return [
+            np.multiply(sizes, own, dtype=int, casting="unsafe").tolist()
+            for sizes, own in zip(self.sizes, held, strict=True)
+        ]
+
     def has_room_for_mtp(self, allocation: Allocation) -> bool:
         size = self.manifest.files[self.mtp_file].size if self.mtp_file else math.inf
         return allocation.pool is None and size <= allocation.spare
 
+    def experts(self, layer: int) -> list[list[WeightEntry]]:
+        """Returns the entries of each expert's two matrices."""
+        return self._pieces[layer][1:]
+
     def down_offsets(self, layer: int) -> NDArray[np.int64]:
         """Returns where each expert's down matrix starts, from the start of the expert."""
-        return np.array([gate_up.size for gate_up, _ in self._pieces[layer][1:]])
+        return np.array([gate_up.size for gate_up, _ in self.experts(layer)])
 
     def open(self, bundle: Folder) -> dict[int | None, Pieces]:
         """Opens every file. Its piece 0 is the trunk, and each later piece is an expert."""
         return {layer: Pieces(bundle, name, self._pieces[layer]) for layer, name in self.names.items()}
 
-    def _experts(self, layer: int | None) -> list[tuple[str, str]]:
+    def _expert_names(self, layer: int | None) -> list[tuple[str, str]]:
         if layer is None or not (mlp := self.manifest.spec.layers[layer].mlp).router:
             return []
         names = LayerNames(layer)

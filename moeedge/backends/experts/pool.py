@@ -1,8 +1,7 @@
-"""Filling the slots that the policy hands out, while the model computes."""
+"""Filling the slots that the policy hands out, for a back end that returns to Python after each router."""
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -64,7 +63,7 @@ class ExpertPool:
 
     def offsets(self, layer: int) -> NDArray[np.int64]:
         """Returns each expert's offset in the pool. It is valid only for the experts just fetched."""
-        return self._policy.offsets[self._policy.starts[layer] : self._policy.starts[layer + 1]]
+        return self._policy.offsets[self._policy.of_layer(layer)]
 
     def fetch(self, layer: int, choices: Choices, guess: tuple[int, Choices] | None = None) -> None:
         """Returns once the chosen experts are in their slots. `guess` predicts a later layer's choices."""
@@ -90,8 +89,7 @@ class ExpertPool:
             with contextlib.suppress(MoeEdgeError):  # Nothing needs that one now.
                 self._finish(place)
         self._holding.pop(place, None)
-        layer = bisect.bisect_right(self._policy.starts, expert) - 1
-        self._filling[place] = expert, self._fill(layer, expert - self._policy.starts[layer], place)
+        self._filling[place] = expert, self._fill(*self._policy.locate(expert), place)
         self._bytes_read += self._policy.sizes[expert]
         return place
 

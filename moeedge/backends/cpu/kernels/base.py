@@ -126,6 +126,7 @@ class Dispatch(Record):
     tile_counts = pointer(I64)
     slot_tokens = pointer(I64)
     slot_gates = pointer(F32)
+    slot_choices = pointer(I64)  # The slot's place among the choices of all tokens.
 
     @property
     def spans(self) -> Value:

@@ -138,3 +138,44 @@ class Accumulate(Kernel):
                 gate = dispatch.slot_gates[index]
                 for at in loop(rows, step=GROUP):
                     target[at] = fma(products.load(at, GROUP), gate, target.load(at, GROUP))
+
+
+class StoreParts(Kernel):
+    """Stores each product in the row of its choice, so that `Combine` can add it to those made elsewhere."""
+
+    product = record(Product)
+    parts = record(Rows)
+
+    def tasks(self, isa: Isa) -> Index:
+        return self.product.dispatch.spans * emit.ceil_div(self.product.matrices.rows, MAX_ROWS)
+
+    def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
+        product = self.product
+        strips = emit.ceil_div(product.matrices.rows, MAX_ROWS)
+        row = task % strips * MAX_ROWS
+        rows = emit.minimum(product.matrices.rows - row, MAX_ROWS)
+        for tile, slot, products in product.strip(isa, task // strips, row, rows, scratch):
+            part = self.parts.row(product.dispatch.slot_choices[tile * isa.tile + slot]) + row
+            for at in loop(rows, step=GROUP):
+                part[at] = products.load(at, GROUP)
+
+
+class Combine(Kernel):
+    """Adds each part, times its gate, to its token's row. It gives the same bits as `Accumulate`."""
+
+    dispatch = record(Dispatch)
+    parts = record(Rows)
+    target = record(Rows)
+
+    def tasks(self, isa: Isa) -> Index:
+        return emit.ceil_div(self.target.width, MAX_ROWS)
+
+    def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
+        dispatch, first = self.dispatch, task * MAX_ROWS
+        stop = emit.minimum(self.target.width, first + MAX_ROWS)
+        for tile in loop(dispatch.tiles):
+            for slot in loop(tile * isa.tile + dispatch.tile_counts[tile], start=tile * isa.tile):
+                target, gate = self.target.row(dispatch.slot_tokens[slot]), dispatch.slot_gates[slot]
+                part = self.parts.row(dispatch.slot_choices[slot])
+                for at in loop(stop, start=first, step=GROUP):
+                    target[at] = fma(part.load(at, GROUP), gate, target.load(at, GROUP))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from moeedge.backends.cpu import emit
 from moeedge.backends.cpu.emit import (
     F32,
+    I8,
     I16,
     I32,
     I64,
@@ -34,6 +36,11 @@ class Choices(Record):
     gates = pointer(F32)
     each = integer()
     matrix_count = integer()
+
+    def of_batch(self, batch: Batch) -> Iterator[Value]:
+        """Yields the matrix of each of the batch's choices."""
+        for choice in loop((batch.first + batch.count) * self.each, start=batch.first * self.each):
+            yield self.matrices[choice]
 
 
 class Route(Kernel):
@@ -123,18 +130,19 @@ class Gather(Kernel):
 
     batch = record(Batch)
     choices = record(Choices)
+    included = pointer(I8)  # For each matrix, whether its choices are taken.
     dispatch = record(Dispatch)
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        dispatch = self.dispatch
+        dispatch, included = self.dispatch, self.included
         each, matrices = self.choices.each, self.choices.matrices
         first, stop = self.batch.first, self.batch.first + self.batch.count
         counts = scratch.view(I64)
         next_slots = counts + self.choices.matrix_count
         for matrix in loop(self.choices.matrix_count):
             counts[matrix] = 0
-        for choice in loop(stop * each, start=first * each):
-            counts[matrices[choice]] += 1
+        for matrix in self.choices.of_batch(self.batch):
+            counts[matrix] += included[matrix].to(I64)
 
         spans, tiles = Variable(0), Variable(0)
         for matrix in loop(self.choices.matrix_count):
@@ -150,6 +158,8 @@ class Gather(Kernel):
 
         for token in loop(stop, start=first):
             for choice in loop((token + 1) * each, start=token * each):
-                slot = next_slots[matrices[choice]]
-                next_slots[matrices[choice]] = slot + 1
-                dispatch.slot_tokens[slot], dispatch.slot_gates[slot] = token, self.choices.gates[choice]
+                with when(included[matrices[choice]] > 0):
+                    slot = next_slots[matrices[choice]]
+                    next_slots[matrices[choice]] = slot + 1
+                    dispatch.slot_tokens[slot], dispatch.slot_choices[slot] = token, choice
+                    dispatch.slot_gates[slot] = self.choices.gates[choice]

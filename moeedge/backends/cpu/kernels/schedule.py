@@ -6,9 +6,7 @@ which keeps its reads in order, and then steals tasks from the others. So a slow
 
 from __future__ import annotations
 
-from typing import Any
-
-from llvmlite.ir import FunctionType, StoreAtomicInstr
+from collections.abc import Callable
 
 from moeedge.backends.cpu import emit
 from moeedge.backends.cpu.emit import F32, I64, VOID, Pointer, Value, Variable, builder, loop, when
@@ -40,6 +38,7 @@ class WorkQueue(Record):
     # Each thread has two words. The first has its next task in the low half and its range's end in the high
     # half. The second is the step's address. They share a cache line, as passing lines between cores is slow.
     ranges = pointer(I64)
+    running = pointer(I64)  # It is 1 while the main thread is in a program.
     scratch = pointer(F32)
     scratch_stride = integer()
     yield_core = integer()  # The address of the system's function that gives up the core.
@@ -47,33 +46,39 @@ class WorkQueue(Record):
 
 def run_main(isa: Isa, queue: WorkQueue, program: StepList) -> None:
     main = emit.constant(0)
+    queue.running.release(1)
     for index in loop(program.length):
         step = program.steps.at(index)
-        tasks = Value(_call(step.count_tasks, I64, step.arguments.ir))
+        tasks = Value(emit.call(step.count_tasks, I64, step.arguments))
         with when(tasks.equals(1)):
             _run_task(queue, main, step, emit.constant(0))
         with when(tasks > 1):
             _publish(queue, step, tasks)
             _work(queue, main)
-            polls = Variable(0)
-            with emit.while_loop(lambda: _load(queue.unfinished) > 0):
-                polls.value += 1
-                _wait(isa, queue, polls.value)
+            wait_while(isa, queue.yield_core, lambda: queue.unfinished.acquire() > 0)
+    queue.running.release(0)
 
 
 def run_worker(isa: Isa, queue: WorkQueue, thread: Value, max_polls: Value) -> None:
-    """Returns after finding no work `max_polls` times in a row."""
+    """Returns after finding no work `max_polls` times in a row, but not while a program may have more."""
     idle = Variable(0)
-    with emit.while_loop(lambda: idle.value < max_polls):
+    with emit.while_loop(lambda: (idle.value < max_polls) | (queue.running.acquire() > 0)):
         idle.value = emit.select(_work(queue, thread) > 0, 0, idle.value + 1)
-        _wait(isa, queue, idle.value)
+        _pause(isa, queue.yield_core, idle.value)
 
 
-def _wait(isa: Isa, queue: WorkQueue, polls: Value) -> None:
+def wait_while(isa: Isa, yield_core: Value, condition: Callable[[], Value]) -> None:
+    polls = Variable(0)
+    with emit.while_loop(condition):
+        polls.value += 1
+        _pause(isa, yield_core, polls.value)
+
+
+def _pause(isa: Isa, yield_core: Value, polls: Value) -> None:
     """With more threads than free cores, the thread that holds up the rest may be waiting for this core."""
     isa.pause()
     with when((polls % _POLLS_BEFORE_YIELD).equals(_POLLS_BEFORE_YIELD - 1)):
-        _call(queue.yield_core, VOID)
+        emit.call(yield_core, VOID)
 
 
 def _publish(queue: WorkQueue, step: Step, tasks: Value) -> None:
@@ -82,9 +87,8 @@ def _publish(queue: WorkQueue, step: Step, tasks: Value) -> None:
         thread = queue.threads - 1 - index  # The main thread's range is last, or a worker would steal it.
         start, end = tasks * thread // queue.threads, tasks * (thread + 1) // queue.threads
         words = queue.ranges + thread * SPACING
-        words[1] = Value(builder().ptrtoint(step.words.ir, I64))
-        store = StoreAtomicInstr(builder().block, (end << 32 | start).ir, words.ir, "release", 8)
-        builder()._insert(store)  # The builder's own `store_atomic` takes only typed pointers.
+        words[1] = step.words.address
+        words.release(end << 32 | start)
 
 
 def _work(queue: WorkQueue, thread: Value) -> Value:
@@ -95,9 +99,9 @@ def _work(queue: WorkQueue, thread: Value) -> Value:
 
     def drain(words: Pointer, is_own: Value) -> None:
         # If a new step is published meanwhile, this thread goes back to its own range.
-        with emit.while_loop(lambda: _has_task(_load(words)) & (is_own | _has_task(_load(own)).equals(0))):
-            claim = _add(words, emit.constant(1))
-            with when(_has_task(claim)):
+        with emit.while_loop(lambda: _has_task(words) & (is_own | _has_task(own).equals(0))):
+            claim = words.add_atomically(1)
+            with when(_is_task(claim)):
                 step.value = words[1]
                 _run_task(queue, thread, _step_at(step.value), claim & 0xFFFFFFFF)
                 finished.value += 1
@@ -105,7 +109,7 @@ def _work(queue: WorkQueue, thread: Value) -> Value:
     for offset in loop(queue.threads):
         drain(queue.ranges + (thread + offset) % queue.threads * SPACING, offset.equals(0))
     with when(finished.value > 0):
-        _add(queue.unfinished, 0 - finished.value)
+        queue.unfinished.add_atomically(0 - finished.value)
         # The weights have pushed the records out of the caches. A kernel's other records precede its own.
         for later in range(1, STEPS_AHEAD + 1):
             (_step_at(step.value).at(later).arguments + -32).prefetch(48)
@@ -113,26 +117,16 @@ def _work(queue: WorkQueue, thread: Value) -> Value:
 
 
 def _run_task(queue: WorkQueue, thread: Value, step: Step, task: Value) -> None:
-    _call(step.run_task, VOID, step.arguments.ir, task.ir, (queue.scratch + thread * queue.scratch_stride).ir)
+    emit.call(step.run_task, VOID, step.arguments, task, queue.scratch + thread * queue.scratch_stride)
 
 
-def _has_task(bounds: Value) -> Value:
+def _has_task(words: Pointer) -> Value:
+    return _is_task(words.acquire())
+
+
+def _is_task(bounds: Value) -> Value:
     return bounds & 0xFFFFFFFF < bounds >> 32
 
 
 def _step_at(address: Value) -> Step:
     return Step(Pointer(builder().inttoptr(address.ir, emit.ADDRESS), I64))
-
-
-def _call(address: Value, result: emit.Type, *arguments: Any) -> Any:
-    signature = FunctionType(result, [argument.type for argument in arguments])
-    return builder().call(builder().inttoptr(address.ir, signature.as_pointer()), arguments)
-
-
-def _load(word: Pointer) -> Value:
-    return Value(builder().load_atomic(word.ir, "acquire", 8, typ=I64))
-
-
-def _add(word: Pointer, amount: Value) -> Value:
-    """Adds atomically, and returns the old value."""
-    return Value(builder().atomic_rmw("add", word.ir, amount.ir, "acq_rel"))

@@ -102,3 +102,22 @@ def exit_warps(idle: tl.tensor) -> None:
 @triton.jit
 def prefetch_line(at: tl.tensor) -> None:
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", (at,), tl.int32, False, 1)
+
+
+@triton.jit
+def acquire_from_host(at: tl.tensor) -> tl.tensor:
+    """Loads a word of host memory. What the CPU wrote before that word is then visible to this thread."""
+    return tl.inline_asm_elementwise("ld.acquire.sys.global.b32 $0, [$1];", "=r,l", (at,), tl.int32, False, 1)
+
+
+@triton.jit
+def release_to_host(at: tl.tensor, word: tl.tensor) -> None:
+    """It is a store, because many hosts have no atomic operations over PCIe."""
+    PTX: tl.constexpr = "st.release.sys.global.b32 [$1], $2;"
+    tl.inline_asm_elementwise(PTX, "=r,l,r", (at, word), tl.int32, False, 1)
+
+
+@triton.jit
+def slow_clock() -> tl.tensor:
+    """It ticks once in 2 ** 32 cycles, which is about two seconds."""
+    return tl.inline_asm_elementwise("mov.u32 $0, %clock_hi;", "=r", (), tl.int32, False, 1)
