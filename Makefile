@@ -47,5 +47,5 @@ test-gpu:
 	touch $@
 
 .venv/.dev: .venv/.convert
-	$(BIN)/pip install -q -e '.[convert,serve,dev$(RTX)]'
+	$(BIN)/pip install -q -e '.[convert,serve,ship,dev$(RTX)]'
 	touch $@

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import moeedge
-from moeedge.backends.experts.policy import ABSENT, HALF_LIFE, LfuPolicy
+from moeedge.backends.experts.policy import HALF_LIFE, LfuPolicy
+from moeedge.measure.replay import replay_paging
 from moeedge.model.files import read_text
 from moeedge.model.text import encode_start
 from moeedge.store.folder import Folder
@@ -20,15 +21,8 @@ Trace = NDArray[np.int32]  # [tokens, layers, chosen]
 
 
 def by_frequency(trace: Trace, shares: NDArray[np.float64], slots: int, half_life: float) -> int:
-    policy, misses = (
-        LfuPolicy(np.ones(shares.shape, int).tolist(), shares.ravel().tolist(), slots, half_life),
-        0,
-    )
-    for token in trace:
-        for layer, chosen in enumerate(token):
-            misses += int((policy.offsets[policy.starts[layer] + chosen] == ABSENT).sum())
-            policy.use(layer, chosen[None])
-    return misses
+    policy = LfuPolicy(np.ones(shares.shape, int).tolist(), shares.ravel().tolist(), slots, half_life)
+    return round(trace.size * (1 - replay_paging(policy, dict(enumerate(trace.swapaxes(0, 1))))))
 
 
 def least_recent(uses: list[int], most_used: list[int]) -> int:

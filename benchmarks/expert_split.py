@@ -10,14 +10,13 @@ from time import perf_counter
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 import moeedge
 from moeedge.backends.cpu.worker import CpuWorker
 from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.mailbox import REQUESTED
-from moeedge.backends.experts.policy import ABSENT, SWAP_EVERY, LfuPolicy
+from moeedge.backends.experts.policy import ABSENT, LfuPolicy
 from moeedge.bundling import build
 from moeedge.device.limits import default_threads
 from moeedge.device.target import find_target
@@ -25,6 +24,7 @@ from moeedge.measure.bandwidth import BandwidthProbe
 from moeedge.measure.expected_speed import Host, TokenWork, split_seconds
 from moeedge.measure.plan import Planner
 from moeedge.measure.random_model import SHAPES, RandomModel, manifest_for
+from moeedge.measure.replay import replay_moves
 from moeedge.model.files import read_text
 from moeedge.model.spec import Attention, Layer
 from moeedge.model.text import encode_start
@@ -63,27 +63,6 @@ def time_requests(threads: int) -> None:
         print(f"{count} experts: {taken:.1f} µs, where streaming takes {streaming:.1f}. Over: {over:.1f}")
 
 
-def replay(
-    trace: NDArray[np.integer], shares: NDArray[np.float64], resident: float
-) -> tuple[float, float, float]:
-    """`trace` is [tokens, layers, chosen]. Returns the hits if none move, the hits, and the moves a token."""
-    policy = LfuPolicy(
-        np.ones(shares.shape, int).tolist(), shares.ravel().tolist(), int(resident * shares.size)
-    )
-    uses = (trace + shares.shape[1] * np.arange(len(shares))[:, None]).reshape(len(trace), -1)
-    held = policy.offsets != ABSENT
-    unmoved, hits, moves = float(held[uses].mean()), 0, 0
-    for first in range(0, len(uses), SWAP_EVERY):
-        tokens = uses[first : first + SWAP_EVERY]
-        hits += int(held[tokens].sum())
-        arrived = policy.offsets != ABSENT
-        policy.note(np.bincount(tokens.ravel(), minlength=shares.size), len(tokens))
-        policy.swap()
-        held = arrived & (policy.offsets != ABSENT)
-        moves += int((arrived & ~held).sum())
-    return unmoved, hits / uses.size, moves / len(uses)
-
-
 def project(bundle: Path, texts: list[Path], target_name: str, bandwidths: list[float]) -> None:
     target, manifest = find_target(target_name), manifest_for(_QWEN, DEFAULT_BITS)
     paged = Planner(manifest, MemoryLimits(4096)).fit(target).paged
@@ -94,8 +73,11 @@ def project(bundle: Path, texts: list[Path], target_name: str, bandwidths: list[
     model, shares = moeedge.load(bundle), np.array(Folder(bundle).manifest.expert_shares())
     work, read = TokenWork.of(manifest), bytes_per_token(manifest)
     for path in texts:
-        trace = np.stack(model.score(encode_start(model.tokenizer, read_text(path), 2048)).routes, axis=1)
-        unmoved, hits, moves = replay(trace, shares, paged.resident_share)
+        routes = dict(enumerate(model.score(encode_start(model.tokenizer, read_text(path), 2048)).routes))
+        slots = int(paged.resident_share * shares.size)
+        policy = LfuPolicy(np.ones(shares.shape, int).tolist(), shares.ravel().tolist(), slots)
+        unmoved = np.mean([policy.offsets[policy.starts[n] + x] != ABSENT for n, x in routes.items()])
+        hits, moves = replay_moves(policy, routes)
         speeds = [1 / split_seconds(target, Host(0, each), work, read, hits) for each in bandwidths]
         projected = ", ".join(f"{x:.0f} at {each:g} GB/s" for x, each in zip(speeds, bandwidths, strict=True))
         print(f"{path.stem}: hits {hits:.1%} with {moves:.1f} moves a token, and {unmoved:.1%} with none.")

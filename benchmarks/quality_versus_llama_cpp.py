@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 import subprocess
 from argparse import ArgumentParser
+from contextlib import closing
 from io import StringIO
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +27,9 @@ from moeedge.measure.quality import WINDOW, Original, Truth, compare, read_windo
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.files import read_text
 from moeedge.quant.corpus import read_corpus
-from moeedge.quant.sampled_text import missing_tokens, sample_text
+from moeedge.quant.costs import missing_tokens
+from moeedge.quant.quick_copy import QuickCopy
+from moeedge.quant.sampled_text import sample_text
 from moeedge.quant.settings import QuantSettings
 from moeedge.quant.workers import start_workers
 from moeedge.store.cache import digest
@@ -55,8 +58,11 @@ def calibration_text(model: Folder, checkpoint: Checkpoint, work: Path) -> str:
     tokenizer, manifest = model.read_tokenizer(), model.manifest
     corpus = read_corpus([], tokenizer, manifest.text)
     missing = missing_tokens(manifest.spec, QuantSettings(), sum(map(len, corpus.sequences)))
-    with start_workers("cpu") as workers:
-        sampled = sample_text(manifest, checkpoint.read, corpus, missing, workers, Output(work))
+    with (
+        start_workers("cpu") as workers,
+        closing(QuickCopy(manifest, checkpoint.read, workers, Output(work))) as copy,
+    ):
+        sampled = sample_text(copy, corpus, missing)
     sequences = corpus.sequences + sampled["tokens"].tolist()
     return "\n".join(tokenizer.decode_batch(sequences, skip_special_tokens=False))
 

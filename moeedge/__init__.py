@@ -1,8 +1,8 @@
 """Quantise a Mixture-of-Experts model per expert, and run it fast on small machines.
 
-`plan`, `quantize`, `build`, `export` and `evaluate` do what the commands do, and `load` opens a model to run.
-An error that the caller can fix is a `MoeEdgeError`. Messages go to the "moeedge" logger, so only warnings
-appear by default. `logging.basicConfig(level=logging.INFO)` also shows progress.
+`plan`, `quantize`, `build`, `export`, `push`, `ship` and `evaluate` do what the commands do, and `load` opens
+a model to run. An error that the caller can fix is a `MoeEdgeError`. Messages go to the "moeedge" logger, so
+only warnings appear by default. `logging.basicConfig(level=logging.INFO)` also shows progress.
 """
 
 from importlib import import_module
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from moeedge.api.build import build, export
     from moeedge.api.evaluate import evaluate
     from moeedge.api.plan import plan
+    from moeedge.api.push import push
     from moeedge.api.quantize import quantize
+    from moeedge.api.ship import ship
     from moeedge.chat.answer import Answer
     from moeedge.chat.tools import ToolCall
     from moeedge.language_model import Model
@@ -33,7 +35,9 @@ __all__ = [
     "export",
     "load",
     "plan",
+    "push",
     "quantize",
+    "ship",
 ]
 
 # Each name is imported on first use, so that `moeedge --help` does not wait for NumPy.
@@ -43,6 +47,8 @@ _MODULES = {
     "export": "api.build",
     "build": "api.build",
     "evaluate": "api.evaluate",
+    "push": "api.push",
+    "ship": "api.ship",
     "load": "loading",
     "Answer": "chat.answer",
     "ToolCall": "chat.tools",

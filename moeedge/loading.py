@@ -42,6 +42,7 @@ def load(
     memory: str | int | None = None,
     sequences: int | None = None,
     kv_cache: str | None = None,
+    trust_kernels: bool = False,
 ) -> Model:
     """Opens a bundle. Given a quantised model or a checkpoint, it first makes the bundle in the cache.
 
@@ -50,10 +51,13 @@ def load(
     `memory`, such as "4GiB", caps the process or a discrete GPU. Experts are then read as they are needed.
     With `sequences`, up to that many answers that are open at once are decoded together.
     `kv_cache` is "int8", which is the default on a CPU, or "float16".
+    `trust_kernels` lets the machine code in a downloaded bundle run. By default only its weights are used.
     """
     # An answer may ask for a schema at any time, if the library for that is installed.
     reserve = grammar_bytes if find_spec("llguidance") else lambda vocab: 0
-    return load_reserving(reserve, path, backend, threads, context, eager, memory, sequences, kv_cache)
+    return load_reserving(
+        reserve, path, backend, threads, context, eager, memory, sequences, kv_cache, None, trust_kernels
+    )
 
 
 @explaining_os_errors()
@@ -68,6 +72,7 @@ def load_reserving(
     sequences: int | None,
     kv_cache: str | None = None,
     ranks: OtherRanks | None = None,
+    trust_kernels: bool = False,
 ) -> Model:
     """`reserve` gives the bytes that a budget must leave for the caller, from the size of the vocabulary."""
     model = as_path("path", path)
@@ -86,7 +91,7 @@ def load_reserving(
                 "The reference back end has a float32 KV cache. Use another, or leave that out."
             )
         return _load_reference(model, threads, context, sequences)
-    bundle = stages.as_bundle(model, backend)
+    bundle = stages.as_bundle(model, backend, trust_kernels)
     tokenizer = bundle.read_tokenizer()  # First, so that a budget counts it.
 
     def open_checked(name: str) -> Model:

@@ -16,16 +16,20 @@ from msgspec.structs import replace
 
 from moeedge import bundling
 from moeedge.backends.engines.index import Precision
-from moeedge.device.detect import detect_target
+from moeedge.device.detect import detect_target, find_gpu
 from moeedge.device.target import Target, find_target
+from moeedge.errors import MoeEdgeError
 from moeedge.model.architecture import read_config, read_spec
-from moeedge.model.layout import CheckpointFiles
+from moeedge.model.layout import CheckpointFiles, Remote
+from moeedge.model.schemes import read_scheme
 from moeedge.model.text import TextSettings
 from moeedge.model.tokenizer_reader import read_text_parts
+from moeedge.published import Downloaded, for_this_machine
 from moeedge.quant.corpus import default_prose
+from moeedge.quant.costs import quantiser_disk
 from moeedge.quant.identity import text_identity, weights_identity
 from moeedge.quant.settings import QuantSettings
-from moeedge.sources import find_checkpoint, open_stored
+from moeedge.sources import Trusted, download_shards, locate_checkpoint, missing_bytes, open_stored
 from moeedge.store.cache import digest
 from moeedge.store.folder import Folder
 from moeedge.store.layout import weights_file
@@ -38,6 +42,7 @@ from moeedge.version import VERSION
 logger = logging.getLogger(__name__)
 
 _DEFAULTS = QuantSettings()
+_FREE_SHARE = 0.9  # Of the free disk, which a download may take.
 
 
 def quantize(
@@ -48,24 +53,45 @@ def quantize(
     *,
     adapter: str | None = None,
     ranks: bool = False,
+    stream: bool | None = None,
 ) -> Folder | None:
     """Quantises a checkpoint into `out`.
 
     With `ranks`, the processes that torchrun started share the work, and all but the first return None.
     """
-    checkpoint, origin = find_checkpoint(model, adapter=adapter)
-    # These import torch. If it is missing, `find_checkpoint` has already explained how to install it.
+    files, origin = locate_checkpoint(model, adapter=adapter)
+    # These import torch. If it is missing, `locate_checkpoint` has already explained how to install it.
     from moeedge.quant.quantize import quantize
     from moeedge.quant.workers import start_workers
 
     with start_workers(device, ranks=ranks) as workers:
-        quantize(checkpoint, origin, out, settings, workers)
+        if stream and workers.world_size > 1:
+            raise MoeEdgeError("Under torchrun, each rank would stream the whole model. Leave out --stream.")
+        stream = stream if workers.world_size == 1 else False
+        quantize(_fetch_or_stream(files, out, settings, stream), origin, out, settings, workers)
     return Folder(out) if workers.is_leader else None
 
 
-def as_stored(model: str) -> Folder:
+def _fetch_or_stream(
+    files: CheckpointFiles, out: Path, settings: QuantSettings, stream: bool | None
+) -> CheckpointFiles:
+    """By default the shards are downloaded if the disk has room, because they are then fetched only once."""
+    if files.remote and stream is None:
+        config = read_config(files.base)
+        output = quantiser_disk(read_spec(config), read_scheme(config), settings)
+        nearest = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
+        needed = missing_bytes(files) + output * (nearest.stat().st_dev == files.base.stat().st_dev)
+        if stream := needed > (free := _FREE_SHARE * shutil.disk_usage(files.base).free):
+            logger.info(
+                f"Keeping the checkpoint would take {needed / 1e9:,.1f} GB of disk, and {free / 1e9:,.1f} "
+                "can be spared. So each layer is fetched when it is needed, and then dropped."
+            )
+    return files if stream else download_shards(files)
+
+
+def as_stored(model: str, trusted: Trusted | None = None) -> Folder:
     """Opens a bundle or a quantised model. A checkpoint is first quantised in the cache."""
-    return open_stored(model) or _cached_quantised(model, _DEFAULTS)
+    return open_stored(model, trusted) or _cached_quantised(model, _DEFAULTS)
 
 
 def as_quantised(model: str, settings: QuantSettings = _DEFAULTS) -> Folder:
@@ -90,13 +116,15 @@ def build(
     return bundling.build(source, out, target, backends, precision, make_trace if traceable else None)
 
 
-def as_bundle(model: str, backend: str | None = None) -> Folder:
+def as_bundle(model: str, backend: str | None = None, trust_kernels: bool = False) -> Folder:
     """Opens a bundle that has this back end, and builds one in the cache if needed."""
-    stored = as_stored(model)
+    stored = as_stored(model, for_this_machine(backend) if trust_kernels else None)
     manifest = stored.manifest
     if manifest.kind == "bundle" and (not backend or backend in manifest.backends):
         return stored
     stored.require_weights()
+    if isinstance(stored, Downloaded) and not backend:
+        backend = _backend_for_download(stored)
     if backend in (None, "cpu") and not _lacks_trace(stored):  # The CPU needs nothing but the weights.
         return stored.with_manifest(
             replace(manifest, kind="bundle", backends=("cpu",), target=find_target("cpu"))
@@ -106,6 +134,17 @@ def as_bundle(model: str, backend: str | None = None) -> Folder:
     return cached_bundle(
         stored, model, manifest.target if manifest.target.sm else detect_target(), str(backend)
     )
+
+
+def _backend_for_download(stored: Downloaded) -> str:
+    """Nobody has built it for this machine, so it takes the GPU if kernels can be made here."""
+    if not find_gpu():
+        return "cpu"
+    if find_spec("triton") and find_spec("cuda"):
+        return "cuda"
+    trust = ", or give --trust-kernels to run the publisher's machine code" * stored.has_unused_kernels
+    logger.warning(f"This runs on the CPU. For the GPU, run `pip install cuda-bindings triton`{trust}.")
+    return "cpu"
 
 
 def _lacks_trace(folder: Folder) -> bool:
@@ -132,21 +171,29 @@ def cached_bundle(quantised: Folder, model: str, target: Target, backend: str) -
 
 def _cached_quantised(model: str, settings: QuantSettings) -> Folder:
     """Quantising can take hours, so the key holds only what affects the weights, and no entry is deleted."""
-    files, origin = find_checkpoint(model)
+    files, origin = locate_checkpoint(model)
     tokenizer, text = text_identity(files)
     # The chat template affects the weights, because calibration formats conversations with it.
     prompts = None if settings.method == "rtn" else (text.chat_template, text.template_tokens)
-    key = digest([weights_identity(files), tokenizer, prompts, settings.method, _bits_key(settings)])
+
+    def entry(files: CheckpointFiles) -> Path:
+        key = digest([weights_identity(files), tokenizer, prompts, settings.method, _bits_key(settings)])
+        return models_folder() / "quantised" / key
+
+    # A model that was streamed has no checksums to be found by, so its key has the revision.
+    streamed = origin.revision and files._replace(remote=Remote(model, origin.revision))
+    if streamed and entry(streamed).exists():
+        files = streamed
+    else:
+        files = _fetch_or_stream(files, models_folder(), settings, None)
 
     def make(out: Path) -> None:
         if earlier := _entry_of_version_0_2(files, origin, settings, text):
             earlier.rename(out)
         else:
-            quantize(model, out, settings)
+            quantize(model, out, settings, stream=bool(files.remote))
 
-    found = cached_folder(
-        f"quantised model of {model}", models_folder() / "quantised" / key, make, open_folder
-    )
+    found = cached_folder(f"quantised model of {model}", entry(files), make, open_folder)
     return found.with_manifest(replace(found.manifest, origin=origin, text=text))
 
 

@@ -1,9 +1,12 @@
 """Each operation of each back end against the reference, on seeded, ragged shapes and mixed widths."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 from harnesses import CpuHarness, CudaHarness
+from msgspec.structs import replace
 from stand_ins import ISAS
 
 from moeedge.backends.reference.operations import Reference
@@ -23,7 +26,7 @@ from moeedge.model.spec import (
     Weight,
 )
 from moeedge.store.head import COARSE_HEAD
-from moeedge.store.weights import GROUP, HADAMARD, WIDTHS, code_range, dequantise
+from moeedge.store.weights import GROUP, HADAMARD, WIDTHS, Matrix, code_range, dequantise
 
 HARNESSES = [
     *map(CpuHarness, ISAS),
@@ -55,7 +58,7 @@ ROUTERS = [
 class Bench:
     """One random layer."""
 
-    def __init__(self, harness, number, folder, mixer=None, output_bits=None):
+    def __init__(self, harness, number, folder, mixer=None, output_bits=None, rotated=True):
         self.harness, self.folder, self.random = harness, folder, np.random.default_rng(number)
         kv_heads, sharing, size, experts, active, width, hidden, self.count = SHAPES[number]
         self.mixer = mixer or Attention(kv_heads * sharing, kv_heads, size, 0.3, 900.0, **ATTENTIONS[number])
@@ -70,6 +73,11 @@ class Bench:
         widths |= {NAMES.output: output_bits} if output_bits else {}
         self.manifest = manifest_for(self.spec, scale_bits=16 if number == 2 else 8).with_widths(widths)
         self.stored = {name: random_weight(each, widths[name], self.random) for name, each in shapes.items()}
+        self.manifest = replace(self.manifest, rotated=rotated)
+        for name, each in self.stored.items():
+            self.stored[name] = (
+                dataclasses.replace(each, rotated=rotated) if isinstance(each, Matrix) else each
+            )
         self.reference = Reference(
             self.spec, lambda name: torch.tensor(dequantise(self.stored[name])), [[0] * self.count]
         )
@@ -109,6 +117,11 @@ def test_linear_is_exact_on_inputs_that_int8_holds(harness, number, bits, tmp_pa
     check_linear(Bench(harness, number, tmp_path, output_bits=bits))
 
 
+@pytest.mark.parametrize("bits", [4, 5])
+def test_imported_codes_with_no_rotation_are_exact_too(harness, bits, tmp_path):
+    check_linear(Bench(harness, 2, tmp_path, output_bits=bits, rotated=False))
+
+
 @pytest.mark.parametrize("bits", [3, 6])
 def test_an_h100_s_tiling_is_exact_too(bits, tmp_path):
     check_linear(Bench(CudaHarness(on_gpu=False, multiprocessors=132), 1, tmp_path, output_bits=bits))
@@ -127,7 +140,7 @@ def check_linear(bench):
     codes[-1] = codes[:, :, 0] = -127
     matrix.codes[0], matrix.codes[1] = possible[0], possible[-1]  # The largest sums that there can be.
     x = np.zeros((bench.count, width), np.float32)
-    x[:, :whole] = (codes @ HADAMARD).reshape(bench.count, -1) * matrix.input_scale[:whole] / 127
+    x[:, :whole] = (codes @ matrix.rotation).reshape(bench.count, -1) * matrix.input_scale[:whole] / 127
     ours, _, expected = bench.compare(
         lambda ops, residual, x: ops.add_linear(residual, x, NAMES.output), bench.rows(bench.spec.hidden), x
     )

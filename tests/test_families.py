@@ -63,7 +63,11 @@ def test_fused_and_separate_experts_give_the_same_model(made, copied, family):
         (tiny.rope("yarn", mscale=0.7), "mscale"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"clip_qkv": 8.0}, "clip_qkv"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantised .gptq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "already quantised .bitsandbytes"),
+        (
+            {"quantization_config": {"quant_method": "gptq", "bits": 3}},
+            "already quantised .gptq, with 3 bits",
+        ),
         ({"num_experts_per_tok": 7}, "7 of 6"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"hidden_size": 96}, "shape"),

@@ -3,6 +3,7 @@
 import json
 import math
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import tiny
@@ -91,7 +92,7 @@ def test_a_model_with_no_calibration_says_so(command, made, tmp_path):
 def test_refusals(command, made, tmp_path, calibration):
     (tmp_path / "mine.html").write_text("mine")
     assert "not a report" in command("report", made("quantised"), "-o", "mine.html", status=1).err
-    assert "dense" in command("report", made("quantised", "llama"), "--text", calibration, status=1).err
+    assert "--text" in command("report", made("quantised"), "--target", "orin", status=1).err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
@@ -101,3 +102,34 @@ def test_a_bundle_s_routers_can_be_tested_too(command, made, calibration):
         for stage in ("bundle", "quantised")
     ]
     assert json.loads(reports[0])["layers"] == json.loads(reports[1])["layers"]
+
+
+def test_the_verdict_follows_the_kl_on_the_text(command, made, calibration, tmp_path):
+    (tmp_path / "mine.txt").write_text(tiny.TEXT * 6, encoding="utf-8")
+
+    def report(model, *more):
+        return json.loads(command("report", model, *more, "--json").out)
+
+    coarse = tiny.quantize(made("checkpoint"), tmp_path / "coarse", calibration=calibration, bits=2.5).path
+    good, bad = (report(each, "--text", "mine.txt") for each in (made("quantised"), coarse))
+    assert good["kl"] < 0.05 < bad["kl"] and "close" in good["verdict"] and "close" not in bad["verdict"]
+    assert "Quantise it again" in bad["next_step"] and bad["verdict"] in Path(bad["output"]).read_text(
+        "utf-8"
+    )
+    assert report(coarse)["kl"] is None and "--text" in report(coarse)["next_step"]
+    assert report(coarse, "--text", "mine.txt", "--original", coarse)["kl"] < bad["kl"] / 10
+
+
+@pytest.mark.parametrize("target", ["cpu", "rtx-4060"])
+def test_more_memory_gives_more_hits_and_more_speed(command, made, tmp_path, target):
+    (tmp_path / "mine.txt").write_text(tiny.TEXT * 2, encoding="utf-8")
+    words = "report", made("quantised", "qwen3_next"), "--text", "mine.txt", "--target", target, "--json"
+    sizes = json.loads(command(*words).out)["cache_sizes"]
+    assert len(sizes) > 1 and 0 < sizes[0]["hit_rate"] < sizes[-1]["hit_rate"] == 1
+    for figure in ("resident_share", "hit_rate", "projected_tokens_per_second"):
+        assert [each[figure] for each in sizes] == sorted(each[figure] for each in sizes)
+
+
+def test_a_dense_model_gets_a_kl_and_no_cache_sizes(command, made, calibration):
+    data = json.loads(command("report", made("quantised", "llama"), "--text", calibration, "--json").out)
+    assert data["kl"] > 0 and not data["cache_sizes"]

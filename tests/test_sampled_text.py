@@ -12,8 +12,8 @@ from moeedge.device.target import find_target
 from moeedge.measure.random_model import SHAPES, RandomModel
 from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
 from moeedge.quant import sampled_text
+from moeedge.quant.costs import missing_tokens
 from moeedge.quant.layer import LayerQuantiser
-from moeedge.quant.sampled_text import missing_tokens
 from moeedge.quant.settings import QuantSettings
 from moeedge.store.folder import Folder
 

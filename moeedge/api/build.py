@@ -17,6 +17,7 @@ from moeedge.device.target import Target, find_target
 from moeedge.errors import explaining_os_errors
 from moeedge.loading import choose_context
 from moeedge.measure.plan import Planner
+from moeedge.published import Downloaded, every_backend
 from moeedge.runtime.settings import BUNDLE_BACKENDS
 from moeedge.sources import open_stored
 from moeedge.store.output import check_output
@@ -59,6 +60,7 @@ def build(
     *,
     target: AnyPath | None = None,
     backend: str | Sequence[str] | None = None,
+    trust_kernels: bool = False,
 ) -> Bundle:
     """Builds a bundle, which is a quantised model made ready for a device.
 
@@ -71,6 +73,7 @@ def build(
             GPU bundle's own target.
         backend: One or more of "cpu", "cuda", "onnxruntime" and "tensorrt". The default depends on the
             target.
+        trust_kernels: Whether the machine code in a downloaded bundle may be taken over.
 
     Returns:
         A summary that can also be used as the bundle's path.
@@ -80,12 +83,13 @@ def build(
     """
     name = as_path("model", model)
     asked = list(dict.fromkeys(one_of("backend", each, BUNDLE_BACKENDS) for each in as_list(backend or ())))
-    source = open_stored(name)
+    source = open_stored(name, every_backend if trust_kernels else None)
     if target is not None:
         device = find_target(as_path("target", target))
     elif source and {"cuda", "tensorrt"} & set(source.manifest.backends):
         device = source.manifest.target
-        if out is None and not asked:  # With `backend`, writing in place would drop the other back ends.
+        # With `backend`, writing in place would drop the other back ends.
+        if out is None and not asked and not isinstance(source, Downloaded):
             out = source.path
     else:
         device = detect_target()

@@ -12,7 +12,7 @@ from moeedge.errors import MoeEdgeError, explaining_os_errors, require_torch
 from moeedge.loading import load
 from moeedge.quant.documents import read_prose
 from moeedge.runtime.settings import check_range
-from moeedge.sources import find_checkpoint, open_stored
+from moeedge.sources import find_checkpoint, is_at_hand, open_stored
 from moeedge.store.manifest import Origin
 
 if TYPE_CHECKING:
@@ -60,19 +60,19 @@ def evaluate(
     prose = read_prose(Path(as_path("text", text)))
     stored = stages.as_stored(name)
     origin = stored.manifest.origin if original is None else Origin(as_path("original", original))
-    if original is None and not (origin.revision or Path(origin.model).exists()):
+    if original is None and not (origin.revision or is_at_hand(origin)):
         raise MoeEdgeError(f"The original model is no longer at {origin.model}. Name it with --original.")
-    reference = _open_original(origin)
+    reference = open_original(origin)
     with load(stored.path, backend, threads, eager=eager, kv_cache=kv_cache) as loaded:
         return quality.evaluate(loaded, reference, quality.read_windows(loaded, prose, windows))
 
 
-def _open_original(origin: Origin) -> Original:
+def open_original(origin: Origin) -> Original:
     from moeedge.backends.reference.backend import dequantising
     from moeedge.measure.quality import Original
     from moeedge.model.checkpoint import Checkpoint
 
-    if open_stored(origin.model):
+    if not origin.revision and open_stored(origin.model):
         folder = stages.as_quantised(origin.model)
         return Original(
             origin.model,

@@ -9,16 +9,39 @@ from msgspec import Struct
 
 from moeedge.arguments import AnyPath, as_path
 from moeedge.backends.experts.budget import MemoryLimits
+from moeedge.device.limits import default_threads
 from moeedge.device.target import find_target, known_targets
 from moeedge.errors import explaining_os_errors
 from moeedge.loading import choose_context
 from moeedge.measure.expected_speed import Host
 from moeedge.measure.plan import Fit, Planner, count_parameters
 from moeedge.model.architecture import read_config, read_spec
+from moeedge.model.hub import is_hub_name
+from moeedge.model.schemes import Scheme, read_scheme
+from moeedge.model.spec import Spec
+from moeedge.quant.costs import (
+    checkpoint_bytes,
+    core_seconds,
+    expected_manifest,
+    quantiser_disk,
+    streaming_disk,
+)
+from moeedge.quant.settings import QuantSettings
 from moeedge.runtime.settings import check_range, parse_size
-from moeedge.sources import find_config, open_stored
+from moeedge.sources import find_config, find_manifest
 
 logger = logging.getLogger(__name__)
+
+
+class Preparation(Struct):
+    """What it takes to quantise a checkpoint with the default settings. The time is a projection."""
+
+    download_bytes: int
+    disk_bytes: int
+    streamed_disk_bytes: int
+    streamed_download_bytes: int
+    cores: int
+    seconds: float
 
 
 class Projection(Struct):
@@ -32,6 +55,7 @@ class Projection(Struct):
         cache_bytes: The size of the KV cache at that length. It is INT8 for a CPU target, and else FP16.
         targets: For each target, whether the model fits, the memory that it needs, its projected speed,
             and the `best` size that fits.
+        preparation: For a checkpoint: the download, the disk and the time that quantising it takes.
     """
 
     parameters: int
@@ -40,6 +64,7 @@ class Projection(Struct):
     context: int
     cache_bytes: int
     targets: list[Fit]
+    preparation: Preparation | None
 
 
 @explaining_os_errors()
@@ -83,10 +108,15 @@ def plan(
         check_range("host_bandwidth", host_bandwidth, Real, 0.001, 10_000)
         host = host._replace(bandwidth_gb_per_s=host_bandwidth)
     targets = known_targets().values() if target is None else [find_target(as_path("target", target))]
-    stored = open_stored(name)
-    spec = stored.manifest.spec if stored else read_spec(read_config(find_config(name)))
+    manifest, preparation = find_manifest(name), None
+    if not manifest:
+        config = read_config(find_config(name))
+        spec, scheme = read_spec(config), read_scheme(config)
+        manifest = expected_manifest(spec, scheme, QuantSettings())
+        preparation = _preparation(spec, scheme, is_remote=is_hub_name(name))
+    spec = manifest.spec
     limits = MemoryLimits(choose_context(spec.max_positions, context), context is None, budget, reserved)
-    planner = Planner(stored.manifest if stored else spec, limits)
+    planner = Planner(manifest, limits)
     fits = [planner.fit(each, refill, host) for each in targets]
     if smaller := [fit.target for fit in fits if budget and fit.available_bytes != budget]:
         logger.warning(
@@ -94,4 +124,17 @@ def plan(
         )
     total, active = count_parameters(spec)
     cache_bytes = planner.cache_bytes(None if target is None else next(iter(targets)))
-    return Projection(total, active, planner.quantised_bytes, limits.context, cache_bytes, fits)
+    return Projection(total, active, planner.quantised_bytes, limits.context, cache_bytes, fits, preparation)
+
+
+def _preparation(spec: Spec, scheme: Scheme | None, *, is_remote: bool) -> Preparation:
+    settings, cores = QuantSettings(), default_threads()
+    download, own = checkpoint_bytes(spec, scheme) * is_remote, quantiser_disk(spec, scheme, settings)
+    return Preparation(
+        download_bytes=download,
+        disk_bytes=own + download,
+        streamed_disk_bytes=own + streaming_disk(spec, scheme) * is_remote,
+        streamed_download_bytes=download * (1 if settings.keeps_codes(scheme) else 2),
+        cores=cores,
+        seconds=core_seconds(spec, scheme, settings) / cores,
+    )

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
-from collections import Counter
 from collections.abc import Sequence
 from numbers import Integral, Real
 from pathlib import Path
+from statistics import median
 from typing import get_args
 
 from moeedge import stages
@@ -19,19 +19,23 @@ from moeedge.device.target import Target, find_target
 from moeedge.errors import MoeEdgeError, explaining_os_errors
 from moeedge.loading import choose_context
 from moeedge.measure.plan import FEWEST_BITS, Planner
+from moeedge.measure.summary import count_widths
 from moeedge.model.architecture import read_config, read_spec
+from moeedge.model.schemes import read_scheme
 from moeedge.quant.corpus import MAX_TOKENS
 from moeedge.quant.settings import Effort, QuantSettings
 from moeedge.runtime.settings import check_range, parse_size
 from moeedge.sources import find_config
 from moeedge.store.folder import Folder
-from moeedge.store.layout import stored_matrices
 from moeedge.store.manifest import Method
 from moeedge.store.output import check_output
+from moeedge.store.record import read_record
 from moeedge.store.sizes import bytes_per_token
 from moeedge.store.weights import WIDTHS
 
 logger = logging.getLogger(__name__)
+
+_FP16_SCALE_BITS = 0.125  # What an imported scale adds to each weight, over a scale of one byte.
 
 
 class QuantisedModel(Written):
@@ -47,6 +51,8 @@ class QuantisedModel(Written):
         super_experts: The (layer, expert) pairs that are kept at 8 bits because their outputs are very large.
         starved_experts: The (layer, expert) pairs that got too few calibration tokens, and so used the
             statistics of their layer.
+        rounding_error: The RMS of a typical matrix's error in its outputs, over that of the outputs. It is
+            0 if the checkpoint's own codes were taken over.
     """
 
     bytes_per_token: int
@@ -57,6 +63,7 @@ class QuantisedModel(Written):
     calibration_tokens: int
     super_experts: list[tuple[int, int]]
     starved_experts: list[tuple[int, int]]
+    rounding_error: float
 
 
 @explaining_os_errors()
@@ -76,8 +83,11 @@ def quantize(
     expert_tokens: int | None = None,
     adapter: AnyPath | None = None,
     device: str | None = None,
+    stream: bool | None = None,
 ) -> QuantisedModel | None:
     """Quantises a checkpoint and writes the result to a folder. This needs the `convert` extra.
+
+    With the default settings, the codes of an integer checkpoint are taken over exactly where they can be.
 
     Args:
         model: A Hugging Face name or a checkpoint's folder.
@@ -100,6 +110,8 @@ def quantize(
             The default is 8,192. With 0, nothing is sampled.
         adapter: A LoRA adapter to merge, as a folder or a Hugging Face name.
         device: "cpu", "cuda" or "cuda:N". The default is a GPU if there is one.
+        stream: Whether to fetch each layer from Hugging Face when it is needed, and then drop it. The default
+            is to do so only if the disk has no room for the whole checkpoint.
 
     Returns:
         A summary that can also be used as the folder's path. Under torchrun the ranks share the work, and
@@ -136,6 +148,7 @@ def quantize(
         device=None if device is None else str(device).lower(),
         adapter=None if adapter is None else as_path("adapter", adapter),
         ranks=True,
+        stream=stream,
     )
     return None if folder is None else _describe(folder)
 
@@ -146,7 +159,8 @@ def _fitted(
     """Lowers the average width until the model fits the target."""
     if settings.method == "rtn":
         raise MoeEdgeError("--target chooses each matrix's width by calibration. Leave out --rtn.")
-    spec = read_spec(read_config(find_config(model)))
+    config = read_config(find_config(model))
+    spec, scheme = read_spec(config), read_scheme(config)
     reserved = 0 if reserve is None else parse_size(reserve)
     limits = MemoryLimits(choose_context(spec.max_positions, context), reserved=reserved)
     most = Planner(spec, limits).most_bits(target)
@@ -159,26 +173,29 @@ def _fitted(
             f"This model does not fit '{target.name}' at any width, with {limits.context:,} tokens. "
             "Lower --context or --reserve, or leave out --target and run it from an expert cache."
         )
-    bits = min(most, settings.average_bits)
+    bits = min(most, settings.for_source(scheme).average_bits)
     logger.info(
         f"'{target.name}' holds up to {min(most, 8):g} bits, with {limits.context:,} tokens of context."
     )
+    if scheme and settings.keeps_codes(scheme) and scheme.width + _FP16_SCALE_BITS <= most:
+        return settings
     return dataclasses.replace(settings, bits=bits)
 
 
 def _describe(folder: Folder) -> QuantisedModel:
     recipe = folder.manifest.recipe
-    widths = Counter(map(folder.manifest.bits, stored_matrices(folder.manifest.spec)))
-    mlps = list(enumerate(recipe.mlps))
+    widths = count_widths(folder.manifest)
+    mlps, record = list(enumerate(recipe.mlps)), read_record(folder)
     return QuantisedModel(
         output=str(folder.path),
         bytes=folder.size(),
         bytes_per_token=bytes_per_token(folder.manifest),
-        widths=dict(sorted(widths.items())),
-        int8_matrices=widths[8],
+        widths=widths,
+        int8_matrices=widths.get(8, 0),
         method=recipe.method,
         bits=recipe.bits,
         calibration_tokens=recipe.calibration_tokens,
         super_experts=[(layer, expert) for layer, mlp in mlps for expert in mlp.super_experts],
         starved_experts=[(layer, expert) for layer, mlp in mlps for expert in mlp.starved_experts],
+        rounding_error=median(each.error for each in record.matrices.values()) if record else 0.0,
     )

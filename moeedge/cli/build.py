@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 import moeedge
-from moeedge.cli.options import PATH_OR_NAME, json_option, model_argument, output_option
+from moeedge.cli.options import PATH_OR_NAME, json_option, model_argument, output_option, trust_kernels_option
 from moeedge.cli.output import megabytes, print_result
 from moeedge.runtime.settings import BUNDLE_BACKENDS
 
@@ -28,15 +28,21 @@ from moeedge.runtime.settings import BUNDLE_BACKENDS
     multiple=True,
     help="A back end to build. It can be repeated. The default depends on the target.",
 )
+@trust_kernels_option
 @json_option
 def build(
-    model: str, output: Path | None, target: str | None, backends: tuple[str, ...], as_json: bool
+    model: str,
+    output: Path | None,
+    target: str | None,
+    backends: tuple[str, ...],
+    trust_kernels: bool,
+    as_json: bool,
 ) -> None:
     """Build a bundle, which is a model made ready for a device.
 
     MODEL is a quantised model or a checkpoint. Give an export or a GPU bundle to add TensorRT engines to it.
     """
-    bundle = moeedge.build(model, output, target=target, backend=backends)
+    bundle = moeedge.build(model, output, target=target, backend=backends, trust_kernels=trust_kernels)
     text = f"Wrote {bundle.output}: {megabytes(bundle.bytes)}"
     text += f", for '{bundle.target}' ({', '.join(bundle.backends)})"
     if bundle.engines:

@@ -14,19 +14,25 @@ import click
 
 from moeedge.cli.bench import bench
 from moeedge.cli.build import build
+from moeedge.cli.cache import cache
 from moeedge.cli.doctor import doctor
 from moeedge.cli.evaluate import evaluate
 from moeedge.cli.export import export
+from moeedge.cli.info import info
 from moeedge.cli.plan import plan
+from moeedge.cli.push import push
 from moeedge.cli.quantize import quantize
 from moeedge.cli.report import report
 from moeedge.cli.run import run
 from moeedge.cli.serve import serve
+from moeedge.cli.ship import ship
 from moeedge.cli.verify import verify
 from moeedge.errors import MoeEdgeError, explaining_os_errors
 from moeedge.logs import log_to_stderr
 from moeedge.version import VERSION
 
+_MAKING = plan, quantize, export, build, push, ship
+_CHECKING = verify, bench, evaluate, report
 _PROGRAM = "moeedge"
 # The completion script sets this variable when it calls the program for suggestions.
 _COMPLETE_VARIABLE = "_MOEEDGE_COMPLETE"
@@ -56,7 +62,7 @@ def _print_completion_script(ctx: click.Context, _: click.Parameter, shell: str 
 
 @click.group(
     cls=_OrderedGroup,
-    commands=[plan, quantize, export, build, run, serve, verify, bench, evaluate, report, doctor],
+    commands=[*_MAKING, run, serve, *_CHECKING, info, cache, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
 )
 @click.version_option(VERSION, message="%(prog)s %(version)s")

@@ -91,3 +91,8 @@ reserve_option = click.option(
     metavar="SIZE",
     help="Memory to leave for the target's other work, such as 2GiB.",
 )
+trust_kernels_option = click.option(
+    "--trust-kernels",
+    is_flag=True,
+    help="Use the machine code in a downloaded bundle. By default only its weights are used.",
+)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ from moeedge.cli.options import (
 from moeedge.cli.output import format_table, megabytes, print_result
 
 if TYPE_CHECKING:
+    from moeedge.api.plan import Preparation
     from moeedge.measure.plan import Fit, Paged
 
 _CAVEAT = (
@@ -92,6 +94,7 @@ def plan(
         ("Parameters", f"{result.parameters / 1e6:,.0f} million, of which {active}"),
         ("Quantised", _megabytes(result.quantised_bytes)),
         ("KV cache", f"{_megabytes(result.cache_bytes)} for {result.context:,} tokens"),
+        *(_preparation_rows(result.preparation) if result.preparation else []),
     ]
     if target:
         sections = [format_table(rows + _detail_rows(result.targets[0]))]
@@ -100,6 +103,25 @@ def plan(
     if any(fit.projected_tokens_per_second or fit.paged for fit in result.targets):
         sections.append(_CAVEAT)
     print_result(result, "\n\n".join(sections), as_json)
+
+
+def _preparation_rows(needs: Preparation) -> list[tuple[str, str]]:
+    time = (
+        f"{needs.seconds / 3600:.1f} hours"
+        if needs.seconds > 5400
+        else f"{math.ceil(needs.seconds / 60)} min"
+    )
+    rows = [
+        (
+            "Quantising takes",
+            f"About {time} on {needs.cores} cores, and {_megabytes(needs.disk_bytes)} of disk",
+        )
+    ]
+    if needs.download_bytes:
+        disk, download = map(_megabytes, (needs.streamed_disk_bytes, needs.streamed_download_bytes))
+        rows += [("  to download", _megabytes(needs.download_bytes))]
+        rows += [("  with --stream", f"{disk} of disk, and {download} to download")]
+    return rows
 
 
 def _detail_rows(fit: Fit) -> list[tuple[str, str]]:

@@ -80,6 +80,11 @@ _MAX_LISTED_EXPERTS = 8
 @click.option(
     "--device", metavar="cpu|cuda|cuda:N", help="Where to compute. The default is a GPU if there is one."
 )
+@click.option(
+    "--stream/--no-stream",
+    default=None,
+    help="Fetch each layer when it is needed, and then drop it. The default depends on the free disk.",
+)
 @json_option
 def quantize(
     model: str | None,
@@ -98,6 +103,7 @@ def quantize(
     effort: str,
     expert_tokens: int | None,
     device: str | None,
+    stream: bool | None,
     as_json: bool,
 ) -> None:
     """Quantise a Hugging Face model.
@@ -126,6 +132,7 @@ def quantize(
         expert_tokens=expert_tokens,
         adapter=adapter,
         device=device,
+        stream=stream,
     )
     if result is not None:  # Under torchrun, only the first rank has a result.
         print_result(result, _summarise(result), as_json)
@@ -137,6 +144,7 @@ def _summarise(result: QuantisedModel) -> str:
         f"Wrote {result.output}: {megabytes(result.bytes)}, {result.bits:g} bits, {result.method}, "
         f"{result.calibration_tokens:,} calibration tokens.",
         f"Matrices: {widths}. A token reads about {megabytes(result.bytes_per_token)}.",
+        f"Rounding changes a typical matrix's outputs by {result.rounding_error:.1%}.",
     ]
     if result.super_experts:
         lines.append(f"Super experts, kept at 8 bits: {_list_experts(result.super_experts)}.")

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from moeedge.cli.options import ANY_MODEL, PATH, json_option, model_argument, output_option
+from moeedge.cli.options import ANY_MODEL, PATH, PATH_OR_NAME, json_option, model_argument, output_option
 from moeedge.cli.output import print_result
 from moeedge.errors import MoeEdgeError, require_torch
 from moeedge.runtime.settings import check_range
 
 if TYPE_CHECKING:
-    from moeedge.measure.report import RouterTest
+    from moeedge.measure.report import OnText
     from moeedge.store.folder import Folder
 
 
@@ -24,16 +24,35 @@ if TYPE_CHECKING:
 @click.option(
     "--text",
     type=PATH,
-    help="Test the routers on your own text: a folder, or a plain text or JSON Lines file.",
+    help="Measure the KL, the routers and the expert cache on your own text, from a file or a folder.",
 )
 @click.option(
     "--windows", default=16, metavar="N", help="The number of 512-token windows to use from --text."
 )
+@click.option(
+    "--original",
+    type=PATH_OR_NAME,
+    help="The model to measure the KL from. The default is its own checkpoint.",
+)
+@click.option(
+    "--target",
+    type=PATH_OR_NAME,
+    metavar="NAME|FILE",
+    help="The device to project speeds for. The default is the bundle's.",
+)
 @json_option
-def report(model: str, output: Path | None, text: Path | None, windows: int, as_json: bool) -> None:
+def report(
+    model: str,
+    output: Path | None,
+    text: Path | None,
+    windows: int,
+    original: str | None,
+    target: str | None,
+    as_json: bool,
+) -> None:
     """Write an HTML report on a quantised model.
 
-    It shows the bit width, the quantisation error and the share of tokens of each expert.
+    It opens with a verdict and the next step, and then shows each expert's width, error and traffic.
     """
     import msgspec
 
@@ -45,11 +64,13 @@ def report(model: str, output: Path | None, text: Path | None, windows: int, as_
     check_range("--windows", windows, Integral, 1, 64)
     out = output_path(output, model, "report.html")
     PAGE.check_destination(out)
+    if (original or target) and not text:
+        raise MoeEdgeError("--original and --target are for what is measured on your text. Give --text too.")
     stored = stages.as_stored(model)
-    result = make_report(stored, _test_routers(model, stored, text, windows) if text else None)
+    result = make_report(stored, _measure(stored, text, windows, original, target) if text else None)
     write_page(result, out)
 
-    lines = [f"Wrote {out}."]
+    lines = [f"Wrote {out}.", result.verdict, f"Next: {result.next_step}"]
     if tests := {index: layer.router_test for index, layer in enumerate(result.layers) if layer.router_test}:
         flagged = ", ".join(str(index) for index, test in tests.items() if test.concentrated)
         dead = sum(len(test.dead_experts) for test in tests.values())
@@ -58,12 +79,23 @@ def report(model: str, output: Path | None, text: Path | None, windows: int, as_
     print_result({"output": str(out), **msgspec.to_builtins(result)}, "\n".join(lines), as_json)
 
 
-def _test_routers(model: str, stored: Folder, text: Path, windows: int) -> list[RouterTest | None]:
-    require_torch("Testing the routers")
-    from moeedge.measure.routing import measure_routers
+def _measure(stored: Folder, text: Path, windows: int, original: str | None, target: str | None) -> OnText:
+    require_torch("Measuring on your text")
+    from moeedge.api.evaluate import open_original
+    from moeedge.device.target import find_target
+    from moeedge.loading import load
+    from moeedge.measure.on_text import measure_on_text
     from moeedge.quant.corpus import WINDOW, read_corpus, sample
+    from moeedge.sources import is_at_hand
+    from moeedge.store.manifest import Origin
 
-    if not any(layer.mlp.router for layer in stored.manifest.spec.layers):
-        raise MoeEdgeError(f"{model} is a dense model, with no routers to test. Leave out --text.")
-    corpus = read_corpus([text], stored.read_tokenizer(), stored.manifest.text)
-    return measure_routers(stored, sample(corpus.sequences, windows * WINDOW))
+    manifest = stored.manifest
+    device = manifest.target if manifest.target.sm and not target else find_target(target or "cpu")
+    sequences = sample(
+        read_corpus([text], stored.read_tokenizer(), manifest.text).sequences, windows * WINDOW
+    )
+    # A checkpoint may be a very large download, so it is fetched only if it is named.
+    origin = Origin(original) if original else manifest.origin
+    reference = open_original(origin) if original or is_at_hand(origin) else None
+    with load(stored.path, "cpu") as model:
+        return measure_on_text(stored, model, sequences, reference, device)

@@ -23,6 +23,7 @@ from moeedge.cli.options import (
     memory_option,
     model_argument,
     no_speculate_option,
+    trust_kernels_option,
 )
 from moeedge.cli.sampling import describe_sampling, sampling_options
 from moeedge.cli.terminal import notify
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
 @memory_option
 @kv_cache_option
 @backend_options()
+@trust_kernels_option
 @click.option(
     "--max-tokens",
     type=int,
@@ -98,6 +100,7 @@ def run(
     backend: str | None,
     eager: bool,
     threads: int | None,
+    trust_kernels: bool,
     as_json: bool,
     **sampling: Any,
 ) -> None:
@@ -121,7 +124,9 @@ def run(
 
     uses_grammars = (schema or tools) and find_spec("llguidance")
     reserve = grammar_bytes if uses_grammars else lambda vocab: 0
-    loaded = load_reserving(reserve, model, backend, threads, context, eager, memory, None, kv_cache, ranks)
+    loaded = load_reserving(
+        reserve, model, backend, threads, context, eager, memory, None, kv_cache, ranks, trust_kernels
+    )
     loaded.scheduler.speculates &= not no_speculate
     if defaults := describe_sampling(loaded.text.sampling, settings):
         notify(defaults)

@@ -17,6 +17,7 @@ from moeedge.cli.options import (
     memory_option,
     model_argument,
     no_speculate_option,
+    trust_kernels_option,
 )
 from moeedge.cli.output import print_result
 from moeedge.cli.sampling import describe_sampling
@@ -61,6 +62,7 @@ from moeedge.runtime.settings import check_range
 @memory_option
 @kv_cache_option
 @backend_options()
+@trust_kernels_option
 @json_option
 def serve(
     model: str,
@@ -78,6 +80,7 @@ def serve(
     backend: str | None,
     eager: bool,
     threads: int | None,
+    trust_kernels: bool,
     as_json: bool,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
@@ -98,7 +101,17 @@ def serve(
     # Loading can take minutes, so a port that is in use must be found first.
     with listen(host, port, key) as listener:
         loaded = load_reserving(
-            serving_bytes, model, backend, threads, context, eager, memory, sequences, kv_cache, ranks
+            serving_bytes,
+            model,
+            backend,
+            threads,
+            context,
+            eager,
+            memory,
+            sequences,
+            kv_cache,
+            ranks,
+            trust_kernels,
         )
         loaded.scheduler.speculates &= not no_speculate
         if sequences > 1 and not loaded.scheduler.backend.batches:

@@ -20,7 +20,9 @@ def baseline_for(bundle: Folder, backend: str, model: str) -> Folder:
     recipe = bundle.manifest.recipe
     if stored and stored.manifest.kind == "bundle":
         return stages.as_bundle(model, backend)
-    quantised = stages.as_quantised(model, QuantSettings(recipe.method, recipe.bits))
+    quantised = stages.as_quantised(
+        model, QuantSettings() if recipe.method == "imported" else QuantSettings(recipe.method, recipe.bits)
+    )
     return stages.cached_bundle(quantised, model, bundle.manifest.target, backend)
 
 

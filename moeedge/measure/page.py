@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moeedge.measure.document import Document
+from moeedge.measure.replay import CONTEXT
 from moeedge.measure.report import CAPACITY_FACTOR, CONCENTRATED_ABOVE, ExpertReport, LayerReport, Report
 from moeedge.store.record import STARVED_BELOW, TOPPED_UP_BELOW
 from moeedge.store.weights import WIDTHS
@@ -35,6 +36,7 @@ def write_page(report: Report, path: Path) -> None:
         maps=_heat_maps(report),
         capacity_factor=CAPACITY_FACTOR,
         concentrated_above=CONCENTRATED_ABOVE,
+        context=CONTEXT,
         starved_below=STARVED_BELOW,
         thin_below=TOPPED_UP_BELOW,
     )
@@ -45,7 +47,7 @@ def _heat_maps(report: Report) -> list[HeatMap]:
     if report.coverage:
         counts = [[expert.calibration_tokens or 0 for expert in layer.experts] for layer in report.layers]
         maps.append(_traffic("Traffic in calibration", counts))
-    if report.text_tokens:
+    if any(layer.router_test for layer in report.layers):
         counts = [layer.router_test.tokens if layer.router_test else [] for layer in report.layers]
         maps.append(_traffic("Traffic in your text", counts))
     maps.append(_widths(report.layers))

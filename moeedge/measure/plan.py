@@ -120,13 +120,13 @@ class Planner:
         """Returns the largest average width that fits, which may be over 8. None means unknown memory."""
         if (available := self._available(target)) is None:
             return None
-        needs = self._needs(target)
+        needs = self.needs(target)
         spare = available - needs.fixed - needs.all_experts - needs.cache(self._limits.context)
         bits, size, _ = self._baseline
         return math.floor(100 * (bits + (self.quantised_bytes + spare - size) / self._per_bit[0])) / 100
 
     def fit(self, target: Target, refill: float | None = None, host: Host | None = None) -> Fit:
-        context, read, needs = self._limits.context, self._read, self._needs(target)
+        context, read, needs = self._limits.context, self._read, self.needs(target)
         needed = needs.fixed + needs.all_experts + needs.cache(context)
         least = least_memory(needs, self._limits)
         available = self._available(target)
@@ -196,7 +196,7 @@ class Planner:
     def _states_on(self, target: Target | None) -> States:
         return self._states if target is None or target.sm else self._cpu_states
 
-    def _needs(self, target: Target) -> MemoryNeeds:
+    def needs(self, target: Target) -> MemoryNeeds:
         return self._gpu_needs if target.sm else self._cpu_needs
 
     def _available(self, target: Target) -> int | None:
@@ -216,7 +216,7 @@ class Planner:
     def _paged(
         self, target: Target, position: int, memory: int, refill: float | None, host: Host
     ) -> Paged | None:
-        context, pool, _ = divide_memory(self._needs(target), self._limits, memory)
+        context, pool, _ = divide_memory(self.needs(target), self._limits, memory)
         if pool is None:
             return None
         placements = Placements(self._manifest, self._work, self._cpu_needs, context)
@@ -227,7 +227,7 @@ class Planner:
         return Paged(memory, context, *placements.misses(pool), refill, chosen, speeds)
 
     def _remedy(self, target: Target, available: int, paged: Paged | None, best: BestSize | None) -> str:
-        needs = self._needs(target)
+        needs = self.needs(target)
         resident = needs.fixed + needs.all_experts
         if (longest := (available - resident) // (needs.cache(1) or 1) * PAGE) > 0:
             return f"Run it with --context {longest}."

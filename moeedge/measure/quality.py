@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from moeedge.backends.reference.operations import Reader, Reference
@@ -54,8 +55,11 @@ class Quality(Struct):
 
 def read_windows(model: Model, text: str, count: int) -> list[list[int]]:
     """Up to `count` whole windows, or one short one if that is all there is."""
+    return cut_windows(model, encode_start(model.tokenizer, text, count * min(WINDOW, model.context_length)))
+
+
+def cut_windows(model: Model, tokens: list[int]) -> list[list[int]]:
     size = min(WINDOW, model.context_length)
-    tokens = encode_start(model.tokenizer, text, count * size)
     if len(tokens) < _SHORTEST:
         raise MoeEdgeError(
             f"The text holds {len(tokens)} tokens. Give at least {_SHORTEST}, and better 6,144."
@@ -64,7 +68,7 @@ def read_windows(model: Model, text: str, count: int) -> list[list[int]]:
 
 
 def evaluate(model: Model, original: Original, windows: list[list[int]]) -> Quality:
-    if original.spec != model.spec:
+    if replace(original.spec, mtp=None) != replace(model.spec, mtp=None):
         raise MoeEdgeError(f"{original.name} is not the model that was quantised. Name that with --original.")
     return compare(model, windows, run_original(original, windows))
 

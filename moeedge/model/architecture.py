@@ -9,18 +9,14 @@ from moeedge.errors import MoeEdgeError
 from moeedge.model.config import Config
 from moeedge.model.families import find_family
 from moeedge.model.files import read_json
+from moeedge.model.schemes import read_scheme
 from moeedge.model.spec import Spec
 
 
 def read_config(folder: Path) -> Config:
     path = folder / "config.json"
     config = Config(read_json(path, dict[str, Any]), str(path))
-    method = config.get("quantization_config", dict[str, Any], None)
-    if method and method.get("quant_method") != "mxfp4":  # gpt-oss is published in no other form.
-        raise MoeEdgeError(
-            f"{folder} is already quantised ({method.get('quant_method', 'see quantization_config')}). "
-            "Use the original BF16, FP16 or FP32 model."
-        )
+    read_scheme(config)  # This refuses a scheme that cannot be read.
     return config
 
 

@@ -11,11 +11,14 @@ from torch import Tensor
 from moeedge.errors import MoeEdgeError
 from moeedge.model.adapter import Adapter
 from moeedge.model.architecture import read_config, read_spec
+from moeedge.model.decoding import Decoded
 from moeedge.model.families import find_family
 from moeedge.model.families._tensors import EMBEDDING_TENSOR, HEAD_TENSOR, OUTER_SOURCES, TensorPart
 from moeedge.model.layout import CheckpointFiles, with_own_adapter
+from moeedge.model.schemes import read_scheme
 from moeedge.model.shards import Shards
 from moeedge.model.spec import Weight
+from moeedge.model.streaming import HubFiles
 
 # Old checkpoints saved the rotary frequencies, which follow from the config.
 _DERIVED = ".rotary_emb.inv_freq"
@@ -31,7 +34,12 @@ class Checkpoint:
         config = read_config(files.base)
         family = find_family(config)
         spec = read_spec(config)
-        self._shards = Shards(files.shards(), (*_OTHER_HEADS, *getattr(family, "SKIPPED", ())))
+        self.scheme = read_scheme(config)
+        self._stream = HubFiles(files.remote) if files.remote else None
+        skipped = *_OTHER_HEADS, *getattr(family, "SKIPPED", ())
+        self._shards = Shards(files.shards(), skipped, self.scheme, self._stream)
+        if self._stream:
+            self._stream.plan(self._shards.locations)
         self._sources = OUTER_SOURCES | getattr(family, "OUTER_SOURCES", {})
         self._shapes = dict(self._shards.shapes)
         self._tied_to: dict[str, str] = {}  # It maps a tied table that is not stored to the one that is.
@@ -62,6 +70,10 @@ class Checkpoint:
                 self.spec = msgspec.structs.replace(spec, mtp=mtp[0])
                 self._sources |= mtp[1]
                 self._check(self.spec.layer_weights(len(spec.layers)))
+        if self.scheme:  # Older quantisers give every matrix a bias, which is zero if the model has none.
+            unread -= {
+                name for name in unread if name.endswith(".bias") and not self._shards.read(name).any()
+            }
         if unread:
             raise MoeEdgeError(
                 f"{self.folder} holds {len(unread)} tensor(s) that would go unused, such as {min(unread)}. "
@@ -73,6 +85,18 @@ class Checkpoint:
         tensors = [part.convert(self._read_tensor(part.tensor, part.expert)) for part in parts]
         weight = tensors[0].contiguous() if len(tensors) == 1 else torch.cat(tensors)
         return weight if multiplier == 1 else weight.mul_(multiplier)
+
+    def read_codes(self, name: str) -> tuple[Decoded, float] | None:
+        """Returns a matrix as it is stored, and its multiplier, unless a part of it is not quantised."""
+        parts, multiplier = self._sources[name]
+        if not all(part.tensor in self._shards.encoded for part in parts):
+            return None
+        pieces = [map(part.convert, self._shards.decode(part.tensor, part.expert)) for part in parts]
+        return Decoded(*(torch.cat(each) for each in zip(*pieces, strict=True))), multiplier
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.close()
 
     def _read_tensor(self, name: str, expert: int | None = None) -> Tensor:
         tensor = self._adapter.replacement(name, expert) if self._adapter else None

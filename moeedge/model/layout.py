@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,9 +36,15 @@ class _Config(Struct):
     transformers_weights: str | None = None
 
 
+class Remote(NamedTuple):
+    name: str
+    revision: str
+
+
 class CheckpointFiles(NamedTuple):
     base: Path
     adapter: Path | None = None
+    remote: Remote | None = None  # With this, the shards are read from Hugging Face and are not in `base`.
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -48,7 +55,11 @@ class CheckpointFiles(NamedTuple):
     def shards(self) -> list[Path]:
         named = read_json(self.base / CONFIG, _Config).transformers_weights
         first = self._inside(named or (SINGLE if (self.base / SINGLE).exists() else INDEX))
-        if not first.exists() or not first.name.endswith((".safetensors", ".safetensors.index.json")):
+        if self.remote and not named and not first.exists():
+            first = self.base / SINGLE
+        is_there = first.exists() or (self.remote and first.suffix == ".safetensors")
+        if not is_there or not first.name.endswith((".safetensors", ".safetensors.index.json")):
+            refuse_gguf(str(self.base), [path.name for path in self.base.iterdir()])
             lacks = f"no safetensors called {named}" if named else f"neither {SINGLE} nor {INDEX}"
             raise MoeEdgeError(
                 f"{self.base} has {lacks}. moeedge reads only safetensors: "
@@ -64,7 +75,7 @@ class CheckpointFiles(NamedTuple):
     def text_files(self) -> dict[str, Path]:
         """Returns, by name, the files that decide the tokenizer, the chat template and the stop tokens."""
         files = {CONFIG: self.base / CONFIG}
-        for folder in filter(None, self):  # The adapter's files come last, and win.
+        for folder in filter(None, (self.base, self.adapter)):  # The adapter's files come last, and win.
             replaced = folder == self.base != self.tokenizer_folder
             for pattern in (GENERATION_CONFIG, *(() if replaced else TOKENIZER_FILES)):
                 files |= {path.relative_to(folder).as_posix(): path for path in sorted(folder.glob(pattern))}
@@ -74,6 +85,14 @@ class CheckpointFiles(NamedTuple):
         if Path(name).name != name:
             raise MoeEdgeError(f"{self.base} names the weights {name!r}, outside its folder. Fix that name.")
         return self.base / name
+
+
+def refuse_gguf(model: str, names: Iterable[str]) -> None:
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise MoeEdgeError(
+            f"{model} is GGUF, which moeedge does not read. Give the model that it was made from, which its "
+            "page names as the base model, or that model's FP8, GPTQ or AWQ release."
+        )
 
 
 def with_own_adapter(folder: Path) -> CheckpointFiles:

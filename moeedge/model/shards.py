@@ -6,84 +6,113 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moeedge.errors import MoeEdgeError
+from moeedge.model.decoding import Decoded, Encoded, decode, find_encoded
+from moeedge.model.schemes import Scheme
+from moeedge.model.tensor_files import ByteSource, LocalFiles, Location, read_header
 
-_FLOATS = ("BF16", "F16", "F32")
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_DTYPES = _FLOATS | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+}
 # A model that was saved without its head has no "model." before its names.
 _BASE_MODEL_PREFIXES = "embed_tokens.", "embedding_norm.", "layers.", "norm."
-_BLOCKS, _SCALES = "_blocks", "_scales"
+# Some quantised checkpoints have scales for activations and the KV cache, which moeedge does not use.
+_FOR_ACTIVATIONS = ".input_scale", ".input_zero_point", ".activation_scale", ".k_scale", ".v_scale"
 
 
 class Shards:
     """Every header is checked on opening, so a bad shard is found before any work starts.
 
-    The text model of a multimodal checkpoint gets the names of a text-only one. MXFP4 is read as floats.
+    The text model of a multimodal checkpoint gets the names of a text-only one.
     """
 
-    def __init__(self, paths: Sequence[Path], skipped: tuple[str, ...] = ()) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._locations: dict[str, tuple[Path, str]] = {}
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        skipped: tuple[str, ...] = (),
+        scheme: Scheme | None = None,
+        source: ByteSource | None = None,
+    ) -> None:
+        self._scheme, self._source = scheme, source or LocalFiles()
+        self.locations: dict[str, Location] = {}
         for path in paths:
-            self._read_header(path, skipped)
-        for name in [name.removesuffix(_BLOCKS) for name in self.shapes if name.endswith(_BLOCKS)]:
-            blocks, scales = self.shapes[name + _BLOCKS], self.shapes.get(name + _SCALES, ())
-            if len(scales) == 3 and blocks == (*scales, 16) and name not in self.shapes:
-                del self.shapes[name + _BLOCKS], self.shapes[name + _SCALES]
-                self.shapes[name] = scales[0], 32 * scales[2], scales[1]
+            for key, location in read_header(self._source, path).items():
+                if not key.startswith(skipped) and not (scheme and key.endswith(_FOR_ACTIVATIONS)):
+                    self._add(key, location)
+        self.shapes = {name: each.shape for name, each in self.locations.items()}
+        found = (
+            find_encoded(scheme, self.shapes, lambda name: self.locations[name].dtype == "F8_E4M3")
+            if scheme
+            else ()
+        )
+        self.encoded: dict[str, Encoded] = {each.name: each for each in found}
+        for each in self.encoded.values():
+            for tensor in each.tensors:
+                self.shapes.pop(tensor, None)
+                self._check_type(tensor, _DTYPES)
+        for name in self.shapes:
+            self._check_type(name, _FLOATS)
+        self.shapes |= {name: each.shape for name, each in self.encoded.items()}
 
     def read(self, name: str, index: int | None = None) -> Tensor:
         """Returns a float32 copy of the tensor, or of one slice along its first axis."""
-        if name in self._locations:
-            tensor = self._read(name, index, torch.float32)
-        else:
-            tensor = _from_mxfp4(
-                *(self._read(name + part, index, torch.int32) for part in (_BLOCKS, _SCALES))
-            )
-        if not tensor.sum().isfinite():
-            raise MoeEdgeError(f"The tensor {name} holds NaN or infinite values. Download the model again.")
-        return tensor
+        if name in self.encoded:
+            codes, scales = self.decode(name, index)
+            return _checked(name, codes * scales)
+        return _checked(name, self._read(name, index).float())
 
-    def _read(self, name: str, index: int | None, dtype: torch.dtype) -> Tensor:
-        # Mapping the file anew each time keeps pages that were read from piling up in memory.
-        path, key = self._locations[name]
-        with safe_open(path, "pt") as shard:
-            stored: Tensor = shard.get_tensor(key) if index is None else shard.get_slice(key)[index]
-            return stored.to(dtype, copy=True)
+    def decode(self, name: str, index: int | None = None) -> Decoded:
+        encoded = self.encoded[name]
+        assert self._scheme
 
-    def _read_header(self, path: Path, skipped: tuple[str, ...]) -> None:
-        if not path.is_file():
-            raise MoeEdgeError(f"The shard {path} is missing. Download the model again.")
+        def read_part(end: str) -> Tensor | None:
+            return self._read(encoded.stem + end, index) if encoded.stem + end in encoded.tensors else None
+
         try:
-            with safe_open(path, "np") as shard:
-                for key in shard.keys():  # noqa: SIM118 (not a dict)
-                    if not key.startswith(skipped):
-                        stored = shard.get_slice(key)
-                        self._add(key, path, stored.get_dtype(), tuple(stored.get_shape()))
-        except SafetensorError as error:
+            decoded = decode(self._scheme, read_part)
+            if {each.shape for each in decoded} != {encoded.shape[index is not None :]}:
+                raise TypeError("its tensors differ in shape")
+        except (RuntimeError, IndexError, TypeError) as error:
             raise MoeEdgeError(
-                f"The shard {path} is truncated or damaged ({error}). Download the model again."
+                f"The tensor {name} does not fit the quantization_config ({error}). "
+                "Check that config.json belongs to these weights."
             ) from None
+        _checked(name, decoded.scales)
+        return decoded
 
-    def _add(self, key: str, path: Path, dtype: str, shape: tuple[int, ...]) -> None:
-        if dtype not in (("U8",) if key.endswith((_BLOCKS, _SCALES)) else _FLOATS):
-            raise MoeEdgeError(
-                f"The tensor {key} is {dtype}, so the checkpoint is already quantised. "
-                "Use the original BF16, FP16 or FP32 model."
-            )
+    def _read(self, name: str, index: int | None) -> Tensor:
+        path, dtype, shape, start, stop = self.locations[name]
+        if index is not None:
+            size = (stop - start) // shape[0]
+            shape, start, stop = shape[1:], start + index * size, start + (index + 1) * size
+        data = self._source.read(path, start, stop)
+        if len(data) < stop - start:
+            raise MoeEdgeError(f"The shard {path} has been cut short. Download the model again.")
+        return torch.from_numpy(data).view(_DTYPES[dtype]).view(shape)
+
+    def _add(self, key: str, location: Location) -> None:
         name = key.replace("model.language_model.", "model.")
         if name.startswith(_BASE_MODEL_PREFIXES):
             name = f"model.{name}"
-        if name in self._locations:
+        if name in self.locations:
             raise MoeEdgeError(f"The tensor {name} is in two shards. Download the model again.")
-        self._locations[name] = path, key
-        self.shapes[name] = shape
+        self.locations[name] = location
+
+    def _check_type(self, name: str, known: dict[str, torch.dtype]) -> None:
+        if (dtype := self.locations[name].dtype) not in known:
+            raise MoeEdgeError(
+                f"The tensor {name} is {dtype}, so the checkpoint is already quantised. config.json does not "
+                "say how. Use the original BF16, FP16 or FP32 model."
+            )
 
 
-def _from_mxfp4(blocks: Tensor, exponents: Tensor) -> Tensor:
-    """Decodes MXFP4. A block of 32 inputs shares an exponent. A byte holds two values, low nibble first."""
-    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=blocks.device)
-    values = torch.cat([sizes, -sizes])[torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)]
-    return (values * torch.exp2(exponents - 127.0)[..., None]).flatten(-2).mT
+def _checked(name: str, tensor: Tensor) -> Tensor:
+    if not tensor.sum().isfinite():
+        raise MoeEdgeError(f"The tensor {name} holds NaN or infinite values. Download the model again.")
+    return tensor

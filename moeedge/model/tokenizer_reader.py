@@ -134,3 +134,18 @@ def _sampling(generation: Config) -> dict[str, int | float]:
     if do_sample is None:
         return given
     return {"temperature": 1.0} | given if do_sample else given | {"temperature": 0.0}
+
+
+def read_fitting_text(files: CheckpointFiles, vocab: int) -> tuple[Tokenizer, TextSettings]:
+    """Like `read_text_parts`, but it refuses a tokenizer that has more tokens than the model.
+
+    Added tokens do not count. One that was added for padding often has no embedding, and the runtime
+    refuses a prompt that uses it.
+    """
+    tokenizer, text = read_text_parts(files)
+    if (size := tokenizer.get_vocab_size(with_added_tokens=False)) > vocab:
+        raise MoeEdgeError(
+            f"The tokenizer in {files.tokenizer_folder} has {size} tokens, and the model only "
+            f"{vocab}. Use the model's own tokenizer.json."
+        )
+    return tokenizer, text

@@ -27,11 +27,13 @@ def weights_identity(checkpoint: CheckpointFiles) -> str:
     """Returns a digest of the weights and the config values in use. Paths and dates do not count."""
     config = read_config(checkpoint.base)
     read_spec(config)  # This marks the keys that `config.used()` returns.
-    checksums = [
+    local = checkpoint.weight_files()[len(checkpoint.shards()) if checkpoint.remote else 0 :]
+    checksums: list[object] = [
         remembered(["checksum", stamp(path)], partial(_checksum, path))
-        for path in checkpoint.weight_files()
+        for path in local
         if path.is_file()  # A missing file is refused when the checkpoint is opened.
     ]
+    checksums += checkpoint.remote or ()
     adapter = read_json(checkpoint.adapter / ADAPTER_CONFIG, dict[str, Any]) if checkpoint.adapter else {}
     return digest([config.used(), checksums, {key: value for key, value in adapter.items() if value}])
 

@@ -95,9 +95,9 @@ def _quantise_batch(
     all_codes, all_scales = (torch.cat(parts, 1) for parts in zip(*chunks, strict=True))
     for index, (task, input_scale) in enumerate(zip(tasks, input_scales, strict=True)):
         codes, scales = all_codes[index], all_scales[index]
-        arrays = (tensor.contiguous().numpy(force=True) for tensor in (codes, scales, input_scale))
+        arrays = [tensor.contiguous().numpy(force=True) for tensor in (codes, scales, input_scale)]
         error = _error(task.weight, input_scale, codes, scales, hessians[index] if hessians else None)
-        yield task.name, QuantisedMatrix(Matrix(bits, *arrays), error)
+        yield task.name, QuantisedMatrix(Matrix(bits, arrays[0], arrays[1], arrays[2]), error)
 
 
 def _error(

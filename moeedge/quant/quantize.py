@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import logging
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from moeedge.errors import MoeEdgeError
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.layout import CheckpointFiles
-from moeedge.model.spec import Spec
 from moeedge.model.text import TOKENIZER
-from moeedge.model.tokenizer_reader import read_text_parts
+from moeedge.model.tokenizer_reader import read_fitting_text
 from moeedge.quant.allocate import Budget, super_experts
 from moeedge.quant.corpus import Corpus, excerpts, read_corpus
+from moeedge.quant.costs import missing_tokens, notes_size
 from moeedge.quant.identity import weights_identity
+from moeedge.quant.importing import import_codes
 from moeedge.quant.layer import ERROR_SUFFIX
-from moeedge.quant.sampled_text import missing_tokens, sample_text, sampler_manifest
+from moeedge.quant.quick_copy import QuickCopy
+from moeedge.quant.sampled_text import sample_text
 from moeedge.quant.saved_work import SavedWork
 from moeedge.quant.settings import QuantSettings
-from moeedge.quant.survey import LayerSurvey, survey
+from moeedge.quant.survey import LayerSurvey, is_surveyed, survey
 from moeedge.quant.trace import record_trace
 from moeedge.quant.weights import quantise_weights
 from moeedge.quant.workers import Tensors, Workers
@@ -45,11 +46,21 @@ _SAVED_WORK_VERSION = 2
 def quantize(
     files: CheckpointFiles, origin: Origin, out: Path, settings: QuantSettings, workers: Workers
 ) -> None:
-    checkpoint = Checkpoint(files)
+    with closing(Checkpoint(files)) as checkpoint:
+        if settings.keeps_codes(checkpoint.scheme) and not files.adapter:
+            if workers.is_leader:
+                import_codes(checkpoint, origin, out, workers)
+        else:
+            _round(checkpoint, origin, out, settings.for_source(checkpoint.scheme), workers)
+
+
+def _round(
+    checkpoint: Checkpoint, origin: Origin, out: Path, settings: QuantSettings, workers: Workers
+) -> None:
+    files = checkpoint.files
     # Under a limit, the bytes of an MTP head are better spent on the model.
     spec = replace(checkpoint.spec, mtp=None) if settings.limited else checkpoint.spec
-    tokenizer, text = read_text_parts(files)
-    _check_vocabulary(files, tokenizer, spec)
+    tokenizer, text = read_fitting_text(files, spec.vocab)
     corpus = (
         Corpus([], []) if settings.method == "rtn" else read_corpus(settings.calibration, tokenizer, text)
     )
@@ -76,25 +87,30 @@ def quantize(
         return checkpoint.read(name).to(workers.device)
 
     with new_output(out, manifest.kind, key) if workers.is_leader else nullcontext() as output:
+        copy = QuickCopy(manifest, read, workers, output)
+        # A survey reads every layer twice. The copy spares a streamed checkpoint those two downloads.
+        surveys_copy = bool(files.remote and corpus.sequences)
         if output:
-            sampler_size = model_size(sampler_manifest(manifest), 0) if missing else 0
-            output.require_disk_space(
-                max(sampler_size, budget.largest_size() + _notes_size(manifest, settings))
-            )
+            copy_size = model_size(copy.manifest, 0) if missing or surveys_copy else 0
+            notes = notes_size(spec, settings, given + missing)
+            output.require_disk_space(max(copy_size + notes * surveys_copy, budget.largest_size() + notes))
             logger.info(
                 f"Quantising on {workers.device}"
                 + (f", with {workers.world_size} ranks." if workers.world_size > 1 else ".")
             )
         saved_work = SavedWork(output, workers)
-        if missing:
-            sample = partial(sample_text, manifest, read, corpus, missing, workers, output)
-            corpus = corpus.with_sampled(saved_work.once("sampled text", sample)["tokens"].tolist())
         widths, surveys = budget.narrowest, []
-        if corpus.sequences:
-            surveyed = survey(
-                spec, read, excerpts(corpus.sequences, settings.survey_tokens), workers, saved_work
-            )
-            widths, surveys = budget.choose_widths(surveyed), surveyed.layers
+        with closing(copy):
+            if missing:
+                sample = partial(sample_text, copy, corpus, missing)
+                corpus = corpus.with_sampled(saved_work.once("sampled text", sample)["tokens"].tolist())
+            if not surveys_copy:
+                copy.close()
+            if corpus.sequences:
+                text_part = excerpts(corpus.sequences, settings.survey_tokens)
+                from_copy = surveys_copy and not is_surveyed(spec, saved_work)
+                surveyed = survey(spec, copy.reader() if from_copy else read, text_part, workers, saved_work)
+                widths, surveys = budget.choose_widths(surveyed), surveyed.layers
         manifest = manifest.with_widths(widths)
         found = quantise_weights(manifest, read, corpus, surveys, workers, saved_work, output)
         if output:
@@ -111,31 +127,6 @@ def quantize(
                 ],
             )
             output.finish(replace(manifest, recipe=recipe))
-
-
-def _check_vocabulary(files: CheckpointFiles, tokenizer: Tokenizer, spec: Spec) -> None:
-    """Refuses a tokenizer that has more tokens than the model.
-
-    Added tokens do not count. One that was added for padding often has no embedding, and the runtime
-    refuses a prompt that uses it.
-    """
-    if (size := tokenizer.get_vocab_size(with_added_tokens=False)) > spec.vocab:
-        raise MoeEdgeError(
-            f"The tokenizer in {files.tokenizer_folder} has {size} tokens, and the model only "
-            f"{spec.vocab}. Use the model's own {TOKENIZER}."
-        )
-
-
-def _notes_size(manifest: Manifest, settings: QuantSettings) -> int:
-    """Returns the bytes of saved work: each layer's input in the survey, and the state of each pass.
-
-    A state counts twice, because the old file and the new one both exist while it is saved.
-    """
-    spec = manifest.spec
-    tokens = manifest.recipe.calibration_tokens
-    rows = min(tokens, settings.survey_tokens) * (len(spec.layers) + 3) + 2 * tokens
-    heads = sum((m.heads + m.kv_heads) * m.head_dim**2 for m in spec.attentions)
-    return 4 * (rows * spec.hidden + 2 * heads)
 
 
 def _record(corpus: Corpus, surveys: list[LayerSurvey], found: Tensors) -> CalibrationRecord:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-import shutil
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from moeedge.backends import Backend, Segment
@@ -15,69 +13,24 @@ from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.usage import host_memory_use
-from moeedge.backends.reference.operations import Reader
-from moeedge.model.spec import Spec
 from moeedge.model.state import model_states, sequence_bytes
 from moeedge.progress import progress_bar
-from moeedge.quant.allocate import narrowest_widths
-from moeedge.quant.corpus import MAX_TOKENS, Corpus
-from moeedge.quant.saved_work import SavedWork
-from moeedge.quant.settings import QuantSettings
-from moeedge.quant.weights import quantise_weights
-from moeedge.quant.workers import Tensors, Workers
+from moeedge.quant.corpus import Corpus
+from moeedge.quant.quick_copy import QuickCopy
+from moeedge.quant.workers import Tensors
 from moeedge.store.folder import Folder
-from moeedge.store.manifest import Manifest, Recipe
-from moeedge.store.output import Output
 
 logger = logging.getLogger(__name__)
 
-# By default, an average expert gets this many tokens. A small expert needs only 8 for each of its inputs.
-EXPERT_TOKENS, _TOKENS_PER_INPUT = 8192, 8
-MOST_TOKENS = 1 << 17  # The default stops here, because time grows with the tokens of all experts together.
 _LENGTH, _PROMPT_TOKENS = 256, 4
 # The sequences' states may take as much as one layer does in float32, and the experts twice that.
 _LEAST_MEMORY = 800 << 20
 _MOST_SEQUENCES = 256
 
 
-def missing_tokens(spec: Spec, settings: QuantSettings, given: int) -> int:
-    """Returns how many tokens to add to those that were given."""
-    routed = [layer.mlp for layer in spec.layers if layer.mlp.router]
-    if not routed or settings.method == "rtn":
-        return 0
-    sparsity = max(mlp.routed / mlp.top_k for mlp in routed)
-    if settings.expert_tokens is None:
-        usual = min(EXPERT_TOKENS, _TOKENS_PER_INPUT * spec.hidden) * sparsity
-        wanted = min(usual, MOST_TOKENS) * settings.text_factor
-    else:
-        wanted = min(settings.expert_tokens * sparsity, MAX_TOKENS)
-    return max(0, math.ceil(wanted) - given)
-
-
-def sampler_manifest(manifest: Manifest) -> Manifest:
-    """Returns the manifest of the quickly rounded model that samples the text."""
-    rounded = replace(manifest, spec=replace(manifest.spec, mtp=None), recipe=Recipe("rtn", 4, 0, []))
-    return rounded.with_widths(narrowest_widths(manifest.spec, QuantSettings("rtn")))
-
-
-def sample_text(
-    manifest: Manifest, read: Reader, corpus: Corpus, tokens: int, workers: Workers, output: Output | None
-) -> Tensors:
-    """All ranks share the rounding of the sampler. The leader then runs it, and gets the "tokens"."""
-    sampler = sampler_manifest(manifest)
-    scratch = output and Output(output.work / "sampler")
-    if scratch:
-        logger.info(
-            f"Rounding a quick copy of the model, which will sample {tokens:,} more calibration tokens."
-        )
-    try:
-        quantise_weights(sampler, read, Corpus([], []), [], workers, SavedWork(None, workers), scratch)
-        return (
-            {"tokens": _continue_text(scratch.so_far(sampler), corpus.sequences, tokens)} if scratch else {}
-        )
-    finally:
-        if scratch:
-            shutil.rmtree(scratch.work, ignore_errors=True)
+def sample_text(copy: QuickCopy, corpus: Corpus, tokens: int) -> Tensors:
+    """All ranks share the rounding of the copy. The leader then runs it, and gets the "tokens"."""
+    return {"tokens": _continue_text(copy.folder, corpus.sequences, tokens)} if copy.folder else {}
 
 
 def _continue_text(model: Folder, sequences: list[list[int]], tokens: int) -> Tensor:

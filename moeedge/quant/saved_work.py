@@ -51,6 +51,9 @@ class SavedWork:
             self.save(task, state | {_DONE: torch.tensor(done, device="cpu")})
         return state
 
+    def layers_done(self, task: str) -> int:
+        return int(self._find(task).get(_DONE, 0))
+
     def once(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
         """Returns what the leader's `compute` gives, in this run or in an earlier one. All ranks call it."""
         if not (tensors := self._find(name)):

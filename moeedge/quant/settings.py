@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from moeedge.errors import MoeEdgeError
+from moeedge.model.schemes import Scheme
 from moeedge.store.manifest import Method
 from moeedge.store.weights import WIDTHS
 
 # A little over 4, so that the most sensitive matrices can be wider without many others being narrower.
 DEFAULT_BITS = 4.2
+# For a checkpoint of 4 bits that must be rounded again. At 4, its error would nearly double.
+_SECOND_ROUNDING_BITS = 5.0
 # At 2 bits, attention's error would outgrow its estimate.
 LEAST_TRUNK_BITS = 3
 
@@ -45,6 +48,21 @@ class QuantSettings:
                 "--max-size, --max-read and an average of --bits choose each matrix's width by "
                 f"calibration. Leave out --rtn, or give it one of {', '.join(map(str, WIDTHS))} bits."
             )
+
+    def keeps_codes(self, scheme: Scheme | None) -> bool:
+        """Whether a checkpoint's own codes are imported. Any setting asks for a new rounding."""
+        return bool(scheme and scheme.keeps_codes) and self == QuantSettings()
+
+    def for_source(self, scheme: Scheme | None) -> QuantSettings:
+        if (
+            scheme
+            and scheme.bits == 4
+            and self.bits is None
+            and not self.limited
+            and not self.keeps_codes(scheme)
+        ):
+            return replace(self, bits=_SECOND_ROUNDING_BITS)
+        return self
 
     @property
     def limited(self) -> bool:

@@ -22,6 +22,7 @@ _BATCH_TOKENS, _HEAD_TOKENS = 1024, 128
 _SKIPPED_TOKENS = 24
 # A token's cost is capped at this quantile. Otherwise a few tokens, and so chance, would decide the widths.
 _CAP_QUANTILE = 0.95
+_BACKWARD = "Measuring sensitivity"
 
 
 class LayerSurvey(NamedTuple):
@@ -35,6 +36,11 @@ class Survey(NamedTuple):
     layers: list[LayerSurvey]
     head_sensitivity: float  # That of the coarse head.
     tokens: int
+
+
+def is_surveyed(spec: Spec, saved_work: SavedWork) -> bool:
+    """Whether an earlier run has finished the survey, so that `survey` will read no weights."""
+    return saved_work.layers_done(_BACKWARD) == len(spec.layers)
 
 
 def survey(
@@ -99,9 +105,7 @@ def survey(
 
     layers = range(len(spec.layers))
     last = saved_work.run_layers("Surveying", layers, embed, forward)["x"]
-    found = saved_work.run_layers(
-        "Measuring sensitivity", layers[::-1], lambda: start_backward(last), backward
-    )
+    found = saved_work.run_layers(_BACKWARD, layers[::-1], lambda: start_backward(last), backward)
     surveys = [
         LayerSurvey(
             dict(zip(_matrices(spec, index), found[f"costs {index}"].tolist(), strict=True)),

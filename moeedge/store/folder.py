@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,9 @@ class Folder:
         self.manifest = found
 
     def with_manifest(self, manifest: Manifest) -> Folder:
-        return Folder(self.path, manifest, self._shown)
+        changed = copy.copy(self)
+        changed.manifest = manifest
+        return changed
 
     def size(self) -> int:
         return sum(entry.size for entry in self.manifest.files.values())

@@ -32,15 +32,18 @@ class Region(NamedTuple):
     scale_bits: ScaleBits
     rows: int
     columns: int
+    rotated: bool = True
 
     @classmethod
-    def of(cls, weight: Weight, bits: int, scale_bits: ScaleBits) -> Region:
+    def of(cls, weight: Weight, bits: int, scale_bits: ScaleBits, rotated: bool = True) -> Region:
         rows, columns = weight.shape[0], round_up(weight.shape[-1], GROUP)
         if len(weight.shape) == 1:
             rows = 1
         elif weight.role != "table":
             rows = round_up(rows, {"float": PANEL, "gate_up": 2 * GROUP}.get(weight.role, GROUP))
-        return cls(weight, {"float": 32, "table": 8}.get(weight.role, bits), scale_bits, rows, columns)
+        return cls(
+            weight, {"float": 32, "table": 8}.get(weight.role, bits), scale_bits, rows, columns, rotated
+        )
 
     @property
     def size(self) -> int:

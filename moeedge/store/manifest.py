@@ -51,7 +51,7 @@ class MlpReport(Frozen, frozen=True):
 
 
 class Recipe(Frozen, frozen=True):
-    method: Method
+    method: Method | Literal["imported"]
     bits: Annotated[float, Meta(ge=WIDTHS[0], le=WIDTHS[-1])]  # The average width of the matrices.
     calibration_tokens: TokenCount
     mlps: list[MlpReport] = field(name="banks")
@@ -94,6 +94,7 @@ class Format1Manifest(_Contents, frozen=True, kw_only=True):
 
 class Manifest(_Contents, frozen=True, kw_only=True):
     scale_bits: ScaleBits = 8
+    rotated: bool = True  # Whether the inputs of every matrix are rotated.
     weights: dict[str, WeightEntry] = field(default_factory=dict)
 
     @property
@@ -119,11 +120,17 @@ class Manifest(_Contents, frozen=True, kw_only=True):
     def regions(self, layer: int | None) -> dict[str, Region]:
         """Returns the weights in one file, in order."""
         weights = weights_in(self.spec, layer)
-        return {name: Region.of(each, self.bits(name), self.scale_bits) for name, each in weights.items()}
+        return {
+            name: Region.of(each, self.bits(name), self.scale_bits, self.rotated)
+            for name, each in weights.items()
+        }
 
     def all_regions(self) -> dict[str, Region]:
         weights = stored_weights(self.spec)
-        return {name: Region.of(each, self.bits(name), self.scale_bits) for name, each in weights.items()}
+        return {
+            name: Region.of(each, self.bits(name), self.scale_bits, self.rotated)
+            for name, each in weights.items()
+        }
 
     def expert_shares(self) -> list[list[float]]:
         """Returns, for each layer, the share of tokens that reach each expert. A dense layer's list is empty.

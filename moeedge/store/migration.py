@@ -28,11 +28,7 @@ def open_folder(path: Path) -> Folder:
     manifest = read_manifest(path)
     if isinstance(manifest, Manifest):
         return Folder(path, manifest)
-    fields = {
-        name: value for name, value in asdict(manifest).items() if name not in ("version", "int8", "checksum")
-    }
-    widths = {name: 8 if name in manifest.int8 else 4 for name in stored_matrices(manifest.spec)}
-    old = Folder(path, Manifest(**fields, scale_bits=16).with_widths(widths))
+    old = Folder(path, _converted(manifest))
     entry = models_folder() / "migrated" / _key(manifest)
     try:
         found = cached_folder(f"format {VERSION} copy of {path}", entry, partial(_migrate, old))
@@ -44,6 +40,20 @@ def open_folder(path: Path) -> Folder:
     return Folder(
         path, replace(old.manifest, files=found.manifest.files, weights=found.manifest.weights), entry
     )
+
+
+def current_manifest(path: Path) -> Manifest:
+    """For a folder of format 1, this describes the weights as they would be converted."""
+    manifest = read_manifest(path)
+    return manifest if isinstance(manifest, Manifest) else _converted(manifest)
+
+
+def _converted(manifest: Format1Manifest) -> Manifest:
+    fields = {
+        name: value for name, value in asdict(manifest).items() if name not in ("version", "int8", "checksum")
+    }
+    widths = {name: 8 if name in manifest.int8 else 4 for name in stored_matrices(manifest.spec)}
+    return Manifest(**fields, scale_bits=16).with_widths(widths)
 
 
 def _key(manifest: Format1Manifest) -> str:

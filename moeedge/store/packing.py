@@ -23,8 +23,8 @@ def pack_weight(spec: Spec, name: str, region: Region, read: ReadStored) -> Byte
     weight, gain = read(name), _gain(spec, name, region.weight, read)
     parts: list[NDArray[Any]]
     if isinstance(weight, Matrix):
-        # The kernels' Hadamard transform only adds and subtracts, so its 1/8 goes into the input factors.
-        factors = pad_to(gain / weight.input_scale / np.float32(8), region.columns)
+        assert weight.rotated == region.rotated
+        factors = pad_to(gain / weight.input_scale / _rotation_gain(region.rotated), region.columns)
         scales = _order_rows(weight.scales, region).reshape(-1, PANEL, region.columns // GROUP).swapaxes(1, 2)
         if region.scale_bits == 8:
             scales = (scales.view(np.uint16) >> SCALE_SHIFT).astype(np.uint8)
@@ -68,7 +68,7 @@ def unpack_weight(name: str, region: Region, data: Bytes) -> dict[str, Stored]:
         whole = take(np.float16, region.bits // 16, panels, region.columns, PANEL).sum(0, np.float32)
         return {name: whole.swapaxes(1, 2).reshape(region.rows, -1)[: shape[0], : shape[1]]}
 
-    input_scale = input_scale_of(take(np.float32, region.columns)[: shape[1]])
+    input_scale = input_scale_of(take(np.float32, region.columns)[: shape[1]], region.rotated)
     words = take(np.uint32, region.rows * region.columns * region.bits // 32)
     codes = _restore_rows(from_planes(words, region.bits, region.columns), region)
     if region.scale_bits == 8:
@@ -76,15 +76,20 @@ def unpack_weight(name: str, region: Region, data: Bytes) -> dict[str, Stored]:
     else:
         scales = take(np.float16, panels, groups, PANEL)
     scales = _restore_rows(scales.swapaxes(1, 2).reshape(region.rows, groups), region)
-    found: dict[str, Stored] = {name: Matrix(region.bits, codes, scales, input_scale)}
+    found: dict[str, Stored] = {name: Matrix(region.bits, codes, scales, input_scale, region.rotated)}
     if region.weight.biased:
         found[bias_of(name)] = _restore_rows(take(np.float32, region.rows, 1), region)[:, 0]
     return found
 
 
-def input_scale_of(factors: NDArray[np.float32]) -> NDArray[np.float32]:
+def input_scale_of(factors: NDArray[np.float32], rotated: bool = True) -> NDArray[np.float32]:
     with np.errstate(divide="ignore"):  # A gain of 0 gives an infinite scale, which has the same effect.
-        return np.asarray(1 / (8 * factors), np.float32)
+        return np.asarray(1 / (_rotation_gain(rotated) * factors), np.float32)
+
+
+def _rotation_gain(rotated: bool) -> np.float32:
+    """The kernels' Hadamard transform only adds and subtracts, so its 1/8 goes into the input factors."""
+    return np.float32(8 if rotated else 1)
 
 
 def unfolding(spec: Spec, unpack: Callable[[str], Stored]) -> ReadStored:
@@ -104,7 +109,7 @@ def unfolding(spec: Spec, unpack: Callable[[str], Stored]) -> ReadStored:
             assert isinstance(weight, Matrix)
             gains = dequantise(unpack(FINAL_NORM))
             input_scale = weight.input_scale * np.where(gains == 0, 1, gains)
-            return Matrix(weight.bits, weight.codes, weight.scales, input_scale)
+            return Matrix(weight.bits, weight.codes, weight.scales, input_scale, weight.rotated)
         return weight
 
     return read

@@ -45,19 +45,27 @@ def pad_parts(array: NDArray[Any], parts: int, multiple: int, columns: int, valu
 
 @dataclass(frozen=True)
 class Matrix:
-    """y = (codes * scales) @ rotate(x / input_scale), with x padded by zeros to whole groups."""
+    """y = (codes * scales) @ rotate(x / input_scale), with x padded by zeros to whole groups.
+
+    Codes that were imported from another quantiser have no rotation.
+    """
 
     bits: int
     codes: NDArray[np.int8]  # [outputs, padded inputs]
     scales: NDArray[np.float16]  # [outputs, groups]
     input_scale: NDArray[np.float32]  # [inputs]
+    rotated: bool = True
+
+    @property
+    def rotation(self) -> NDArray[np.float32]:
+        return HADAMARD if self.rotated else np.eye(GROUP, dtype=np.float32)
 
     def dequantise(self) -> NDArray[np.float32]:
         """Returns the float matrix, with the rotation and the input scale undone."""
         outputs = len(self.codes)
         rotated = self.codes.reshape(outputs, -1, GROUP) * self.scales.astype(np.float32)[:, :, None]
         # Products this small stay on one thread. BLAS's threads would compete with torch's for the cores.
-        plain = (rotated.reshape(-1, math.gcd(outputs, 32), GROUP) @ HADAMARD).reshape(outputs, -1)
+        plain = (rotated.reshape(-1, math.gcd(outputs, 32), GROUP) @ self.rotation).reshape(outputs, -1)
         return np.asarray(plain[:, : len(self.input_scale)] / self.input_scale)
 
 

@@ -172,6 +172,7 @@ class ProductRecorder:
                     "rows": region.rows,
                     "groups": region.columns // GROUP,
                     "biased": region.weight.biased,
+                    "rotated": region.rotated,
                     "column": column,
                 }
             )

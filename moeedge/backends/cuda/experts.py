@@ -108,6 +108,7 @@ def add_experts(tape: Tape, x: Rows, routing: Routing | None, mlp: Mlp, names: L
         next_bank=down.places["bank"],
         next_inputs=down.places["inputs"],
         NEXT_GROUPS=down.groups,
+        ROTATE=down.rotated,
         WIDTH=x.width,
         EPS=tape.eps,
         ALPHA=float(mlp.activation.alpha),

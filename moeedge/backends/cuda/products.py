@@ -30,7 +30,7 @@ class Bank:
         space = tape.space
         self._tape = tape
         self._regions = regions = [space.regions[name] for name in matrices]
-        self._routed = routed
+        self._routed, self.rotated = routed, regions[0].rotated
         self.width, self.groups = regions[0].weight.shape[1], regions[0].columns // GROUP
         self.blocks = [region.rows // BLOCK_ROWS for region in regions]
         self.each = routed or len(matrices)
@@ -46,7 +46,10 @@ class Bank:
 
     def as_next(self) -> Arguments:
         """The arguments with which the kernel before prepares the inputs."""
-        return {f"next_{name}": place for name, place in self.places.items()} | {"NEXT_GROUPS": self.groups}
+        return {f"next_{name}": place for name, place in self.places.items()} | {
+            "NEXT_GROUPS": self.groups,
+            "ROTATE": self.rotated,
+        }
 
     def warps(self, blocks_at_once: int = 1, least: int = 1) -> int:
         """The warps that share a block add their sums in order. So every program must choose the same."""
@@ -66,7 +69,7 @@ class Bank:
 
     def prepare(self, x: Rows, *, norm: bool, rows: Per | None = None, **more: Given) -> None:
         grid = rows or Per(), -(-self.each * self.groups // 32)
-        shape: Arguments = {"WIDTH": self.width, "EACH": self.each, "NORM": norm}
+        shape: Arguments = {"WIDTH": self.width, "EACH": self.each, "NORM": norm, "ROTATE": self.rotated}
         self._tape.launch(
             "prepare", grid, step=self._tape.space.step, source=x, **self.places, **shape, **more
         )

@@ -20,8 +20,9 @@ def multiply(x: Symbol, matrix: Matrix, dtype: str, *, parts: int = 1, bounded: 
     """
     op = x.graph.op
     inputs = matrix.codes.shape[1]
-    groups = (x * pad_to(1 / matrix.input_scale, inputs)).reshape(0, inputs // GROUP, GROUP)
-    x = (groups @ HADAMARD).reshape(0, inputs)
+    x = x * pad_to(1 / matrix.input_scale, inputs)
+    if matrix.rotated:
+        x = (x.reshape(0, inputs // GROUP, GROUP) @ HADAMARD).reshape(0, inputs)
     codes = pad_parts(matrix.codes, parts, GROUP, inputs).T
     # TensorRT refuses a scale of zero.
     scales = pad_parts(matrix.scales.astype(dtype), parts, GROUP, matrix.scales.shape[1], value=1).T

@@ -12,7 +12,7 @@ from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference
 from moeedge.model.spec import Attention, LayerNames, Spec
 from moeedge.store.head import COARSE_HEAD, rescored_rows
-from moeedge.store.weights import GROUP, HADAMARD, Matrix, Stored
+from moeedge.store.weights import GROUP, Matrix, Stored
 
 
 class RoundedReference(Reference):
@@ -27,7 +27,7 @@ class RoundedReference(Reference):
     def multiply(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:
         stored = self._read_stored(matrix)
         assert isinstance(stored, Matrix)
-        scale, rotation = torch.tensor(stored.input_scale), torch.tensor(HADAMARD)
+        scale, rotation = torch.tensor(stored.input_scale), torch.tensor(stored.rotation)
         groups = pad(x / scale, (0, -len(scale) % GROUP)).unflatten(1, (-1, GROUP)) @ rotation
         step = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
         rounded: Tensor = ((groups / step).round() * step @ rotation).flatten(1)[:, : len(scale)] * scale

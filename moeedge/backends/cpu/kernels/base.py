@@ -91,6 +91,7 @@ class Matrix(Record):
     rows = integer()
     groups = integer()
     biased = integer()
+    rotated = integer()
     column = integer()  # Where its outputs start, in a row that several matrices fill.
 
     def streams(self, row: Index) -> list[Pointer]:

@@ -34,7 +34,7 @@ class InputGroup:
 
 
 def store_group(x: Value, matrix: Matrix, into: InputGroup, slot: Value) -> None:
-    x = hadamard(x)
+    x = emit.select(matrix.rotated > 0, hadamard(x), x)
     peak = magnitudes(x).fold(emit.maximum).view(F32)
     rounded = fma(x, 127.0 / emit.maximum(peak, 1e-30), ROUNDER).view(I32)
     into.codes(slot)[0] = rounded.to(I8)

@@ -91,6 +91,7 @@ def attend(
     next_bank: tl.tensor = None,
     next_inputs: tl.tensor = None,
     NEXT_GROUPS: tl.constexpr = 0,
+    ROTATE: tl.constexpr = True,
     by: tl.tensor = None,
     BY_STRIDE: tl.constexpr = 0,
     ACTIVATION: tl.constexpr = "",
@@ -195,7 +196,17 @@ def attend(
             if by is not None:
                 x = gated(x, load_group(by + token * BY_STRIDE, groups, VALUES, False), ACTIVATION)
             store_for_each(
-                x, token, groups, own < GROUPS, next_weights, next_bank, next_inputs, NEXT_GROUPS, 1, False
+                x,
+                token,
+                groups,
+                own < GROUPS,
+                next_weights,
+                next_bank,
+                next_inputs,
+                NEXT_GROUPS,
+                1,
+                False,
+                ROTATE,
             )
 
 

@@ -91,6 +91,7 @@ def store_input(
     mask: tl.tensor,
     GROUPS: tl.constexpr,
     NORM: tl.constexpr,
+    ROTATE: tl.constexpr,
 ) -> None:
     """Each team stores one group of one slot."""
     TEAM: tl.constexpr = GROUP // len(x)
@@ -106,7 +107,7 @@ def store_input(
     scaled: tl.tuple = ()
     for at in tl.static_range(len(x)):
         scaled += (x[at] * factors[at],)
-    x = _hadamard(scaled, lane)
+    x = _hadamard(scaled, lane) if ROTATE else scaled
     peak = tl.abs(x[0])
     for at in tl.static_range(1, len(x)):  # A NaN must reach the scale, and so the logits.
         peak = tl.maximum(peak, tl.abs(x[at]), tl.PropagateNan.ALL)
@@ -161,13 +162,14 @@ def store_for_each(
     GROUPS: tl.constexpr,
     MATRICES: tl.constexpr,
     NORM: tl.constexpr,
+    ROTATE: tl.constexpr,
 ) -> None:
     """Prepares a group for each matrix of a bank that has no router."""
     factors: tl.tuple = ()
     for matrix in tl.static_range(MATRICES):
         factors += (load_group(find_factors(weights, bank, matrix), group, len(x), False),)
     for matrix in tl.static_range(MATRICES):
-        store_input(x, factors[matrix], inputs, token + matrix * CHUNK, group, mask, GROUPS, NORM)
+        store_input(x, factors[matrix], inputs, token + matrix * CHUNK, group, mask, GROUPS, NORM, ROTATE)
 
 
 @triton.jit
@@ -189,6 +191,7 @@ def prepare(
     WIDTH: tl.constexpr,
     EACH: tl.constexpr,
     NORM: tl.constexpr,
+    ROTATE: tl.constexpr,
     choices: tl.tensor = None,
     slots: tl.tensor = None,
     by: tl.tensor = None,
@@ -217,5 +220,13 @@ def prepare(
     if by is not None:
         x = gated(x, load_group(by + row * BY_STRIDE, group, 16, False), ACTIVATION)
     store_input(
-        zero_padding(x, group, WIDTH), factors, inputs, slot, group, item < EACH * GROUPS, GROUPS, NORM
+        zero_padding(x, group, WIDTH),
+        factors,
+        inputs,
+        slot,
+        group,
+        item < EACH * GROUPS,
+        GROUPS,
+        NORM,
+        ROTATE,
     )

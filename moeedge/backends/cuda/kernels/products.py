@@ -119,6 +119,7 @@ def gate_up(
     next_bank: tl.tensor,
     next_inputs: tl.tensor,
     NEXT_GROUPS: tl.constexpr,
+    ROTATE: tl.constexpr,
     WIDTH: tl.constexpr,
     EPS: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -179,6 +180,7 @@ def gate_up(
             token < count,
             NEXT_GROUPS,
             False,
+            ROTATE,
         )
 
 
@@ -216,6 +218,7 @@ def down(
     EACH: tl.constexpr = 0,
     NEXT_GROUPS: tl.constexpr = 0,
     NEXT_MATRICES: tl.constexpr = 0,
+    ROTATE: tl.constexpr = True,
 ) -> None:
     """Stores each slot's result. A step of one token has `counters`, and does the work of `combine` too."""
     block, expert, slot, count = _expert_work(work, TOKENS)
@@ -244,6 +247,7 @@ def down(
                 NEXT_GROUPS,
                 NEXT_MATRICES,
                 True,
+                ROTATE,
             )
 
 
@@ -262,6 +266,7 @@ def combine(
     next_bank: tl.tensor = None,
     next_inputs: tl.tensor = None,
     NEXT_MATRICES: tl.constexpr = 0,
+    ROTATE: tl.constexpr = True,
 ) -> None:
     """A program adds its experts' gated results to eight blocks of a token's row."""
     token = tl.program_id(0)
@@ -273,7 +278,7 @@ def combine(
     slots, gates, target = slots + token * EACH, gates + token * EACH, target + token * TARGET_STRIDE
     x = _add_experts(parts, slots, gates, target, block, mask, PARTS_STRIDE, EACH)
     store_for_each(
-        x, token, block, mask, next_weights, next_bank, next_inputs, NEXT_GROUPS, NEXT_MATRICES, True
+        x, token, block, mask, next_weights, next_bank, next_inputs, NEXT_GROUPS, NEXT_MATRICES, True, ROTATE
     )
 
 
@@ -322,6 +327,7 @@ def add_product(
     next_inputs: tl.tensor = None,
     NEXT_GROUPS: tl.constexpr = 0,
     NEXT_MATRICES: tl.constexpr = 0,
+    ROTATE: tl.constexpr = True,
     router: tl.tensor = None,
     router_biases: tl.tensor = None,
     scores: tl.tensor = None,
@@ -349,7 +355,17 @@ def add_product(
         x = _add(ptx.load_four(rows), y)
         ptx.store_four(rows, x, mask)
         store_for_each(
-            x, token, blocks, mask, next_weights, next_bank, next_inputs, NEXT_GROUPS, NEXT_MATRICES, True
+            x,
+            token,
+            blocks,
+            mask,
+            next_weights,
+            next_bank,
+            next_inputs,
+            NEXT_GROUPS,
+            NEXT_MATRICES,
+            True,
+            ROTATE,
         )
     if router is not None:
         tl.debug_barrier()
@@ -358,4 +374,4 @@ def add_product(
             route.choose_experts(scores, router_biases, choices, gates, work, WARPS, ROUTER)
             if next_inputs is not None:
                 tl.debug_barrier()
-                route.prepare_choices(target, choices, weights, next_bank, next_inputs, WARPS, ROUTER)
+                route.prepare_choices(target, choices, weights, next_bank, next_inputs, WARPS, ROUTER, ROTATE)

@@ -130,6 +130,7 @@ def prepare_choices(
     inputs: tl.tensor,
     WARPS: tl.constexpr,
     ROUTER: tl.constexpr,
+    ROTATE: tl.constexpr,
 ) -> None:
     """One program prepares a token for all its experts. The GPU waits for it, so it loads a turn ahead."""
     GROUPS: tl.constexpr = ROUTER.groups
@@ -145,7 +146,9 @@ def prepare_choices(
         item = first + thread // 4
         loaded = _load_item(row, choices, weights, bank, item + 8 * WARPS, GROUPS, ITEMS)
         x = zero_padding(x, item % GROUPS, ROUTER.width)
-        store_input(x, factors, inputs, item // GROUPS * TILE, item % GROUPS, item < ITEMS, GROUPS, True)
+        store_input(
+            x, factors, inputs, item // GROUPS * TILE, item % GROUPS, item < ITEMS, GROUPS, True, ROTATE
+        )
 
 
 @triton.jit

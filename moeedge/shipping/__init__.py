@@ -1,0 +1,1 @@
+"""A folder that installs and runs on a device with no network."""
