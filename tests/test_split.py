@@ -131,7 +131,7 @@ def test_the_benchmark_times_a_split_model(made, open_split, monkeypatch):
     monkeypatch.setitem(time_backend.__globals__, "_TOKENS", 1)
     backend = open_split(made("quantised")).scheduler.backend
     backend.chunk = 2
-    assert re.fullmatch(r"prefill \d+ and decode [\d.]+ tokens/s, \d+% hits", time_backend(backend))
+    assert re.fullmatch(r"decode [\d.]+ tokens/s with \d+% hits, prefill .*", time_backend(backend, 9))
 
 
 @pytest.mark.parametrize("seed", range(10))
