@@ -11,7 +11,8 @@ from moeedge.device.limits import default_threads
 from moeedge.device.target import find_target
 from moeedge.measure.bandwidth import BandwidthProbe
 from moeedge.measure.random_model import RandomModel
-from moeedge.model.spec import Attention, Layer, Mlp, Spec
+from moeedge.model.mixers import Attention
+from moeedge.model.spec import Layer, Mlp, Spec
 from moeedge.stages import cached_bundle
 from moeedge.store.weights import WIDTHS
 

@@ -23,7 +23,7 @@ from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.usage import MemoryUse
 from moeedge.measure.sensors import peak_resident_bytes
 from moeedge.model.files import read_text
-from moeedge.model.spec import layer_of
+from moeedge.model.names import layer_of
 from moeedge.model.text import encode_start
 from moeedge.runtime.settings import parse_size
 from moeedge.store.folder import Folder

@@ -26,7 +26,8 @@ from moeedge.measure.plan import Planner
 from moeedge.measure.random_model import SHAPES, RandomModel, manifest_for
 from moeedge.measure.replay import replay_moves
 from moeedge.model.files import read_text
-from moeedge.model.spec import Attention, Layer
+from moeedge.model.mixers import Attention
+from moeedge.model.spec import Layer
 from moeedge.model.text import encode_start
 from moeedge.quant.settings import DEFAULT_BITS
 from moeedge.store.folder import Folder

@@ -7,61 +7,16 @@ from argparse import ArgumentParser
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from msgspec.structs import replace
-
 from moeedge.bundling import build
 from moeedge.device.target import find_target
 from moeedge.measure.bench import Contender, run_benchmark
+from moeedge.measure.family_shapes import FAMILY_SHAPES
 from moeedge.measure.random_model import SHAPES, RandomModel
 from moeedge.measure.trial import Setup, Workload
-from moeedge.model.spec import (
-    Attention,
-    Convolution,
-    DeltaNet,
-    Layer,
-    LayerNames,
-    Mixer,
-    Mlp,
-    Router,
-    Spec,
-    SwiGlu,
-)
+from moeedge.model.names import LayerNames
+from moeedge.model.spec import Spec
 from moeedge.quant.corpus import default_prose
 from moeedge.sources import open_stored
-
-
-def shape(hidden: int, mlp: Mlp, *mixers: Mixer) -> Spec:
-    """Four layers. A real vocabulary's head would outweigh so few."""
-    return Spec(4096, hidden, 4096, 1e-6, True, tuple(Layer(x, mlp) for x in mixers * (4 // len(mixers))))
-
-
-def attention(heads: int, kv_heads: int, size: int, **more: int) -> Attention:
-    return replace(Attention(heads, kv_heads, size, size**-0.5, 1e6), **more)
-
-
-_SINKS = attention(64, 8, 64, bias=True, output_bias=True, sinks=True)
-_FILTER, _DELTA = Convolution(2048, 3), DeltaNet(16, 32, 128, 128, 4)
-_HYBRID = _DELTA, _DELTA, attention(16, 2, 256, qk_norm=True, pass_through_dim=192, gated=True), _DELTA
-FAMILIES = {
-    "Mixtral-8x7B": shape(4096, Mlp(8, 14336, Router(2, True)), attention(32, 8, 128)),
-    "OLMoE-1B-7B": shape(2048, Mlp(64, 1024, Router(8, False)), attention(16, 16, 128, row_norm=True)),
-    "Qwen1.5-MoE-A2.7B": shape(
-        2048, Mlp(64, 1408, Router(4, False, shared=4, shared_gate=True)), attention(16, 16, 128, bias=True)
-    ),
-    "Granite-7B-A1B-shared": shape(1536, Mlp(64, 512, Router(6, True, shared=2)), attention(12, 4, 128)),
-    "LFM2-8B-A1B": shape(
-        2048,
-        Mlp(32, 1792, Router(4, True, "sigmoid", "selection")),
-        *(_FILTER, _FILTER, attention(32, 8, 64, qk_norm=True), _FILTER),
-    ),
-    "Qwen3.5-35B-A3B": shape(2048, Mlp(257, 512, Router(8, True, shared=1, shared_gate=True)), *_HYBRID),
-    "Qwen3-Next-80B-A3B": shape(2048, Mlp(513, 512, Router(10, True, shared=1, shared_gate=True)), *_HYBRID),
-    "gpt-oss-20b": shape(
-        2880,
-        Mlp(32, 2880, Router(4, True, bias="logit"), True, SwiGlu(1.702, 7.0, 1.0)),
-        *(replace(_SINKS, window=128), _SINKS),
-    ),
-}
 
 
 def prompt_products(spec: Spec) -> float:
@@ -74,12 +29,12 @@ def prompt_products(spec: Spec) -> float:
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--only", nargs="+", choices=FAMILY_SHAPES, default=list(FAMILY_SHAPES))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--keep", type=Path, help="a folder for the bundles, which take 13 GB")
+    parser.add_argument("--keep", type=Path, help="a folder for the bundles, which take 22 GB")
     arguments = parser.parse_args()
 
-    specs = {"Granite-1B-A400M": SHAPES["granite"]} | {name: FAMILIES[name] for name in arguments.only}
+    specs = {"Granite-1B-A400M": SHAPES["granite"]} | {name: FAMILY_SHAPES[name] for name in arguments.only}
     with TemporaryDirectory() as folder:
         contenders = []
         for name, spec in specs.items():

@@ -47,7 +47,7 @@ def time_backend(backend: Backend, distinct: int) -> str:
 
 
 def random_bundle(folder: Path) -> Folder:
-    """With a large embedding, each token has its own experts. To save time, only the routers differ by layer."""
+    """With a large embedding, each token has its own experts. Only the routers differ between layers."""
     source = RandomModel(replace(SHAPES["qwen3-30b-a3b"], embedding_scale=1e4))
     manifest, read = source.manifest, source.weight_reader()
     packed: dict[str, Bytes] = {}

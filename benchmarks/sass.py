@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from moeedge.backends.cuda.build import record_plan
 from moeedge.backends.cuda.compiler import compile_kernel, inspect_cubin, resources
 from moeedge.backends.cuda.plan import Counts, Kernel, Launch, Plan
+from moeedge.measure.family_shapes import FAMILY_SHAPES
 from moeedge.measure.random_model import SHAPES, manifest_for
 from moeedge.store.layout import stored_matrices
 
@@ -87,7 +88,7 @@ def warp_instructions(kernel: Kernel, launch: Launch, sm: int, bits: int) -> flo
     for loop in code.loops:
         turns = 1.0
         if inside := count("IMMA", loop):  # A warp takes eight of these for each group.
-            split = constants["WARPS"] // (2 if kernel.function == "gate_up" else 1)
+            split = constants["WARPS"] // (2 if "GLU" in constants else 1)
             outside = count("IMMA", range(len(code.opcodes))) - inside
             turns = (8 * -(-constants["GROUPS"] // split) - outside) / inside
         elif kernel.function == "attend":  # A split has one block or two, and the join takes four at once.
@@ -104,7 +105,7 @@ def warp_instructions(kernel: Kernel, launch: Launch, sm: int, bits: int) -> flo
 
 
 def measure(shape: str, bits: int, sm: int, multiprocessors: int) -> dict[str, Any]:
-    spec = SHAPES[shape]
+    spec = (SHAPES | FAMILY_SHAPES)[shape]
     matrices = stored_matrices(spec)
     manifest = manifest_for(spec).with_widths(dict.fromkeys(matrices, bits))
     plan = record_plan(manifest, multiprocessors)
@@ -136,7 +137,9 @@ def residency(plan: Plan, sm: int) -> dict[str, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, action="append", help="default: all")
+    parser.add_argument(
+        "--shape", choices=SHAPES | FAMILY_SHAPES, action="append", help="default: whole models"
+    )
     parser.add_argument("--bits", type=int, action="append", help="default: 3, 4, 5 and 6")
     parser.add_argument("--sm", type=int, default=87)
     parser.add_argument("--multiprocessors", type=int, default=16)

@@ -9,6 +9,7 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,6 +101,29 @@ def python_list(calls, **style):
     return f"<|tool_call_start|>[{', '.join(written)}]<|tool_call_end|>"
 
 
+def keys_and_values(calls, **style):
+    text = ""
+    for name, arguments in calls:
+        values = {key: x if isinstance(x, str) else as_json(x, **style) for key, x in arguments.items()}
+        inside = "".join(f"<arg_key>{key}</arg_key><arg_value>{x}</arg_value>" for key, x in values.items())
+        text += f"<tool_call>{name}{inside}</tool_call>"
+    return text
+
+
+def bare_keys(calls, **style):
+    def write(x):
+        if isinstance(x, dict):
+            keys = [key if re.fullmatch(r"[\w-]+", key) else write(key) for key in x]
+            return (
+                "{" + ",".join(f"{key}:{write(own)}" for key, own in zip(keys, x.values(), strict=True)) + "}"
+            )
+        if isinstance(x, list):
+            return "[" + ",".join(map(write, x)) + "]"
+        return f'<|"|>{x}<|"|>' if isinstance(x, str) else as_json(x)
+
+    return "".join(f"<|tool_call>call:{name}{write(arguments)}<tool_call|>" for name, arguments in calls)
+
+
 def turns(*, calls="", thought="", hint="", opening="", check=""):
     """A template in ChatML. Each part is Jinja, which can use the message `m`."""
     return (
@@ -156,6 +180,16 @@ _PYTHON_CALLS = (
         ", ",
     )
     + "]<|tool_call_end|>{% endif %}"
+)
+_GLM_CALLS = each_call(
+    "<tool_call>{{ f.name }}{% for key, x in f.arguments.items() %}<arg_key>{{ key }}</arg_key>"
+    "<arg_value>{{ x if x is string else x | tojson }}</arg_value>{% endfor %}</tool_call>"
+)
+_GEMMA_VALUE = (
+    '{% macro bare(x) %}{% if x is string %}<|"|>{{ x }}<|"|>{% elif x is mapping %}{{ "{" }}'
+    "{% for key, own in x.items() %}{{ key }}:{{ bare(own) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif x is sequence %}[{% for own in x %}{{ bare(own) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ x | tojson }}{% endif %}{% endmacro %}"
 )
 _MIXTRAL_CALLS = "[TOOL_CALLS] [" + each_call("{{ dict(f, id=call.id) | tojson }}", ", ") + "]"
 _MISTRAL_CALLS = each_call("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}")
@@ -263,6 +297,27 @@ FORMATS = {
         xml,
         tags=_QWEN_TAGS,
         thinks=_QWEN_THINKS,
+    ),
+    "glm": Format(
+        turns(
+            calls=_GLM_CALLS,
+            thought="<think>{{ m.reasoning_content }}</think>",
+            opening="{{ '</think>' if enable_thinking is false else '<think>' }}",
+        ),
+        keys_and_values,
+        tags=(*_QWEN_TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        thinks=("<think>", "</think>"),
+    ),
+    "gemma4": Format(
+        _GEMMA_VALUE
+        + turns(
+            calls=each_call("<|tool_call>call:{{ f.name }}{{ bare(f.arguments) }}<tool_call|>"),
+            thought="<|channel>thought\n{{ m.reasoning_content }}\n<channel|>",
+            opening="{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}",
+        ),
+        bare_keys,
+        (*_CHATML, "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+        thinks=("<|channel>thought\n", "\n<channel|>"),
     ),
     "lfm2": Format(turns(hint="<|tool_list_start|>"), python_list, _LFM2_TOKENS),
     "lfm2.5": Format(

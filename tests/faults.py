@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from moeedge.backends.cpu import batch
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.recorder import Recorder
+from moeedge.model.names import LayerNames
 from moeedge.model.rope import rope_table
-from moeedge.model.spec import LayerNames
 
 
 def middle(spec):
@@ -18,9 +18,9 @@ def in_attention(change, everywhere=True):
     def plant(patch, spec):
         attend = Recorder.attend
 
-        def faulty(self, query, key, value, mixer, names):
+        def faulty(self, query, key, value, mixer, names, latent):
             hit = everywhere or names.index == middle(spec)
-            return attend(self, query, key, value, change(mixer) if hit else mixer, names)
+            return attend(self, query, key, value, change(mixer) if hit else mixer, names, latent)
 
         patch.setattr(Recorder, "attend", faulty)
 
@@ -86,10 +86,10 @@ def in_middle_experts(rename):
 def skip_middle_experts(patch, spec):
     accumulate, add_experts = Recorder._accumulate, Recorder.add_experts
 
-    def faulty(self, x, routing, mlp, names):
+    def faulty(self, residual, x, routing, mlp, names):
         if names.index == middle(spec):  # Their sum goes to a buffer that nothing reads.
             self._accumulate = lambda _, product: accumulate(self, self.rows("lost", spec.hidden), product)
-        add_experts(self, x, routing, mlp, names)
+        add_experts(self, residual, x, routing, mlp, names)
         vars(self).pop("_accumulate", None)
         return x
 

@@ -4,27 +4,60 @@ A near tie in a router can send a healthy back end to another expert. So the ref
 back end's routes, and the routes are checked on their own: each must be as good as a tie.
 """
 
+from itertools import combinations
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import tiny
 import torch
+from torch.nn.functional import pad
 
+from moeedge.backends.cpu.isa import choose_isa
 from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference
 from moeedge.backends.reference.rounding import RoundedReference
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_body
-from moeedge.model.spec import FINAL_NORM
+from moeedge.model.names import FINAL_NORM
+from moeedge.model.spec import Groups
 from moeedge.store.folder import Folder
 from moeedge.store.head import COARSE_HEAD, RESCORED_ROWS
 from moeedge.store.migration import open_folder
+from moeedge.store.weights import GROUP, HADAMARD
 
 
 class Run(NamedTuple):
     ids: list
     logits: np.ndarray
     routes: list  # For each routed layer, [tokens, top_k].
+
+
+class Int8Attention(RoundedReference):
+    """It also rounds each rotated head of the queries, keys and values, after RoPE."""
+
+    def _attend_one(self, *arguments):
+        def rounded(heads, largest):
+            groups = pad(heads, (0, -heads.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP)) @ torch.tensor(
+                HADAMARD
+            )
+            step = groups.abs().amax((-1, -2), keepdim=True).clamp(min=1e-30) / largest
+            return ((groups / step).round() * step @ torch.tensor(HADAMARD)).flatten(-2)[
+                ..., : heads.shape[-1]
+            ]
+
+        def attend(query, key, value, *rest, **options):
+            heads = rounded(query, choose_isa().largest_byte), rounded(key, 127), rounded(value, 127)
+            return torch.nn.functional.scaled_dot_product_attention(*heads, *rest, **options)
+
+        with patch("moeedge.backends.reference.operations.scaled_dot_product_attention", attend):
+            return super()._attend_one(*arguments)
+
+
+def rounding_of(family, model):
+    """In these families, an INT8 KV cache adds as much error as the products. Others get no allowance."""
+    is_sensitive = family in ("gemma4_text", "glm4_moe_lite", "deepseek_v2")
+    return Int8Attention if is_sensitive and model.scheduler.backend.kv_dtype == "int8" else RoundedReference
 
 
 def run(model, ids, decoded=0):
@@ -40,15 +73,15 @@ def follow(ops, routes, more_heads=()):
     """The logits of each head on these routes, and each router's keys."""
     given, keys = iter(routes), []
 
-    def choose(own_keys, top_k):
+    def choose(own_keys, router):
         keys.append(own_keys.numpy())
         experts = torch.tensor(next(given)).long()
-        assert experts.shape[1] == top_k and (experts.sort().values.diff() > 0).all()
+        assert experts.shape[1] == router.top_k and (experts.sort().values.diff() > 0).all()
         return experts
 
     ops.choose = choose
     x = ops.normalise(run_body(ops, ops.spec), FINAL_NORM) * ops.spec.logit_scale
-    return [(x @ ops.read(head).T).numpy() for head in (ops.spec.head, *more_heads)], keys
+    return [ops.soft_cap(x @ ops.read(head).T).numpy() for head in (ops.spec.head, *more_heads)], keys
 
 
 def token_errors(logits, exact, coarse):
@@ -61,11 +94,26 @@ def token_errors(logits, exact, coarse):
     return np.sqrt(np.square(wrong).mean(1)) / exact.std(1)
 
 
-def shortfall(keys, experts):
-    """How far each token's worst choice is below the best that it left out, over the spread of the keys."""
-    rest = keys.copy()
-    np.put_along_axis(rest, experts.astype(int), -np.inf, 1)
-    return (rest.max(1) - np.take_along_axis(keys, experts.astype(int), 1).min(1)) / keys.std()
+def shortfall(keys, experts, groups=None):
+    """How far each token's worst choice is below the best that it left out, over the spread of the keys.
+
+    With groups, it is the least such distance over every set of groups that the token could have kept.
+    """
+    groups, experts = groups or Groups(1, 1, 1), experts.astype(int)
+    grouped = keys.reshape(len(keys), groups.count, -1)
+    scores, worst = (
+        np.sort(grouped)[..., -groups.summed :].mean(2),
+        np.take_along_axis(keys, experts, 1).min(1),
+    )
+    least = np.inf
+    for kept in combinations(range(groups.count), groups.kept):
+        is_kept = np.isin(range(groups.count), kept)
+        rest = np.where(is_kept[:, None], grouped, -np.inf).reshape(keys.shape)
+        np.put_along_axis(rest, experts, -np.inf, 1)
+        by_groups = scores[:, ~is_kept].max(1, initial=-np.inf) - scores[:, is_kept].min(1)
+        is_possible = is_kept[experts // grouped.shape[2]].all(1)
+        least = np.minimum(least, np.where(is_possible, np.maximum(rest.max(1) - worst, by_groups), np.inf))
+    return least / keys.std()
 
 
 def assert_follows(quantised, ran, *, within=None, slack=1, rounding=RoundedReference):
@@ -90,8 +138,11 @@ def assert_follows(quantised, ran, *, within=None, slack=1, rounding=RoundedRefe
             2 * slack * np.abs(a - b).max() / a.std() for a, b in zip(keys, rounded_keys, strict=True)
         ]
     assert errors.max() < worst, f"token {errors.argmax()} is wrong"
-    for layer, experts, error in zip(keys, ran.routes, key_errors, strict=True):
-        assert shortfall(layer, experts).max() < error, "an expert was chosen over a clearly better one"
+    routers = [layer.mlp.router for layer in spec.layers if layer.mlp.router]
+    for layer, experts, router, error in zip(keys, ran.routes, routers, key_errors, strict=True):
+        assert shortfall(layer, experts, router.groups).max() < error, (
+            "an expert was chosen over a clearly better one"
+        )
 
 
 def quantisation_error(checkpoint, quantised, ids):

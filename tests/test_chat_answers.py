@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 from chat_formats import (
@@ -100,7 +101,7 @@ def test_an_answer_cut_at_any_token_leaks_no_marker_and_loses_no_text(voice):
         # A call that is cut short comes back as content, without its markers.
         content, _, unfinished = answer.content.partition("\n\n")
         assert is_start(content, example["content"]), said
-        assert unfinished.strip().rstrip("\ufffd") in said.replace("[ARGS]", "")
+        assert unfinished.strip().rstrip("\ufffd") in re.sub(r'\[ARGS]|</?arg_\w+>|<\|"\|>', "", said)
         assert not any(marker in unfinished for marker in (*voice.format.special, *voice.format.tags))
         assert is_start(answer.reasoning, example.get("reasoning", "")), said
         assert calls == example["calls"][: len(calls)]

@@ -223,7 +223,8 @@ def test_json_in_its_natural_tokens_is_never_masked(voice):
 def test_json_follows_an_empty_block_or_a_budget(voice):
     prompt = voice.decode(voice.prompt(json_schema=PLACE))
     if voice.model.prompts.format.reasoning.on_by_default:
-        assert prompt.endswith("".join(voice.format.thinks))
+        # GLM's and Nemotron's templates have a shorter way of their own.
+        assert prompt.endswith(("".join(voice.format.thinks), "assistant\n</think>", "></think>"))
     text = voice.format.write(reasoning="and so on " * 99)
     answer = voice.say(text, json_schema={"enum": [[1], [2]]}, reasoning_budget=5)
     assert answer.parsed in ([1], [2]) and answer.reasoning.startswith("a")

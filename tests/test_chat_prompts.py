@@ -65,7 +65,7 @@ def test_prompts_are_transformers_own(voice):
         theirs[1] = assistant(
             voice.format.write_calls([CALL], **style).replace("'Ouse 🌊'", '"Ouse 🌊"'), **thought
         )
-    if "'tool_response'" in template:
+    if "'tool_response'" in template and "tool_calls" not in template:
         theirs[2] = RESULT | {"role": "tool_response"}
     assert voice.prompt(ours, tools=TOOLS) == expected(voice, theirs, tools=TOOLS)
     later = [assistant("Deep."), user("Why?")]

@@ -12,19 +12,9 @@ from stand_ins import ISAS
 from moeedge.backends.reference.operations import Reference
 from moeedge.measure.random_model import manifest_for, random_weight
 from moeedge.model.decoder import run_mixer
-from moeedge.model.spec import (
-    FINAL_NORM,
-    Attention,
-    Convolution,
-    DeltaNet,
-    Layer,
-    LayerNames,
-    Mlp,
-    Router,
-    Spec,
-    SwiGlu,
-    Weight,
-)
+from moeedge.model.mixers import Attention, Convolution, DeltaNet
+from moeedge.model.names import FINAL_NORM, LayerNames, Weight
+from moeedge.model.spec import Glu, Layer, Mlp, Router, Spec
 from moeedge.store.head import COARSE_HEAD
 from moeedge.store.weights import GROUP, HADAMARD, WIDTHS, Matrix, code_range, dequantise
 
@@ -63,7 +53,7 @@ class Bench:
         kv_heads, sharing, size, experts, active, width, hidden, self.count = SHAPES[number]
         self.mixer = mixer or Attention(kv_heads * sharing, kv_heads, size, 0.3, 900.0, **ATTENTIONS[number])
         router = Router(active, renormalise=number < 2, **ROUTERS[number])
-        activation = SwiGlu(1.7, 1.0, 1.0) if number == 2 else SwiGlu()
+        activation = Glu(1.7, 1.0, 1.0) if number == 2 else Glu()
         self.mlp = Mlp(experts + router.shared, width, router, bias=number == 2, activation=activation)
         self.spec = Spec(30 + 1500 * number, hidden, 512, 1e-5, True, (Layer(self.mixer, self.mlp),))
         shapes = self.spec.layer_weights(0) | self.spec.outer_weights()
@@ -93,7 +83,7 @@ class Bench:
         return self.harness.run(self.manifest, self.stored.__getitem__, self.folder, operation, inputs, head)
 
     def experts(self, ops, x):
-        return ops.add_experts(x, ops.route(x, self.mlp, NAMES), self.mlp, NAMES)
+        return ops.add_experts(x, x, ops.route(x, self.mlp, NAMES), self.mlp, NAMES)
 
 
 @pytest.fixture(params=HARNESSES, ids=lambda harness: harness.name)

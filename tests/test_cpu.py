@@ -20,7 +20,7 @@ from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.isa import Avx512Vnni, Isa
 from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.device import limits
-from moeedge.model.spec import LayerNames
+from moeedge.model.names import LayerNames
 from moeedge.store.folder import Folder
 from moeedge.store.layout import PAGE_BYTES
 
@@ -36,8 +36,9 @@ def on_cpu(bundle, isa=None, threads=2, kv_type=None):
 @pytest.mark.parametrize(("bits", "kv_type"), [(4, "int8"), (8, "int8"), (8, "float16")])
 def test_logits_and_routes_follow_the_reference(made, isa, family, bits, kv_type):
     ids = tiny.tokens(600)  # More than one chunk, and more than two pages of the cache.
-    ran = parity.run(on_cpu(made("bundle", family, bits), isa, kv_type=kv_type), ids, decoded=8)
-    parity.assert_follows(made("quantised", family, bits), ran)
+    model = on_cpu(made("bundle", family, bits), isa, kv_type=kv_type)
+    ran = parity.run(model, ids, decoded=8)
+    parity.assert_follows(made("quantised", family, bits), ran, rounding=parity.rounding_of(family, model))
 
 
 @pytest.mark.parametrize("isa", ISAS, ids=str)

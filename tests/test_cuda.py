@@ -21,8 +21,10 @@ from moeedge.backends.cuda.workspace import Workspace
 from moeedge.bundling import build
 from moeedge.device import detect
 from moeedge.device.cuda import Cuda
+from moeedge.measure.family_shapes import FAMILY_SHAPES
 from moeedge.measure.random_model import SHAPES, RandomModel, manifest_for
-from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
+from moeedge.model.mixers import Attention
+from moeedge.model.spec import Layer, Mlp, Router, Spec
 from moeedge.runtime.sampling import Sampler
 from moeedge.runtime.settings import Settings
 
@@ -228,7 +230,7 @@ def test_replay_equals_eager_and_repeats(made):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_next", "gpt_oss"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_next", "gpt_oss", *tiny.COVERING[-3:]])
 def test_every_kernel_runs(made, family):
     """`make test-gpu` runs this under compute-sanitizer too."""
     model = moeedge.load(made("quantised", family), "cuda", context=80)
@@ -248,13 +250,18 @@ def test_a_large_allocation_is_mapped_in_pieces():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [*SHAPES, "Gemma-4-26B-A4B", "Nemotron-3-Nano", "GLM-4.7-Flash"])
 def test_real_shapes_are_right_deep_in_the_context_and_their_joins_never_race(tmp_path, shape):
     """racecheck sees only shared memory, and so not the joins between programs, which meet in global memory.
 
     Two tokens take turns here. A join that ran too early would read the other token's parts.
     """
-    spec = replace(SHAPES[shape], layers=SHAPES[shape].layers[-2:], vocab=20_000)
+    if shape in SHAPES:
+        spec = replace(SHAPES[shape], layers=SHAPES[shape].layers[-2:], vocab=20_000)
+    else:  # These have fewer experts, which take long to make.
+        layers = FAMILY_SHAPES[shape].layers[1:3]
+        layers = [replace(x, mlp=replace(x.mlp, experts=min(x.mlp.experts, 16))) for x in layers]
+        spec = replace(FAMILY_SHAPES[shape], layers=tuple(layers))
     source, ids = RandomModel(spec), np.random.default_rng(0).integers(spec.vocab, size=2200).tolist()
     model = moeedge.load(build(source, tmp_path / "bundle", detect.detect_target(), ["cuda"]).path)
     parity.assert_follows(source, parity.run(model, ids, decoded=4))

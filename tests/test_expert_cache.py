@@ -28,7 +28,8 @@ from moeedge.bundling import build
 from moeedge.device.target import find_target
 from moeedge.language_model import Model
 from moeedge.measure.random_model import RandomModel
-from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
+from moeedge.model.mixers import Attention
+from moeedge.model.spec import Layer, Mlp, Router, Spec
 from moeedge.store.folder import Folder
 from moeedge.store.pieces import Pieces
 

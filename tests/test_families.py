@@ -12,6 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import moeedge
 from moeedge import MoeEdgeError
+from moeedge.model.state import bytes_per_position, model_states
 
 
 def reference(folder):
@@ -56,6 +57,7 @@ def test_fused_and_separate_experts_give_the_same_model(made, copied, family):
     ("change", "named"),
     [
         ({"model_type": "mamba"}, "mamba"),
+        ({"model_type": "qwen4_moe"}, "qwen4_moe.*four residual streams"),
         ({"scoring_func": "sigmoid"}, "scoring_func"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
@@ -161,6 +163,72 @@ def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path):
     # As published: fused, and with a layer that predicts further tokens.
     save_file(whole.state_dict() | {"mtp.fc.weight": torch.ones(3)}, path)
     assert_matches(tmp_path, text)
+
+
+def test_gemma_4_as_published_gives_its_text_model(tmp_path):
+    text = tiny.make_model("gemma4_text")
+    vision = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "position_embedding_size": 4}
+    config = transformers.Gemma4Config(text_config=text.config.to_dict(), vision_config=vision)
+    whole = transformers.Gemma4ForConditionalGeneration(config)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    path = tiny.save(whole, tmp_path) / "config.json"
+    assert_matches(tmp_path, text)
+    saved = json.loads(path.read_text())["text_config"]
+    del saved["per_layer_config"]
+    tiny.edit_json(path, text_config=saved | {"global_head_dim": 40, "num_global_key_value_heads": 1})
+    assert_matches(tmp_path, text)
+
+
+@pytest.mark.parametrize("inputs_first", [True, False])
+def test_qwen3_vl_gives_its_text_model(tmp_path, inputs_first):
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 5000.0,
+        "mrope_section": [7, 5, 5],
+        "mrope_interleaved": True,
+    }
+    text = tiny.make_model("qwen3_moe", norm_topk_prob=True)
+    settings = {key: x for key, x in text.config.to_dict().items() if key != "model_type"}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 72}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config=settings | {"rope_parameters": rope}, vision_config=vision
+    )
+    whole = transformers.Qwen3VLMoeForConditionalGeneration(config).requires_grad_(False)
+    whole.set_experts_implementation("eager")
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    tensors = {
+        name: (x.mT if inputs_first and ".experts." in name else x).contiguous()
+        for name, x in whole.state_dict().items()
+    }
+    save_file(tensors, tiny.save(whole, tmp_path) / "model.safetensors")
+    assert_matches(tmp_path, whole)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False}),
+        ("granitemoehybrid", {"position_embedding_type": "rope", "mamba_n_groups": 1}),
+        ("nemotron_h", {"hybrid_override_pattern": "M-E*", "num_hidden_layers": 4}),
+        ("glm4_moe_lite", {"rope_interleave": False, "n_group": 1, "topk_group": 1}),
+        ("deepseek_v2", {"q_lora_rank": 24, "topk_method": "greedy"}),
+    ],
+)
+def test_other_forms_of_a_family_match_transformers(tmp_path, family, changes):
+    original = tiny.make_model(family, **changes)
+    assert_matches(tiny.save(original, tmp_path), original)
+
+
+def test_a_config_with_python_s_infinity_is_read(made, copied):
+    folder = copied("checkpoint", "nemotron_h")
+    old = {"layers_block_type": None, "hybrid_override_pattern": "M*EEM-"}
+    tiny.edit_json(folder / "config.json", time_step_limit=[0.0, float("inf")], **old)
+    assert reference(folder).spec == reference(made("checkpoint", "nemotron_h")).spec
+
+
+def test_latent_attention_keeps_only_the_latent_and_rope_s_channels(made):
+    spec = reference(made("checkpoint", "glm4_moe_lite")).spec
+    assert bytes_per_position(model_states(spec)) == len(spec.layers) * 2 * (128 + 12)
 
 
 def test_mxfp4_is_read_as_transformers_reads_it(copied):

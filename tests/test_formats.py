@@ -13,7 +13,7 @@ import moeedge
 from moeedge import MoeEdgeError, stages
 from moeedge.cli.main import main
 from moeedge.measure.random_model import random_weight
-from moeedge.model.spec import Weight, bias_of
+from moeedge.model.names import Weight, bias_of
 from moeedge.store.folder import Folder
 from moeedge.store.layout import Region, stored_matrices
 from moeedge.store.migration import open_folder

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from interpreter import Interpreter
 
-from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
+from moeedge.model.mixers import Attention
+from moeedge.model.spec import Layer, Mlp, Router, Spec
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 

@@ -1,26 +1,23 @@
 """The CPU's KV cache: its two types, threads that share a context, and layers that keep only their window."""
 
 from itertools import pairwise
-from unittest.mock import patch
 
 import numpy as np
 import parity
 import pytest
 import tiny
-import torch
 
 import moeedge
 from moeedge import MoeEdgeError
 from moeedge.backends import Segment
 from moeedge.backends.cpu.backend import CpuBackend
-from moeedge.backends.cpu.isa import choose_isa
 from moeedge.backends.experts.budget import MemoryLimits
 from moeedge.backends.reference.rounding import RoundedReference
 from moeedge.bundling import build
 from moeedge.device.target import find_target
 from moeedge.measure.random_model import RandomModel
-from moeedge.model.spec import Attention, Layer, Mlp, Spec
-from moeedge.store.weights import HADAMARD
+from moeedge.model.mixers import Attention
+from moeedge.model.spec import Layer, Mlp, Spec
 
 kv_types = pytest.mark.parametrize("kv_type", ["int8", "float16"])
 
@@ -65,24 +62,9 @@ def test_a_long_context_keeps_only_the_windows_and_gives_the_same_bits(windowed,
         assert ours.timing.cached_tokens > 2500 or len(prompt) < 2700
 
 
-class Int8Attention(RoundedReference):
-    """It also rounds each rotated head of the queries, keys and values, after RoPE."""
-
-    def _attend_one(self, *arguments):
-        def rounded(heads, largest):
-            rotated = heads @ torch.tensor(HADAMARD)
-            step = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-30) / largest
-            return (rotated / step).round() * step @ torch.tensor(HADAMARD)
-
-        def attend(query, key, value, *rest, **options):
-            heads = rounded(query, choose_isa().largest_byte), rounded(key, 127), rounded(value, 127)
-            return torch.nn.functional.scaled_dot_product_attention(*heads, *rest, **options)
-
-        with patch("moeedge.backends.reference.operations.scaled_dot_product_attention", attend):
-            return super()._attend_one(*arguments)
-
-
-@pytest.mark.parametrize(("kv_type", "rounding"), [("int8", Int8Attention), ("float16", RoundedReference)])
+@pytest.mark.parametrize(
+    ("kv_type", "rounding"), [("int8", parity.Int8Attention), ("float16", RoundedReference)]
+)
 def test_both_types_follow_the_reference_over_several_pages(windowed, kv_type, rounding):
     ran = parity.run(opened(windowed, kv_type, 20_000), tiny.tokens(1400), decoded=3)
     parity.assert_follows(windowed, ran, rounding=rounding)

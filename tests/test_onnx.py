@@ -30,7 +30,9 @@ from moeedge.cli.main import main
 from moeedge.device.target import find_target
 from moeedge.measure.random_model import RandomModel
 from moeedge.model.decoder import run_body
-from moeedge.model.spec import Attention, Layer, LayerNames, Mlp, Spec
+from moeedge.model.mixers import Attention
+from moeedge.model.names import LayerNames
+from moeedge.model.spec import Layer, Mlp, Spec
 from moeedge.store.folder import Folder
 from moeedge.store.weights import GROUP, pad_to, round_up
 

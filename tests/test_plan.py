@@ -38,7 +38,8 @@ def test_parameters_match_transformers(command, made, family):
     planned = json.loads(command("plan", made("checkpoint", family), "--json").out)
     model = tiny.make_model(family)
     expected = model.num_parameters() + sum(x.numel() for name, x in model.named_buffers() if "bias" in name)
-    if "shared" in str(tiny.FAMILIES[family]) and family != "lfm2_moe":  # It is padded to whole experts.
+    # A shared expert is padded to whole experts, and Gemma keeps keys that are also values twice.
+    if ("shared" in str(tiny.FAMILIES[family]) and family != "lfm2_moe") or family == "gemma4_text":
         assert expected < planned["parameters"] < 1.1 * expected
     else:
         assert planned["parameters"] == expected

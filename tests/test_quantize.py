@@ -12,7 +12,7 @@ from moeedge import MoeEdgeError
 from moeedge.backends.reference.operations import Reference
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoder import run_body
-from moeedge.model.spec import LayerNames
+from moeedge.model.names import LayerNames
 from moeedge.quant.allocate import RELATIVE_ERROR
 from moeedge.quant.matrices import MatrixTask, quantise_matrices
 from moeedge.quant.probe import INT4_NOISE

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from moeedge.bundling import build
 from moeedge.device.target import find_target
 from moeedge.measure.random_model import SHAPES, RandomModel
-from moeedge.model.spec import Attention, Layer, Mlp, Router, Spec
+from moeedge.model.mixers import Attention
+from moeedge.model.spec import Layer, Mlp, Router, Spec
 from moeedge.quant import sampled_text
 from moeedge.quant.costs import missing_tokens
 from moeedge.quant.layer import LayerQuantiser

@@ -61,7 +61,14 @@ def open_split(small_gpu):
 
 @pytest.mark.parametrize(
     ("family", "host_pages"),
-    [("granitemoe", True), ("qwen3_moe", False), ("qwen3_next", False), ("gpt_oss", False)],
+    [
+        ("granitemoe", True),
+        ("qwen3_moe", False),
+        ("qwen3_next", False),
+        ("gpt_oss", False),
+        ("gemma4_text", False),
+        ("nemotron_h", False),
+    ],
 )
 def test_the_logits_are_the_resident_run_s(made, open_split, family, host_pages):
     quantised, ids = made("quantised", family), tiny.tokens(12)

@@ -20,7 +20,7 @@ from moeedge.model.families import known_families
 from moeedge.store.folder import Folder
 
 BACKENDS = ["reference", "cpu", "cuda", "onnxruntime", "tensorrt"]
-HYBRIDS = ["lfm2_moe", "qwen3_next"]
+HYBRIDS = ["lfm2_moe", "qwen3_next", "granitemoehybrid", "nemotron_h"]
 
 
 @pytest.fixture
@@ -41,8 +41,9 @@ def opened(made, plug_in):
 @pytest.mark.parametrize("family", tiny.SPARSE)
 def test_prompts_and_steps_match_transformers_past_the_window(made, opened, float_inputs, family, backend):
     ids, quantised = tiny.tokens(8 if backend == "cuda" else 300), made("quantised", family, 8)
-    ran = parity.run(opened(backend, family), ids, decoded=2)
-    parity.assert_follows(quantised, ran, within=None if backend in ("cpu", "cuda") else 0.03)
+    ran = parity.run(model := opened(backend, family), ids, decoded=2)
+    within = None if backend in ("cpu", "cuda") else 0.03
+    parity.assert_follows(quantised, ran, within=within, rounding=parity.rounding_of(family, model))
 
     # transformers cannot be given routes, so the float reference stands for it, and is first held to it.
     checkpoint, folder = Checkpoint(made("checkpoint", family)), Folder(quantised)
@@ -76,7 +77,7 @@ def test_every_command_takes_the_family(command, made, calibration, family):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", "onnxruntime"])
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", [*HYBRIDS, "gemma4_text", "glm4_moe_lite"])
 def test_a_second_turn_reads_only_its_new_tokens(opened, family, backend):
     model, opening = opened(backend, family), [{"role": "user", "content": tiny.TEXT}]
     first = model.chat(opening, 12)
@@ -111,5 +112,9 @@ def test_the_docs_list_every_family_with_the_back_ends_tested_here():
         re.findall(r"`(\w+)`", "".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)))
         for section in page.split("## What has been tested")
     )
-    assert sorted(families) == known_families() == sorted([*tiny.FAMILIES, "qwen3_5_moe"])
+    assert (
+        sorted(families)
+        == known_families()
+        == sorted([*tiny.FAMILIES, "qwen3_5_moe", "gemma4", "qwen3_vl_moe"])
+    )
     assert backends == BACKENDS

@@ -15,7 +15,8 @@ from moeedge.device.target import find_target
 from moeedge.language_model import Model
 from moeedge.measure.random_model import manifest_for
 from moeedge.model.checkpoint import Checkpoint
-from moeedge.model.spec import Attention, Layer, Mlp, Spec
+from moeedge.model.mixers import Attention
+from moeedge.model.spec import Layer, Mlp, Spec
 from moeedge.model.text import TextSettings
 from moeedge.quant.settings import QuantSettings
 from moeedge.store.migration import open_folder
@@ -71,6 +72,20 @@ _HYBRID = _QWEN | {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 10,
     "linear_value_head_dim": 18,
+}
+_LATENT = {
+    "num_key_value_heads": 6,
+    "intermediate_size": 100,
+    "moe_intermediate_size": 40,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 64,
 }
 
 
@@ -130,10 +145,69 @@ FAMILIES = {
         "swiglu_limit": 1.5,
         **rope("yarn", original_max_position_embeddings=175, truncate=False),
     },
+    "gemma4_text": {
+        "intermediate_size": 100,
+        "moe_intermediate_size": 40,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "head_dim": 16,
+        "global_head_dim": 40,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": None,
+        "final_logit_softcapping": 2.0,
+        "hidden_size_per_layer_input": 0,
+        "pad_token_id": None,
+    },
+    "granitemoehybrid": {
+        **_SPARSE,
+        **_GRANITE,
+        "shared_intermediate_size": 50,
+        "layer_types": ["linear_attention", "full_attention"],
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 8,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 10,
+        "mamba_chunk_size": 16,
+    },
+    "nemotron_h": {
+        **{key: value for key, value in _LATENT.items() if not key.endswith(("_rank", "_head_dim"))},
+        "num_hidden_layers": 6,
+        "hybrid_override_pattern": "M*EEM-",
+        "head_dim": 16,
+        "moe_shared_expert_intermediate_size": 70,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 18,
+        "n_groups": 2,
+        "ssm_state_size": 20,
+        "chunk_size": 16,
+        "pad_token_id": None,
+    },
+    "glm4_moe_lite": _LATENT | {"q_lora_rank": 40, "num_attention_heads": 3, "num_key_value_heads": 3},
+    "deepseek_v2": {
+        **_LATENT,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "q_lora_rank": None,
+        "first_k_dense_replace": 1,
+        "topk_method": "group_limited_greedy",
+        **rope("yarn", original_max_position_embeddings=175, mscale=0.9, mscale_all_dim=0.7),
+    },
+    "ernie4_5_moe": {
+        "intermediate_size": 100,
+        "moe_intermediate_size": 40,
+        "moe_num_experts": 5,
+        "moe_k": 2,
+        "pad_token_id": None,
+    },
 }
-SPARSE = [name for name, settings in FAMILIES.items() if "num_experts_per_tok" in settings]
+SPARSE = [name for name in FAMILIES if name not in ("llama", "qwen2", "qwen3", "granite")]
 # Between them, these use every operation.
 COVERING = ["granitemoe", "qwen3_moe", "olmoe", "lfm2_moe", "qwen3_next", "gpt_oss"]
+COVERING += ["gemma4_text", "nemotron_h", "glm4_moe_lite"]
 
 
 def make_model(family, **changes):
@@ -142,11 +216,11 @@ def make_model(family, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     model.eval().requires_grad_(False)
     for name, weight in [*model.named_parameters(), *model.named_buffers()]:
-        if "rotary" in name:
+        if "rotary" in name or "embed_scale" in name:
             continue
-        if "norm" in name:
+        if "norm" in name or name.endswith(("scale", "scalar")):
             weight.uniform_(-0.5, 0.5) if not weight.any() else weight.uniform_(0.5, 1.5)
-        elif "expert_bias" in name:
+        elif "expert_bias" in name or "correction_bias" in name:
             weight.normal_(0, 0.1)
         elif "A_log" in name:
             weight.uniform_(-4, 0)

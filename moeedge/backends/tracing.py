@@ -36,11 +36,13 @@ def operations(spec: Spec) -> Iterator[Operation]:
     """Yields the operations in the order that they run."""
     yield Operation("embedding")
     for index, layer in enumerate(spec.layers):
-        yield Operation(type(layer.mixer).__name__.lower(), index)
+        if layer.has_mixer:
+            yield Operation(type(layer.mixer).__name__.lower(), index)
         if layer.mlp.router:
             yield Operation("router's choices", index, 1 / layer.mlp.active)
             yield Operation("router's gates", index)
-        yield Operation("experts" if layer.mlp.router else "MLP", index)
+        if layer.mlp.experts:
+            yield Operation("experts" if layer.mlp.router else "MLP", index)
     yield Operation("head")
 
 

@@ -43,8 +43,9 @@ _PYTHON_LITERALS = {"boolean": '"True" | "False"', "null": '"None"', "string": _
 class ArgumentGrammar:
     """What cannot be enforced is an error for a strict tool. For any other, it is left free."""
 
-    def __init__(self, lark: Lark, tool: Tool, *, python: bool = False) -> None:
-        """With `python`, values may be written as Python's literals too."""
+    def __init__(self, lark: Lark, tool: Tool, *, python: bool = False, bare_key: str = "") -> None:
+        """With `python`, values may be Python's literals too. `bare_key` matches keys with no quotes."""
+        self._bare_key = bare_key
         self._lark = lark
         self._root = tool.parameters
         self._strict = tool.strict
@@ -67,8 +68,8 @@ class ArgumentGrammar:
         schema = constraints_of(schema)
         if depth > _MAX_DEPTH:
             return self._leaf(schema)
-        if not schema and self._python:
-            return self._shared("any", _ANY_VALUE, depth)
+        if not schema and (self._python or self._bare_key):
+            return self._shared("any", _ANY_VALUE, 0)
         if isinstance(schema.get("$ref"), str) and schema.keys() <= {"$ref", "type"}:
             return self._shared(schema["$ref"], resolve(schema, self._root, exact=self._strict), depth)
         if branches := self._branches(schema):
@@ -133,7 +134,9 @@ class ArgumentGrammar:
             return f'{key} ":" SPACE? {self.value(own, depth + 1)}'
 
         pattern = f'"{_QUOTED_KEY}"' + (f"|'{_QUOTED_KEY}'" if self._python else "")
-        members = self._members(schema, member, pattern, '"," SPACE?', quoted=True)
+        members = self._members(
+            schema, member, self._bare_key or pattern, '"," SPACE?', quoted=not self._bare_key
+        )
         return self._lark.rule(f'"{{" SPACE? {members} SPACE? "}}"')
 
     def _members(

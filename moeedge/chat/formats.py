@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from moeedge.chat.calls import CallSyntax
+from moeedge.chat.calls.gemma_calls import BareKeys
+from moeedge.chat.calls.glm_calls import KeysAndValues
 from moeedge.chat.calls.json_calls import HarmonyCall, JsonList, JsonObject, NameThenJson
 from moeedge.chat.calls.python_calls import PythonList
 from moeedge.chat.calls.xml_calls import Xml
@@ -61,13 +63,17 @@ _REASONING = {
     ("</think>", "</response>"): _GRANITE_3_3,
     ("Here is my response:",): _GRANITE_3_2,
     ("</think>", "<|tool_call_start|>"): Reasoning("<think>", "</think>"),  # LFM2.5
+    ("</think>", "<arg_key>"): Reasoning("<think>", "</think>"),  # GLM
+    ("<channel|>",): Reasoning("<|channel>thought\n", "\n<channel|>", on_by_default=False),  # Gemma 4
     ("</think>",): Reasoning("<think>\n", "\n</think>\n\n"),  # Qwen3 and later
     ("[/THINK]",): Reasoning("[THINK]", "[/THINK]"),  # Magistral
 }
 _CALLS = {
     (CHANNEL, MESSAGE): HARMONY_CALL,  # gpt-oss
     ("<|tool_call|>",): JsonList("<|tool_call|>"),  # Granite 3
-    ("<tool_call>", "<function="): Xml("<tool_call>", "</tool_call>"),  # Qwen3-Coder, Qwen3.5 and later
+    ("<|tool_call>",): BareKeys("<|tool_call>", "<tool_call|>"),  # Gemma 4
+    ("<tool_call>", "<arg_key>"): KeysAndValues("<tool_call>", "</tool_call>"),  # GLM
+    ("<tool_call>", "<function="): Xml("<tool_call>", "</tool_call>"),  # Qwen3-Coder, Qwen3.5, Nemotron 3
     ("<tool_call>",): JsonObject("<tool_call>", "</tool_call>"),  # Qwen2.5, Qwen3 and Granite 4
     ("<|tool_call_start|>",): _LFM2,
     ("<|tool_list_start|>",): _LFM2,

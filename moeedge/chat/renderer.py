@@ -55,8 +55,13 @@ class ChatRenderer:
         definitions: Sequence[Any] = [tool.definition for tool in tools]
 
         def render(turns: list[Turn], definitions: Sequence[Any]) -> str:
-            text = self._template.render(turns, limit, options={**variables, "tools": definitions or None})
-            return self._with_text_beside_calls(text, turns, limit)
+            options = {**variables, "tools": definitions or None}
+            if not self._misplaces_text_beside_calls:
+                return self._template.render(turns, limit, options=options)
+            bare = [turn | {"content": ""} if "tool_calls" in turn else turn for turn in turns]
+            return self._with_text_beside_calls(
+                self._template.render(bare, limit, options=options), turns, limit
+            )
 
         try:
             return render(turns, definitions)
@@ -71,11 +76,18 @@ class ChatRenderer:
                     return render(repaired, definitions)
             raise
 
-    def _with_text_beside_calls(self, text: str, turns: list[Turn], limit: int) -> str:
-        """Mistral's older templates drop it, so it is put back where the model wrote it."""
+    @cached_property
+    def _misplaces_text_beside_calls(self) -> bool:
+        """Mistral's older templates drop it. Gemma 4's puts it after the results, and ends the turn."""
         syntax = self.format.calls
-        if not syntax or self.format.is_harmony or not self._sample_call or _TEXT in self._sample_call:
-            return text
+        if not syntax or self.format.is_harmony or not self._sample_call:
+            return False
+        return _TEXT not in self._sample_call.partition(syntax.start)[0]
+
+    def _with_text_beside_calls(self, text: str, turns: list[Turn], limit: int) -> str:
+        """Puts it back where the model wrote it."""
+        syntax = self.format.calls
+        assert syntax
         preambles = []  # One for each marker that starts a call.
         for turn in turns:
             if "tool_calls" in turn:

@@ -80,6 +80,8 @@ class TagParser(AnswerParser):
             self._enter("between")
         elif self.section == "opened":
             self._open_as_text()
+        elif cut_short and self._pending != without_stand_ins(self._pending):
+            self._pending = ""  # It has a special token, so it can only be the start of a marker.
         elif self.section == "between" and self._pending.strip():
             self.section = "content"
         self._read_pending()
@@ -179,9 +181,12 @@ class TagParser(AnswerParser):
         calls, rest = self._parse(text, unclosed=True)
         self._output.delta.tool_calls += calls
         body = text.removeprefix(self._opener).lstrip()
-        if calls or cut_short:  # An unfinished call is content, less its marker.
+        if calls or cut_short:  # An unfinished call is content, less its markers.
             self._enter("content")
-            self._read(rest if calls else body)
+            unfinished = rest if calls else body
+            for marker in self._syntax.inner_markers if self._syntax else ():
+                unfinished = unfinished.replace(marker, "")
+            self._read(unfinished)
             return
         # It is no call, so all of it is content. A good call may still come after it.
         self.section = "content"

@@ -9,8 +9,8 @@ from typing import Annotated, Literal
 import msgspec
 
 from moeedge.errors import MoeEdgeError
+from moeedge.model.fields import Count, Frozen, Positive
 from moeedge.model.files import read_text
-from moeedge.model.spec import Count, Frozen, Positive
 
 Library = Literal["tensorrt", "tensorrt-rtx"]
 

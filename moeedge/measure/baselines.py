@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from moeedge import sources, stages
 from moeedge.measure.plan import count_parameters
 from moeedge.measure.random_model import RandomModel
-from moeedge.model.spec import Mlp, Spec
+from moeedge.model.spec import Layer, Mlp, Spec
 from moeedge.quant.settings import QuantSettings
 from moeedge.store.folder import Folder
 from moeedge.store.weights import GROUP
@@ -39,8 +39,16 @@ def generated_baselines(bundle: Folder, backend: str) -> dict[str, Folder]:
 
 def equal_active(spec: Spec) -> Spec:
     """A dense model whose MLP is as wide as all the experts that one token uses."""
-    layers = (replace(x, mlp=Mlp(1, x.mlp.width * x.mlp.active)) for x in spec.layers)
-    return replace(spec, layers=tuple(layers))
+
+    def width(layer: Layer) -> int:
+        return sum(mlp.width * mlp.active for mlp in (layer.mlp, layer.dense) if mlp)
+
+    return replace(spec, layers=tuple(_with_dense_mlp(layer, width(layer)) for layer in spec.layers))
+
+
+def _with_dense_mlp(layer: Layer, width: int) -> Layer:
+    mlp = Mlp(1, width, activation=layer.mlp.activation)
+    return replace(layer, mlp=mlp, dense=None) if layer.mlp.experts else layer
 
 
 def equal_total(spec: Spec) -> Spec:
@@ -51,11 +59,11 @@ def equal_total(spec: Spec) -> Spec:
     total = count_parameters(spec)[0]
 
     def dense(hidden: int, width: int) -> Spec:
-        return replace(spec, hidden=hidden, layers=tuple(replace(x, mlp=Mlp(1, width)) for x in spec.layers))
+        return replace(spec, hidden=hidden, layers=tuple(_with_dense_mlp(x, width) for x in spec.layers))
 
     hidden = spec.hidden
     step = 4 * GROUP
     while count_parameters(dense(hidden + step, _MLP_RATIO * (hidden + step)))[0] <= total:
         hidden += step
-    missing = total - count_parameters(dense(hidden, 0))[0]
-    return dense(hidden, GROUP * max(1, round(missing / (3 * hidden * len(spec.layers) * GROUP))))
+    least, one_group = (count_parameters(dense(hidden, width))[0] for width in (0, GROUP))
+    return dense(hidden, GROUP * max(1, round((total - least) / (one_group - least))))

@@ -51,7 +51,7 @@ def _heat_maps(report: Report) -> list[HeatMap]:
         counts = [layer.router_test.tokens if layer.router_test else [] for layer in report.layers]
         maps.append(_traffic("Traffic in your text", counts))
     maps.append(_widths(report.layers))
-    first = report.layers[0].experts[0].down
+    first = next(expert for layer in report.layers for expert in layer.experts).down
     if first.error is not None:
         caption = "The relative error of an expert's two products together."
         maps.append(_scaled("Error", caption, report.layers, _error, "{:.1%}".format))

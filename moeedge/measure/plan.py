@@ -23,7 +23,8 @@ from moeedge.device.target import Target, known_targets
 from moeedge.measure.expected_speed import Host, TokenWork, power_modes, token_seconds
 from moeedge.measure.placements import DISK_GB_PER_S, PCIE_GB_PER_S, Placements, PlacementSpeed, is_discrete
 from moeedge.measure.random_model import manifest_for
-from moeedge.model.spec import EMBEDDING, Spec
+from moeedge.model.names import EMBEDDING
+from moeedge.model.spec import Spec
 from moeedge.model.state import PAGE, States, bytes_per_position, bytes_read, model_states
 from moeedge.quant.settings import DEFAULT_BITS, LEAST_TRUNK_BITS
 from moeedge.store.layout import is_matrix

@@ -9,7 +9,9 @@ import safetensors.numpy
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from moeedge.model.spec import Attention, DeltaNet, Layer, Mlp, Router, Spec, Weight
+from moeedge.model.mixers import Attention, DeltaNet
+from moeedge.model.names import Weight
+from moeedge.model.spec import Layer, Mlp, Router, Spec
 from moeedge.model.text import TOKENIZER, TextSettings
 from moeedge.store.cache import cache_folder, digest
 from moeedge.store.folder import SELF_CHECK, Folder

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from moeedge.measure.replay import CacheSize
 from moeedge.measure.summary import shareable
-from moeedge.model.spec import LayerNames
+from moeedge.model.names import LayerNames
 from moeedge.store.folder import Folder
 from moeedge.store.manifest import Manifest
 from moeedge.store.record import TOPPED_UP_BELOW, CalibrationRecord, read_record

@@ -12,7 +12,8 @@ from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference, Routing
 from moeedge.measure.report import CAPACITY_FACTOR, CONCENTRATED_ABOVE, RouterTest
 from moeedge.model.decoder import run_layer
-from moeedge.model.spec import LayerNames, Mlp
+from moeedge.model.names import LayerNames
+from moeedge.model.spec import Mlp
 from moeedge.progress import progress_bar
 from moeedge.store.folder import Folder
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from moeedge.errors import MoeEdgeError
 from moeedge.model.config import Config
+from moeedge.model.fields import Positive
 from moeedge.model.files import read_json
 from moeedge.model.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from moeedge.model.shards import Shards
-from moeedge.model.spec import Positive
 
 # These keys choose what is trained and how. They can be ignored, as the saved tensors show their effect.
 _TRAINING_SETTINGS = [

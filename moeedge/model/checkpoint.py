@@ -15,9 +15,9 @@ from moeedge.model.decoding import Decoded
 from moeedge.model.families import find_family
 from moeedge.model.families._tensors import EMBEDDING_TENSOR, HEAD_TENSOR, OUTER_SOURCES, TensorPart
 from moeedge.model.layout import CheckpointFiles, with_own_adapter
+from moeedge.model.names import Weight
 from moeedge.model.schemes import read_scheme
 from moeedge.model.shards import Shards
-from moeedge.model.spec import Weight
 from moeedge.model.streaming import HubFiles
 
 # Old checkpoints saved the rotary frequencies, which follow from the config.
@@ -36,10 +36,12 @@ class Checkpoint:
         spec = read_spec(config)
         self.scheme = read_scheme(config)
         self._stream = HubFiles(files.remote) if files.remote else None
-        skipped = *_OTHER_HEADS, *getattr(family, "SKIPPED", ())
+        skipped = *_OTHER_HEADS, *(family.skipped(config) if hasattr(family, "skipped") else ())
         self._shards = Shards(files.shards(), skipped, self.scheme, self._stream)
+        layers = [family.layer_sources(config, spec, x, self._shards.shapes) for x in range(len(spec.layers))]
         if self._stream:
-            self._stream.plan(self._shards.locations)
+            used = [[source.parts[0].tensor for source in sources.values()] for sources in layers]
+            self._stream.plan(self._shards.locations, used)
         self._sources = OUTER_SOURCES | getattr(family, "OUTER_SOURCES", {})
         self._shapes = dict(self._shards.shapes)
         self._tied_to: dict[str, str] = {}  # It maps a tied table that is not stored to the one that is.
@@ -61,8 +63,8 @@ class Checkpoint:
             unread.remove(HEAD_TENSOR)
         self.spec = spec
         unread -= self._check(spec.outer_weights())
-        for index in range(len(spec.layers)):
-            self._sources |= family.layer_sources(config, spec, index, self._shapes)
+        for index, sources in enumerate(layers):
+            self._sources |= sources
             unread -= self._check(spec.layer_weights(index))
         if read_mtp := getattr(family, "read_mtp", None):
             unread = {name for name in unread if not name.startswith("mtp.")}  # No result depends on these.
@@ -81,14 +83,14 @@ class Checkpoint:
             )
 
     def read(self, name: str) -> Tensor:
-        parts, multiplier = self._sources[name]
+        parts, multiplier = self._sources[name].parts, self._multiplier(name)
         tensors = [part.convert(self._read_tensor(part.tensor, part.expert)) for part in parts]
         weight = tensors[0].contiguous() if len(tensors) == 1 else torch.cat(tensors)
         return weight if multiplier == 1 else weight.mul_(multiplier)
 
     def read_codes(self, name: str) -> tuple[Decoded, float] | None:
         """Returns a matrix as it is stored, and its multiplier, unless a part of it is not quantised."""
-        parts, multiplier = self._sources[name]
+        parts, multiplier = self._sources[name].parts, self._multiplier(name)
         if not all(part.tensor in self._shards.encoded for part in parts):
             return None
         pieces = [map(part.convert, self._shards.decode(part.tensor, part.expert)) for part in parts]
@@ -97,6 +99,10 @@ class Checkpoint:
     def close(self) -> None:
         if self._stream:
             self._stream.close()
+
+    def _multiplier(self, name: str) -> float:
+        _, multiplier, factor = self._sources[name]
+        return multiplier * (float(self._read_tensor(factor.tensor, factor.expert)) if factor else 1)
 
     def _read_tensor(self, name: str, expert: int | None = None) -> Tensor:
         tensor = self._adapter.replacement(name, expert) if self._adapter else None
@@ -114,7 +120,10 @@ class Checkpoint:
         """Checks the shapes of the tensors that these weights are made of, and returns their names."""
         used = set()
         for name, weight in weights.items():
-            parts = self._sources[name].parts
+            parts, _, factor = self._sources[name]
+            if factor:
+                self._check_part(factor, ())
+                used.add(factor.tensor)
             for part in parts:
                 self._check_part(part, part.shape or (weight.shape[0] // len(parts), *weight.shape[1:]))
                 used.add(part.tensor)

@@ -5,90 +5,66 @@ It branches on the spec and never on a tensor, so a back end may run it directly
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal, Protocol, TypeVar
-
-from moeedge.model.spec import FINAL_NORM, Attention, Convolution, DeltaNet, LayerNames, Mlp, Spec
-
-Rows = TypeVar("Rows")
-Routing = TypeVar("Routing")
-Activation = Literal["linear", "sigmoid", "silu"]
+from moeedge.model.mixers import Attention, Convolution, DeltaNet, NoMixer
+from moeedge.model.names import FINAL_NORM, LayerNames
+from moeedge.model.operations import MtpOperations, Operations, Routing, Rows
+from moeedge.model.spec import Spec
 
 
-class Operations(Protocol[Rows, Routing]):
-    """What a back end supplies. `Rows` stands for one float32 vector per token; strings name weights.
-
-    A product adds its matrix's bias. An operation may work in place on its first argument.
-    """
-
-    def embed(self) -> Rows:
-        """Returns the embeddings of the current tokens."""
-
-    def linear(self, x: Rows, norm: str, matrices: Sequence[str]) -> Sequence[Rows]:
-        """Returns each matrix times the normalised `x`."""
-
-    def attend(self, query: Rows, key: Rows, value: Rows, mixer: Attention, names: LayerNames) -> Rows:
-        """Applies any per-head norms and RoPE, writes the KV cache, and returns causal attention over it."""
-
-    def convolve(
-        self, x: Rows, mixer: Convolution | DeltaNet, names: LayerNames, activation: Activation
-    ) -> Rows:
-        """Applies a causal convolution to each channel, and then the activation. The oldest tap is first."""
-
-    def delta_rule(self, qkv: Rows, beta_decay: Rows, mixer: DeltaNet, names: LayerNames) -> Rows:
-        """Applies the gated delta rule, after an L2 norm on the queries and keys."""
-
-    def normalise(self, x: Rows, gain: str) -> Rows:
-        """Applies an RMS norm to each run of channels that is as long as the gain."""
-
-    def gate(self, x: Rows, by: Rows, activation: Activation) -> Rows:
-        """Returns `x` times the activation of `by`."""
-
-    def add_linear(self, residual: Rows, x: Rows, matrix: str) -> Rows:
-        """Returns the residual plus the matrix times `x`."""
-
-    def route(self, x: Rows, mlp: Mlp, names: LayerNames) -> Routing:
-        """Chooses each token's experts and their gates, from the normalised `x`."""
-
-    def add_experts(self, x: Rows, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Rows:
-        """Returns `x` plus the gated sum of its experts, which read the normalised `x`."""
-
-    def logits(self, x: Rows) -> Rows:
-        """Returns the head times the normalised `x`."""
-
-
-class MtpOperations(Operations[Rows, Routing], Protocol[Rows, Routing]):
-    def embed_apart(self, purpose: str, scale: float) -> Rows:
-        """Returns the current tokens' embeddings times the scale, in rows that nothing else uses."""
+def _attend(ops: Operations[Rows, Routing], mixer: Attention, names: LayerNames, x: dict[str, Rows]) -> Rows:
+    if mixer.latent and (rank := mixer.latent.query_rank):
+        queries = list(mixer.queries(names, rank))
+        x |= zip(queries, ops.linear(x[names.query_down], names.query_norm, queries), strict=True)
+    query, key, value = x[names.query], x[names.key], x[names.value]
+    if mixer.row_norm:
+        query, key = ops.normalise(query, names.query_norm), ops.normalise(key, names.key_norm)
+    if mixer.value_norm:
+        value = ops.normalise(value, names.value_norm)
+    if mixer.latent:
+        latent = ops.per_head(x[names.query_content], names.key_ups(mixer.heads))
+        return ops.per_head(ops.attend(query, key, value, mixer, names, latent), names.value_ups(mixer.heads))
+    mixed = ops.attend(query, key, value, mixer, names, None)
+    return ops.gate(mixed, x[names.gate], "sigmoid") if mixer.gated else mixed
 
 
 def run_mixer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
-    mixer = spec.all_layers[index].mixer
-    names = LayerNames(index)
-    inputs = ops.linear(x, names.mixer_norm, list(mixer.inputs(names, spec.hidden)))
+    layer, names = spec.all_layers[index], LayerNames(index)
+    if isinstance(mixer := layer.mixer, NoMixer):
+        return x
+    matrices = list(mixer.inputs(names, spec.hidden))
+    inputs = ops.linear(x, names.mixer_norm, matrices)
     if isinstance(mixer, Attention):
-        query, key, value = inputs[:3]
-        if mixer.row_norm:
-            query, key = ops.normalise(query, names.query_norm), ops.normalise(key, names.key_norm)
-        mixed = ops.attend(query, key, value, mixer, names)
-        if mixer.gated:
-            mixed = ops.gate(mixed, inputs[3], "sigmoid")
+        mixed = _attend(ops, mixer, names, dict(zip(matrices, inputs, strict=True)))
     elif isinstance(mixer, Convolution):
         key, gate, value = inputs
         mixed = ops.gate(ops.convolve(ops.gate(value, key, "linear"), mixer, names, "linear"), gate, "linear")
     else:
-        qkv, gate, beta_decay = inputs
-        mixed = ops.delta_rule(ops.convolve(qkv, mixer, names, "silu"), beta_decay, mixer, names)
-        mixed = ops.gate(ops.normalise(mixed, names.output_norm), gate, "silu")
+        qkv, gate, rates = inputs
+        mixed = ops.scan(ops.convolve(qkv, mixer, names, "silu"), rates, mixer, names)
+        if isinstance(mixer, DeltaNet):
+            mixed = ops.gate(ops.normalise(mixed, names.output_norm), gate, "silu")
+        else:
+            mixed = ops.normalise(ops.gate(mixed, gate, "silu"), names.output_norm, mixer.key_heads)
+    if layer.post_norms:
+        return ops.add_normalised(x, [ops.add_linear(None, mixed, names.output)], names.post_mixer_norm, None)
     return ops.add_linear(x, mixed, names.output)
 
 
-def run_layer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
-    layer = spec.all_layers[index]
-    names = LayerNames(index)
-    x = run_mixer(ops, spec, index, x)
+def run_mlp(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
+    layer, names = spec.all_layers[index], LayerNames(index)
     routing = ops.route(x, layer.mlp, names) if layer.mlp.router else None
-    return ops.add_experts(x, routing, layer.mlp, names)
+    if not layer.post_norms:
+        return ops.add_experts(x, x, routing, layer.mlp, names) if layer.mlp.experts else x
+    branches = [ops.add_experts(None, x, routing, layer.mlp, names)]
+    if layer.dense:
+        sparse = ops.normalise(branches[0], names.branch_norm)
+        dense = ops.add_experts(None, x, None, layer.dense, names.dense)
+        branches = [sparse, ops.normalise(dense, names.dense.branch_norm)]
+    return ops.add_normalised(x, branches, names.post_mlp_norm, names.layer_scale)
+
+
+def run_layer(ops: Operations[Rows, Routing], spec: Spec, index: int, x: Rows) -> Rows:
+    return run_mlp(ops, spec, index, run_mixer(ops, spec, index, x))
 
 
 def run_body(ops: Operations[Rows, Routing], spec: Spec) -> Rows:

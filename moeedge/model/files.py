@@ -1,5 +1,6 @@
 """Reading text and JSON files, with errors that name the file."""
 
+import json
 from pathlib import Path
 from typing import TextIO, TypeVar
 
@@ -42,4 +43,10 @@ def parse_json(text: str, kind: type[T], where: str, remedy: str) -> T:
 
 
 def read_json(path: Path, kind: type[T]) -> T:
-    return parse_json(read_text(path), kind, str(path), "Restore the file, or download the model again.")
+    """It takes Python's JSON, as transformers writes `Infinity` in some configs."""
+    try:
+        return msgspec.convert(json.loads(read_text(path)), kind)
+    except (ValueError, RecursionError) as error:
+        raise MoeEdgeError(
+            f"{path} is not valid: {error}. Restore the file, or download the model again."
+        ) from None

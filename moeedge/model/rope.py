@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.model.spec import Attention, RopeScaling
+from moeedge.model.mixers import Attention, RopeScaling
 
 
 def rope_table(mixer: Attention, start: int, stop: int) -> NDArray[np.float32]:
     """Returns [positions, rotary_dim]: cosines, then sines. Channel i is paired with i + rotary_dim / 2."""
-    frequencies = mixer.rope_theta ** -(np.arange(0, mixer.rotary_dim, 2) / mixer.rotary_dim)
+    frequencies = mixer.rope_theta ** -(np.arange(0, mixer.rotary_dim, 2) / (mixer.rotary_dim or 1))
     if scaling := mixer.rope_scaling:
         frequencies *= 1 - _interpolation_weights(frequencies, mixer, scaling) * (1 - 1 / scaling.factor)
     angles = np.outer(np.arange(start, stop, dtype=np.float32), frequencies.astype(np.float32))

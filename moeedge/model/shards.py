@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -97,7 +98,8 @@ class Shards:
         return torch.from_numpy(data).view(_DTYPES[dtype]).view(shape)
 
     def _add(self, key: str, location: Location) -> None:
-        name = key.replace("model.language_model.", "model.")
+        name = re.sub(r"^(model\.language_model|backbone)\.", "model.", key)
+        name = re.sub(r"^model\.embeddings?\.", "model.embed_tokens.", name)
         if name.startswith(_BASE_MODEL_PREFIXES):
             name = f"model.{name}"
         if name in self.locations:

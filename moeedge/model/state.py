@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
-from moeedge.model.spec import LayerNames, Spec, StateSpec
+from moeedge.model.names import LayerNames, StateSpec
+from moeedge.model.spec import Spec
 
 States = Mapping[str, StateSpec]
 KvType = Literal["int8", "float16"]

@@ -7,7 +7,7 @@ import re
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -30,6 +30,10 @@ class _Piece(NamedTuple):
     layer: int | None
 
 
+def _stored_layer(tensor: str) -> str | None:
+    return found[0] if (found := _LAYER.search(tensor)) else None
+
+
 class HubFiles:
     """It holds the layer in use and the next, and whatever belongs to no layer, in temporary files."""
 
@@ -44,11 +48,15 @@ class HubFiles:
     def size(self, path: Path) -> int:
         return hub.file_size(self._remote.name, path.name, self._remote.revision)
 
-    def plan(self, tensors: Mapping[str, Location]) -> None:
-        """Joins a layer's neighbouring tensors, so that it takes few requests."""
+    def plan(self, tensors: Mapping[str, Location], used: Sequence[Iterable[str]]) -> None:
+        """Joins a layer's neighbouring tensors, so that it takes few requests.
+
+        `used` names some tensors of each layer, as a checkpoint may number its mixers and MLPs apart.
+        """
+        layers = {_stored_layer(name): layer for layer, names in enumerate(used) for name in names}
         runs: list[_Piece] = []
         for name, (path, _, _, start, stop) in sorted(tensors.items(), key=lambda x: (x[1].path, x[1].start)):
-            layer = int(found[1]) if (found := _LAYER.search(name)) else None
+            layer = layers.get(_stored_layer(name))
             if runs and (runs[-1].path, runs[-1].stop, runs[-1].layer) == (path, start, layer):
                 start = runs.pop().start
             runs.append(_Piece(path, start, stop, layer))

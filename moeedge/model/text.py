@@ -9,7 +9,7 @@ from msgspec import Meta, ValidationError, convert, field
 from tokenizers import Tokenizer
 
 from moeedge.errors import MoeEdgeError, TooLong
-from moeedge.model.spec import Frozen
+from moeedge.model.fields import Frozen
 
 TOKENIZER = "tokenizer.json"
 # The tokenizer takes 100 bytes for each character, even in a run of spaces that makes few tokens.

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from moeedge.errors import MoeEdgeError
-from moeedge.model.spec import LayerNames, Spec
+from moeedge.model.names import LayerNames
+from moeedge.model.spec import Spec
 from moeedge.quant.settings import LEAST_TRUNK_BITS, QuantSettings
 from moeedge.quant.survey import Survey
 from moeedge.store.head import COARSE_HEAD

@@ -6,8 +6,9 @@ import math
 
 from msgspec.structs import replace
 
+from moeedge.model.names import Weight
 from moeedge.model.schemes import Scheme
-from moeedge.model.spec import Spec, Weight
+from moeedge.model.spec import Spec
 from moeedge.model.text import TextSettings
 from moeedge.quant.corpus import MAX_TOKENS
 from moeedge.quant.settings import QuantSettings

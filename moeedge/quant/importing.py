@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from moeedge.model.checkpoint import Checkpoint
 from moeedge.model.decoding import Decoded
-from moeedge.model.spec import Weight
+from moeedge.model.names import Weight
 from moeedge.model.text import TOKENIZER
 from moeedge.model.tokenizer_reader import read_fitting_text
 from moeedge.progress import progress_bar
@@ -85,6 +85,8 @@ def import_codes(checkpoint: Checkpoint, origin: Origin, out: Path, workers: Wor
 
 def _exact(stored: Decoded, multiplier: float) -> QuantisedMatrix | None:
     """Returns None if a group has several scales, or FP16 cannot hold one."""
+    if not multiplier:
+        return None
     inputs = stored.codes.shape[1]
     codes, steps = (_in_groups(each) for each in stored)
     scales = steps[:, :, :1]

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moeedge.backends.reference.operations import Reader, Reference, sort_by_expert
-from moeedge.model.decoder import run_mixer
-from moeedge.model.spec import LayerNames, Spec, bias_of
+from moeedge.backends.reference.operations import Reader, Reference, Routing, sort_by_expert
+from moeedge.model.decoder import run_mixer, run_mlp
+from moeedge.model.names import LayerNames, bias_of
+from moeedge.model.spec import Mlp, Spec
 from moeedge.quant.corpus import SequenceBatch, cut_into_batches
 from moeedge.quant.matrices import MatrixTask, quantise_matrices
 from moeedge.quant.statistics import BATCH_TOKENS, SecondMoment
@@ -43,7 +44,7 @@ class _InputObserver(Reference):
         return super().multiply(x, matrix)
 
 
-class LayerQuantiser:
+class LayerQuantiser(Reference):
     """Quantises a layer, and updates `residual` in place from the layer's input to its output.
 
     Without calibration text, `residual` has no rows.
@@ -58,15 +59,14 @@ class LayerQuantiser:
         residual: Tensor,
         workers: Workers,
     ) -> None:
+        super().__init__(manifest.spec, read, sequences)
         self._manifest = manifest
-        self._spec = manifest.spec
         self._index = index
-        self._read = read
-        self._sequences = sequences
+        self._batches = cut_into_batches(sequences, BATCH_TOKENS)
         self._residual = residual
         self._workers = workers
-        self._names = LayerNames(index)
-        self._mlp = manifest.spec.layers[index].mlp
+        self._results: Tensors = {}
+        self._expert_tokens: list[int] = []
         self._weights = manifest.spec.layer_weights(index)
         self._regions = manifest.regions(index)
 
@@ -76,20 +76,20 @@ class LayerQuantiser:
             name: self._pack(name) for name, each in self._regions.items() if each.weight.role == "float"
         }
         mixer = self._quantise_mixer(head_hessians)
-        experts, tokens = self._quantise_mlp()
-        return floats | mixer | experts, tokens
+        self._residual.copy_(run_mlp(self, self.spec, self._index, self._residual))
+        return floats | mixer | self._results, self._expert_tokens
 
     def _quantise_mixer(self, head_hessians: Tensors) -> Tensors:
-        names = self._spec.mixer_matrices(self._index)
-        read = cache(self._read)
+        names = self.spec.mixer_matrices(self._index)
+        read = cache(self.read)
         list(self._workers.map_threads(read, names))  # Fill the cache now, or each thread would read them.
 
         def run(batch: SequenceBatch) -> dict[str, SecondMoment]:
-            ops = _InputObserver(self._spec, read, batch.sequences)
-            self._residual[batch.rows] = run_mixer(ops, self._spec, self._index, self._residual[batch.rows])
+            ops = _InputObserver(self.spec, read, batch.sequences)
+            self._residual[batch.rows] = run_mixer(ops, self.spec, self._index, self._residual[batch.rows])
             return ops.inputs
 
-        seen = _sum_moments(self._workers.map_threads(run, cut_into_batches(self._sequences, BATCH_TOKENS)))
+        seen = _sum_moments(self._workers.map_threads(run, self._batches))
         tasks = [
             [
                 MatrixTask(
@@ -102,14 +102,15 @@ class LayerQuantiser:
             key: value for done in self._workers.map_ranks(self._round, tasks) for key, value in done.items()
         }
 
-    def _quantise_mlp(self) -> tuple[Tensors, list[int]]:
+    def add_experts(
+        self, residual: Tensor | None, x: Tensor, routing: Routing | None, mlp: Mlp, names: LayerNames
+    ) -> Tensor:
         """Each expert is read, run and rounded in one go, so only a few are ever in memory."""
-        ops = Reference(self._spec, self._read, [])
-        names, mlp = self._names, self._mlp
-        routing = ops.route(self._residual, mlp, names) if mlp.router else None
-        tokens, gates = sort_by_expert(self._residual, routing, mlp)
-        inputs = ops.normalise(self._residual, names.mlp_norm)
-        shared = self._shared_scale(inputs) if self._manifest.recipe.method == "shared-awq" else None
+        tokens, gates = sort_by_expert(x, routing, mlp)
+        inputs = self.normalise(x, names.mlp_norm)
+        total = torch.zeros_like(x) if residual is None else residual
+        is_shared = self._manifest.recipe.method == "shared-awq"
+        shared = self._shared_scale(inputs, mlp, names) if is_shared else None
 
         def run(experts: range) -> Tensors:
             tasks = []
@@ -117,8 +118,8 @@ class LayerQuantiser:
             for expert in experts:
                 gate_up, down = names.gate_up(expert), names.down(expert)
                 own = (gate_up, down, bias_of(gate_up), bias_of(down))
-                weights = {name: self._read(name) for name in own if name in self._weights}
-                output, seen = self._run_expert(expert, weights, inputs, tokens[expert], gates[expert])
+                weights = {name: self.read(name) for name in own if name in self._weights}
+                output, seen = self._run_expert(names, expert, weights, inputs, tokens[expert], gates[expert])
                 outputs[str(expert)] = output
                 for name, scale in ((gate_up, shared), (down, None)):
                     tasks.append(
@@ -126,17 +127,18 @@ class LayerQuantiser:
                     )
             return outputs | self._round(tasks)
 
-        size = self._experts_at_once()
+        size = self._experts_at_once(names)
         chunks = [range(mlp.experts)[at : at + size] for at in range(0, mlp.experts, size)]
-        tensors: Tensors = {}
         for experts, result in zip(chunks, self._workers.map_ranks(run, chunks), strict=True):
             for expert in experts:
-                self._residual.index_add_(0, tokens[expert], result.pop(str(expert)))
-            tensors |= result
-        return tensors, list(map(len, tokens))
+                total.index_add_(0, tokens[expert], result.pop(str(expert)))
+            self._results |= result
+        if not names.is_dense:
+            self._expert_tokens = list(map(len, tokens))
+        return total
 
     def _run_expert(
-        self, expert: int, weights: Tensors, inputs: Tensor, tokens: Tensor, gates: Tensor
+        self, names: LayerNames, expert: int, weights: Tensors, inputs: Tensor, tokens: Tensor, gates: Tensor
     ) -> tuple[Tensor, dict[str, SecondMoment]]:
         """Returns the expert's gated output, and the second moments of its matrices' inputs."""
         if not self._sequences:
@@ -145,29 +147,28 @@ class LayerQuantiser:
         missing = max(0, min(TOPPED_UP_BELOW, len(inputs)) - len(tokens))
         borrowed = torch.arange(missing, device=inputs.device) * (len(inputs) // max(missing, 1))
         all_tokens = torch.cat([tokens, borrowed])
-        all_gates = pad(gates, (0, 0, 0, missing), value=1 / self._mlp.active)
+        all_gates = pad(gates, (0, 0, 0, missing), value=1 / self.spec.layers[self._index].mlp.active)
         output = inputs.new_empty(len(all_tokens), inputs.shape[1])
 
         def run(start: int) -> dict[str, SecondMoment]:
-            ops = _InputObserver(self._spec, weights.__getitem__)
+            ops = _InputObserver(self.spec, weights.__getitem__)
             rows = slice(start, start + BATCH_TOKENS)
             x, gate = inputs.index_select(0, all_tokens[rows]), all_gates[rows]
-            torch.mul(ops.expert(x, gate, self._names, expert), gate, out=output[rows])
+            torch.mul(ops.expert(x, gate, names, expert), gate, out=output[rows])
             return ops.inputs
 
         seen = _sum_moments(self._workers.map_threads(run, range(0, len(all_tokens), BATCH_TOKENS)))
         return output[: len(tokens)], seen
 
-    def _shared_scale(self, inputs: Tensor) -> Tensor:
+    def _shared_scale(self, inputs: Tensor, mlp: Mlp, names: LayerNames) -> Tensor:
         """Returns one AWQ scale for the gate and up projections of all the layer's experts."""
-        names = [self._names.gate_up(expert) for expert in range(self._mlp.experts)]
-        energy = torch.stack(
-            list(self._workers.map_threads(lambda name: column_energy(self._read(name)), names))
-        ).mean(0)
+        matrices = list(map(names.gate_up, range(mlp.experts)))
+        energies = self._workers.map_threads(lambda name: column_energy(self.read(name)), matrices)
+        energy = torch.stack(list(energies)).mean(0)
         return awq_scale(energy, SecondMoment.of_batches(inputs, self._workers).hessian(energy))
 
-    def _experts_at_once(self) -> int:
-        largest = max(self._weights[self._names.gate_up(0)].shape)
+    def _experts_at_once(self, names: LayerNames) -> int:
+        largest = max(self._weights[names.gate_up(0)].shape)
         return max(1, _GPU_VALUES // largest**2) if self._workers.on_gpu else 1
 
     def _round(self, tasks: list[MatrixTask]) -> Tensors:
@@ -181,9 +182,9 @@ class LayerQuantiser:
 
     def _pack(self, name: str, matrix: Matrix | None = None) -> Tensor:
         def read(wanted: str) -> Stored:
-            return matrix if matrix and wanted == name else self._read(wanted).numpy(force=True)
+            return matrix if matrix and wanted == name else self.read(wanted).numpy(force=True)
 
-        return torch.from_numpy(pack_weight(self._spec, name, self._regions[name], read))
+        return torch.from_numpy(pack_weight(self.spec, name, self._regions[name], read))
 
 
 def _sum_moments(parts: Iterable[dict[str, SecondMoment]]) -> dict[str, SecondMoment]:

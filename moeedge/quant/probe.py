@@ -12,7 +12,9 @@ from torch.nn.functional import normalize
 
 from moeedge.backends.reference.operations import Reference, Routing, sort_by_expert
 from moeedge.model.decoder import run_layer
-from moeedge.model.spec import FINAL_NORM, Attention, LayerNames, Mlp, Spec
+from moeedge.model.mixers import Attention
+from moeedge.model.names import FINAL_NORM, LayerNames
+from moeedge.model.spec import Mlp, Spec
 from moeedge.quant.corpus import SequenceBatch
 from moeedge.quant.transform import column_energy
 from moeedge.quant.workers import Tensors
@@ -95,15 +97,18 @@ class LayerProbe(Reference):
         (earlier,) = torch.autograd.grad(output, x, gradient)
         return self._found | {"gradient": earlier}
 
-    def add_experts(self, x: Tensor, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Tensor:
+    def add_experts(
+        self, residual: Tensor | None, x: Tensor, routing: Routing | None, mlp: Mlp, names: LayerNames
+    ) -> Tensor:
         self._tokens_of = sort_by_expert(x, routing, mlp)[0]
-        return super().add_experts(x, routing, mlp, names)
+        return super().add_experts(residual, x, routing, mlp, names)
 
     def expert(self, x: Tensor, gate: Tensor, names: LayerNames, expert: int) -> Tensor:
         self._tokens = self._tokens_of[expert]
         output = super().expert(x, gate, names, expert)
-        self._found["used"][self._tokens, expert] = 1
-        self._found["peaks"][expert] = output.detach().abs().max()
+        if not names.is_dense:
+            self._found["used"][self._tokens, expert] = 1
+            self._found["peaks"][expert] = output.detach().abs().max()
         return output
 
     def multiply(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:

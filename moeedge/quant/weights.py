@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moeedge.backends.reference.operations import Reader, Reference
-from moeedge.model.spec import EMBEDDING, FINAL_NORM, LayerNames
+from moeedge.model.names import EMBEDDING, FINAL_NORM, LayerNames
 from moeedge.quant.corpus import Corpus
 from moeedge.quant.layer import ERROR_SUFFIX, LayerQuantiser
 from moeedge.quant.matrices import MatrixTask, quantise_matrices, quantise_table

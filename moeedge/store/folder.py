@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from moeedge.errors import MoeEdgeError
-from moeedge.model.spec import bias_of, layer_of
+from moeedge.model.names import bias_of, layer_of
 from moeedge.model.text import TOKENIZER, parse_tokenizer
 from moeedge.store.cache import file_checksum
 from moeedge.store.layout import weights_file

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.model.spec import Weight, bias_of, layer_of
+from moeedge.model.names import Weight, bias_of, layer_of
 from moeedge.store.folder import Folder
 from moeedge.store.layout import Region, WeightEntry, is_matrix, place_in_file, weights_file
 from moeedge.store.packing import Bytes, Cursor, ReadStored, input_scale_of, unfolding, unpack_weight

@@ -8,7 +8,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from moeedge.model.spec import Spec, Weight
+from moeedge.model.names import Weight
+from moeedge.model.spec import Spec
 from moeedge.store.weights import pad_to, round_up
 
 COARSE_HEAD = "draft_head"  # The name under which it is stored.

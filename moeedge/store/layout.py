@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from moeedge.model.spec import Frozen, LayerNames, Spec, Weight, bias_of
+from moeedge.model.fields import Frozen
+from moeedge.model.names import Weight, bias_of
+from moeedge.model.spec import Spec
 from moeedge.store.head import coarse_head_weight
 from moeedge.store.planes import PANEL
 from moeedge.store.weights import GROUP, ScaleBits, round_up
@@ -40,7 +42,7 @@ class Region(NamedTuple):
         if len(weight.shape) == 1:
             rows = 1
         elif weight.role != "table":
-            rows = round_up(rows, {"float": PANEL, "gate_up": 2 * GROUP}.get(weight.role, GROUP))
+            rows = round_up(rows, PANEL if weight.role == "float" else weight.parts * GROUP)
         return cls(
             weight, {"float": 32, "table": 8}.get(weight.role, bits), scale_bits, rows, columns, rotated
         )
@@ -78,12 +80,10 @@ def weights_in(spec: Spec, layer: int | None) -> dict[str, Weight]:
     """Returns the weights in one file, in order."""
     if layer is None:
         return spec.outer_weights() | coarse_head_weight(spec)
-    # The two norms are folded into the weights that follow them. A bias is stored with its matrix.
+    # Most norms are folded into the weights that follow them. A bias is stored with its matrix.
     weights = spec.layer_weights(layer)
-    biases = [bias_of(name) for name, weight in weights.items() if weight.biased]
-    for name in (LayerNames(layer).mixer_norm, LayerNames(layer).mlp_norm, *biases):
-        del weights[name]
-    return weights
+    folded = {each.norm for each in weights.values()} | {bias_of(x) for x in weights if weights[x].biased}
+    return {name: weight for name, weight in weights.items() if name not in folded}
 
 
 def stored_weights(spec: Spec) -> dict[str, Weight]:

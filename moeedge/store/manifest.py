@@ -13,8 +13,9 @@ from msgspec import Meta, field
 
 from moeedge.device.target import Target
 from moeedge.errors import MoeEdgeError
+from moeedge.model.fields import Frozen
 from moeedge.model.files import parse_json, read_text
-from moeedge.model.spec import Frozen, Spec
+from moeedge.model.spec import Spec
 from moeedge.model.text import TextSettings
 from moeedge.store.head import COARSE_HEAD, rescored_rows
 from moeedge.store.layout import Region, WeightEntry, place_weights, stored_weights, weights_file, weights_in

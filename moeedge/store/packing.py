@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from moeedge.model.spec import FINAL_NORM, LayerNames, Spec, Weight, bias_of, layer_of
+from moeedge.model.names import FINAL_NORM, Weight, bias_of, layer_of
+from moeedge.model.spec import Spec
 from moeedge.store.head import COARSE_HEAD
 from moeedge.store.layout import Region
 from moeedge.store.planes import PANEL, from_planes, to_planes
@@ -95,13 +97,17 @@ def _rotation_gain(rotated: bool) -> np.float32:
 def unfolding(spec: Spec, unpack: Callable[[str], Stored]) -> ReadStored:
     """Returns a reader that gives a model with the same outputs, from one of the weights as they are stored.
 
-    Each layer's two norms are already in the weights that follow them, so their gains read as 1.
+    A norm that is already in the weights that follow it reads as 1.
     """
+
+    @cache
+    def folded(layer: int) -> dict[str | None, int]:
+        return {weight.norm: weight.shape[-1] for weight in spec.layer_weights(layer).values()}
 
     def read(name: str) -> Stored:
         layer = layer_of(name)
-        if layer is not None and name in (LayerNames(layer).mixer_norm, LayerNames(layer).mlp_norm):
-            return np.ones(spec.hidden, np.float32)
+        if layer is not None and name in folded(layer):
+            return np.ones(folded(layer)[name], np.float32)
         weight = unpack(name)
         if name == FINAL_NORM:
             return dequantise(weight) / np.float32(spec.logit_scale)
@@ -117,19 +123,14 @@ def unfolding(spec: Spec, unpack: Callable[[str], Stored]) -> ReadStored:
 
 def _gain(spec: Spec, name: str, weight: Weight, read: ReadStored) -> NDArray[np.float32] | float:
     """Returns the factor for this weight's input, after that input has been divided by its RMS."""
-    layer = layer_of(name)
-    if layer is None:
+    if layer_of(name) is None:
         return dequantise(read(FINAL_NORM)) * spec.logit_scale if name == COARSE_HEAD else spec.logit_scale
-    if weight.role in ("query", "key", "value", "input", "rates"):
-        return dequantise(read(LayerNames(layer).mixer_norm))
-    if weight.role == "gate_up" or name == LayerNames(layer).router:
-        return dequantise(read(LayerNames(layer).mlp_norm))
-    return 1.0
+    return dequantise(read(weight.norm)) if weight.norm else 1.0
 
 
 def _order_rows(rows: NDArray[Any], region: Region) -> NDArray[Any]:
     """Gate and up rows alternate by the group, so that one task computes a whole group of hidden units."""
-    if region.weight.role != "gate_up":
+    if region.weight.parts == 1:
         return pad_to(rows, region.rows, rows.shape[1])
     halves = pad_parts(rows, 2, GROUP, rows.shape[1])
     return halves.reshape(2, -1, GROUP, rows.shape[1]).swapaxes(0, 1).reshape(region.rows, -1)
@@ -137,7 +138,7 @@ def _order_rows(rows: NDArray[Any], region: Region) -> NDArray[Any]:
 
 def _restore_rows(rows: NDArray[Any], region: Region) -> NDArray[Any]:
     count, columns = region.weight.shape[0], rows.shape[1]
-    if region.weight.role != "gate_up":
+    if region.weight.parts == 1:
         return rows[:count]
     halves = rows.reshape(-1, 2, GROUP, columns).swapaxes(0, 1).reshape(2, -1, columns)
     return halves[:, : count // 2].reshape(count, columns)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from moeedge.model.spec import LayerNames, Spec
+from moeedge.model.names import LayerNames
+from moeedge.model.spec import Spec
 from moeedge.store.layout import stored_matrices
 from moeedge.store.manifest import Manifest
 from moeedge.store.trace import trace_size
@@ -55,7 +56,8 @@ def even_widths(spec: Spec, bits: float) -> dict[str, int]:
     owed: dict[object, float] = {}
     widths = {}
     for name, weight in stored_matrices(spec).items():
-        wanted = bits + owed.get(weight, 0)
+        alike = weight._replace(norm=None)
+        wanted = bits + owed.get(alike, 0)
         widths[name] = wide if wanted > (narrow + wide) / 2 else narrow
-        owed[weight] = wanted - widths[name]
+        owed[alike] = wanted - widths[name]
     return widths

@@ -18,7 +18,7 @@ SKETCH_WIDTH, TOP_LOGITS = 8, 16
 
 class Trace(NamedTuple):
     tokens: NDArray[np.int32]
-    sketches: NDArray[np.float16]  # [1 + 2 * layers, tokens, SKETCH_WIDTH]
+    sketches: NDArray[np.float16]  # [1 + mixers + MLPs, tokens, SKETCH_WIDTH]
     experts: NDArray[np.int16]  # [tokens, every router's choices side by side]
     gates: NDArray[np.float16]
     top_tokens: NDArray[np.int32]  # [tokens, TOP_LOGITS]
@@ -28,7 +28,7 @@ class Trace(NamedTuple):
 
 def trace_shapes(spec: Spec, tokens: int) -> list[tuple[int, ...]]:
     routed = [layer.mlp for layer in spec.layers if layer.mlp.router]
-    residuals = 1 + 2 * len(spec.layers)
+    residuals = 1 + sum(layer.has_mixer + bool(layer.mlp.experts) for layer in spec.layers)
     choices = sum(mlp.active for mlp in routed)
     top = min(TOP_LOGITS, spec.vocab)
     return [

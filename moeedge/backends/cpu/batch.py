@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from moeedge.backends import Segment
 from moeedge.backends.cpu.kernels.base import SegmentRows
 from moeedge.backends.experts.mailbox import MOST_TOKENS
+from moeedge.model.mixers import Attention
 from moeedge.model.rope import rope_table
-from moeedge.model.spec import Attention
 
 # The most tokens in one run of the layers, and in one run of the head.
 CHUNK, HEAD_CHUNK = MOST_TOKENS, 48

@@ -6,13 +6,15 @@ import math
 
 from moeedge.backends.cpu.batch import CHUNK, TENSORS
 from moeedge.backends.cpu.kernels.kv_cache import SCALE_BYTES
-from moeedge.model.spec import Attention, LayerNames, Spec, StateSpec
+from moeedge.model.mixers import Attention
+from moeedge.model.names import LayerNames, StateSpec
+from moeedge.model.spec import Spec
 from moeedge.model.state import PAGE, SNAPSHOTS, KvType, States
 from moeedge.store.planes import PANEL
 from moeedge.store.weights import GROUP, round_up
 
 DEFAULT_KV_TYPE: KvType = "int8"
-_WIDEST_STRIP = 64  # The delta rule's kernel pads its channels to this at most.
+_WIDEST_STRIP = 64  # The scan's kernel pads its channels to this at most.
 
 
 class PackedState:
@@ -41,8 +43,9 @@ class PackedState:
 def _place_kv_cache(mixer: Attention, kv_type: KvType, context: int, sizes: dict[str, int]) -> dict[str, int]:
     """Adds the layer's bytes to those of a page, or to those of the windows."""
     is_int8 = kv_type == "int8"
-    value_dim = round_up(mixer.head_dim, GROUP if is_int8 else PANEL)
-    key_dim, element_bytes = (value_dim, 1) if is_int8 else (mixer.head_dim, 2)
+    head_dim = mixer.head_dim + (mixer.latent.rank if mixer.latent else 0)  # The latent is in the keys too.
+    value_dim = round_up(mixer.value_dim, GROUP if is_int8 else PANEL)
+    key_dim, element_bytes = (round_up(head_dim, GROUP), 1) if is_int8 else (head_dim, 2)
     page_bytes = PAGE * mixer.kv_heads * ((key_dim + value_dim) * element_bytes + SCALE_BYTES * is_int8)
     # A ring holds a chunk and its first token's window. It needs snapshots, so only a small one saves memory.
     ring_pages = -(-((mixer.window or context) + CHUNK) // PAGE) + 1
@@ -55,7 +58,8 @@ def _place_kv_cache(mixer: Attention, kv_type: KvType, context: int, sizes: dict
         "element_bytes": element_bytes,
         "kv_heads": mixer.kv_heads,
         "gqa_group": mixer.gqa_group,
-        "head_dim": mixer.head_dim,
+        "head_dim": head_dim,
+        "value_head_dim": mixer.value_dim,
         "key_dim": key_dim,
         "value_dim": value_dim,
     }

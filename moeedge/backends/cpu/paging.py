@@ -19,7 +19,7 @@ from moeedge.backends.experts.mailbox import Held
 from moeedge.backends.experts.policy import ABSENT, LfuPolicy, Sizes
 from moeedge.backends.experts.pool import READERS, Traffic
 from moeedge.device.disk import ReadQueue
-from moeedge.model.spec import LayerNames
+from moeedge.model.names import LayerNames
 from moeedge.store.layout import PAGE_BYTES
 from moeedge.store.pieces import Pieces
 

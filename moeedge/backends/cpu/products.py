@@ -27,7 +27,8 @@ from moeedge.backends.cpu.kernels.route import Choices, Gather
 from moeedge.backends.cpu.paging import HostPool
 from moeedge.backends.cpu.records import Arena, Content, Packed, aligned_zeros
 from moeedge.backends.cpu.threads import Call
-from moeedge.model.spec import LayerNames, Mlp, Spec
+from moeedge.model.names import LayerNames
+from moeedge.model.spec import SILU, Mlp, Spec
 from moeedge.store.layout import Region
 from moeedge.store.weights import GROUP, code_range
 
@@ -137,14 +138,18 @@ class ProductRecorder:
         """Returns the product that follows it."""
         product = self._prepare(x, matrices.gate_ups, routing, normalise=True)
         hidden = self._inputs("hidden", routing, mlp.width)
-        activation = {name: float(math.inf if x is None else x) for name, x in asdict(mlp.activation).items()}
-        self.call(kernel, product=product, downs=matrices.downs, hidden=hidden, **activation, **more)
+        more |= {
+            name: float(math.inf if x is None else x) for name, x in asdict(mlp.activation or SILU).items()
+        }
+        self.call(kernel, product=product, downs=matrices.downs, hidden=hidden, parts=mlp.parts, **more)
         return self._arena.pack(Product, dispatch=routing.dispatch, matrices=matrices.downs, inputs=hidden)
 
-    def _prepare(self, x: Floats, matrices: Packed, routing: Dispatched, *, normalise: bool) -> Packed:
-        inputs = self._inputs("inputs", routing, x.shape[1])
+    def _prepare(
+        self, x: Floats, matrices: Packed, routing: Dispatched, *, normalise: bool, head_dim: int = 0
+    ) -> Packed:
+        inputs = self._inputs("inputs", routing, head_dim or x.shape[1])
         product: dict[str, Content] = {"dispatch": routing.dispatch, "matrices": matrices, "inputs": inputs}
-        self.call(Prepare, source=self._pack(x), eps=self._eps(normalise), **product)
+        self.call(Prepare, source=self._pack(x), head_dim=head_dim, eps=self._eps(normalise), **product)
         return self._arena.pack(Product, **product)
 
     def _gather(self, purpose: str, choices: Packed, each: int, included: NDArray[np.bool_]) -> Dispatched:
@@ -180,7 +185,12 @@ class ProductRecorder:
         return self._arena.pack_array(Matrix, records)
 
     def _pack(self, x: Floats) -> Packed:
-        return self._arena.pack(Rows, data=x, stride=x.strides[0] // x.itemsize, width=x.shape[1])
+        return self._pack_each([x])
+
+    def _pack_each(self, several: Sequence[Floats]) -> Packed:
+        return self._arena.pack_array(
+            Rows, [{"data": x, "stride": x.strides[0] // x.itemsize, "width": x.shape[1]} for x in several]
+        )
 
     def _eps(self, normalise: bool) -> float:
         return max(float(self._spec.norm_eps), 1e-37) if normalise else 0.0

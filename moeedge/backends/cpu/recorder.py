@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,12 +14,19 @@ from numpy.typing import NDArray
 from moeedge.backends.cpu.batch import CHUNK, HEAD_CHUNK, BatchInputs
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.attention import TILES_PER_THREAD, Attend, Attending, JoinSplits
-from moeedge.backends.cpu.kernels.channels import ACTIVATIONS, Convolve, Gate, RmsNorm
+from moeedge.backends.cpu.kernels.channels import (
+    ACTIVATIONS,
+    AddNormalised,
+    Convolve,
+    Gate,
+    JoinHeads,
+    RmsNorm,
+)
 from moeedge.backends.cpu.kernels.kv_cache import KvLayout, RopeAndCache
 from moeedge.backends.cpu.kernels.multiply import MAX_ROWS
 from moeedge.backends.cpu.kernels.page_attention import HEADER
 from moeedge.backends.cpu.kernels.project import Accumulate, Combine, Project
-from moeedge.backends.cpu.kernels.recurrence import DeltaRule
+from moeedge.backends.cpu.kernels.recurrence import Scan
 from moeedge.backends.cpu.kernels.route import Route
 from moeedge.backends.cpu.kernels.tables import Embed, Rescore, Shortlist, Table
 from moeedge.backends.cpu.packed_state import PackedState
@@ -29,19 +37,10 @@ from moeedge.backends.cpu.threads import Call
 from moeedge.backends.cpu.weights import Weights
 from moeedge.backends.experts.mailbox import parts_shape
 from moeedge.backends.recorded import Cut
-from moeedge.model.decoder import Activation
-from moeedge.model.spec import (
-    EMBEDDING,
-    FINAL_NORM,
-    Attention,
-    Convolution,
-    DeltaNet,
-    LayerNames,
-    Mlp,
-    Spec,
-    bias_of,
-    layer_of,
-)
+from moeedge.model.mixers import Attention, Convolution, DeltaNet, Mamba2, Recurrence
+from moeedge.model.names import EMBEDDING, FINAL_NORM, LayerNames, bias_of, layer_of
+from moeedge.model.operations import Activation
+from moeedge.model.spec import Groups, Mlp, Spec
 from moeedge.model.state import PAGE
 from moeedge.store.head import CLASSES, COARSE_HEAD, rescored_rows
 from moeedge.store.weights import GROUP, round_up
@@ -100,15 +99,30 @@ class Recorder(ProductRecorder):
 
     def linear(self, x: Floats, norm: str, matrices: Sequence[str]) -> Sequence[Floats]:
         regions = [self._regions[name] for name in matrices]
-        target = self.rows("projected", sum(region.rows for region in regions))
+        target = self.rows(norm.rpartition(".")[2], sum(region.rows for region in regions))
         product = self._prepare_for_all(x, matrices, normalise=True)
         self.call(Project, product=product, target=self._pack(target))
         parts = np.split(target, np.cumsum([region.rows for region in regions[:-1]]), axis=1)
         return [part[:, : region.weight.shape[0]] for part, region in zip(parts, regions, strict=True)]
 
+    def per_head(self, x: Floats, matrices: Sequence[str]) -> Floats:
+        outputs, head_dim = self._regions[matrices[0]].weight.shape
+        target = self.rows(f"heads of {head_dim}", outputs * len(matrices))
+        product = self._prepare_for_all(x, matrices, normalise=False, head_dim=head_dim)
+        self.call(Project, product=product, target=self._pack(target))
+        return target
+
     def attend(
-        self, query: Floats, key: Floats, value: Floats, mixer: Attention, names: LayerNames
+        self,
+        query: Floats,
+        key: Floats,
+        value: Floats,
+        mixer: Attention,
+        names: LayerNames,
+        latent: Floats | None,
     ) -> Floats:
+        if latent is not None:
+            query, key = self._join("queries", query, latent, mixer.heads), self._join("keys", key, value, 1)
         layout = self._state.kv_layouts[names.index]
         heads = self._arena.pack(KvLayout, **layout)
         self.call(
@@ -124,7 +138,7 @@ class Recorder(ProductRecorder):
             eps=self._eps(mixer.qk_norm),
         )
         self._narrow_if_last(names.index)
-        mixed = self.rows("mixed", query.shape[1])
+        mixed = self.rows("mixed", mixer.heads * mixer.value_dim)
         most_pages = -(-self.inputs.context // PAGE)
         parts = TILES_PER_THREAD * self._threads, most_pages, self._isa.tile, HEADER + layout["value_dim"]
         layer = self._arena.pack(
@@ -145,24 +159,26 @@ class Recorder(ProductRecorder):
         return mixed
 
     def convolve(
-        self, x: Floats, mixer: Convolution | DeltaNet, names: LayerNames, activation: Activation
+        self, x: Floats, mixer: Convolution | Recurrence, names: LayerNames, activation: Activation
     ) -> Floats:
         self.call(
             Convolve,
             rows=self._pack(x),
             taps=self._weights[names.taps],
+            biases=self._weights[names.conv_bias] if isinstance(mixer, Mamba2) else self._zeros(x.shape[1]),
             length=mixer.taps - 1,
             history=self._state.offsets[names.conv_state],
             activation=ACTIVATIONS.index(activation),
         )
         return x
 
-    def delta_rule(self, qkv: Floats, beta_decay: Floats, mixer: DeltaNet, names: LayerNames) -> Floats:
+    def scan(self, qkv: Floats, rates: Floats, mixer: Recurrence, names: LayerNames) -> Floats:
         mixed = self.rows("mixed", mixer.heads * mixer.value_dim)
         self.call(
-            DeltaRule,
+            Scan,
+            is_delta_rule=isinstance(mixer, DeltaNet),
             qkv=self._pack(qkv),
-            beta_decay=self._pack(beta_decay),
+            rates=self._pack(rates),
             target=self._pack(mixed),
             decay=self._weights[names.decay],
             memory=self._state.offsets[names.recurrent_state],
@@ -170,21 +186,37 @@ class Recorder(ProductRecorder):
         )
         return mixed
 
-    def normalise(self, x: Floats, gain: str) -> Floats:
-        (width,) = self._regions[gain].weight.shape
-        self.call(
-            RmsNorm, rows=self._pack(x), gains=self._weights[gain], norm_width=width, eps=self._eps(True)
-        )
+    def normalise(self, x: Floats, gain: str, groups: int = 1) -> Floats:
+        (count,) = self._regions[gain].weight.shape
+        sizes = {"gain_count": count, "norm_width": count // groups}
+        self.call(RmsNorm, rows=self._pack(x), gains=self._weights[gain], eps=self._eps(True), **sizes)
         return x
 
     def gate(self, x: Floats, by: Floats, activation: Activation) -> Floats:
         self.call(Gate, rows=self._pack(x), by=self._pack(by), activation=ACTIVATIONS.index(activation))
         return x
 
-    def add_linear(self, residual: Floats, x: Floats, matrix: str) -> Floats:
+    def add_linear(self, residual: Floats | None, x: Floats, matrix: str) -> Floats:
         self._narrow_if_last(layer_of(matrix))
         product = self._prepare_for_all(x, [matrix], normalise=False)
-        return self._accumulate(residual, product)
+        with self._adding_to(residual, "dense branch") as target:
+            self._accumulate(target, product)
+        return target
+
+    def add_normalised(
+        self, residual: Floats, branches: Sequence[Floats], gain: str, scale: str | None
+    ) -> Floats:
+        self.call(
+            AddNormalised,
+            branches=self._pack_each(branches),
+            branch_count=len(branches),
+            gains=self._weights[gain],
+            eps=self._eps(True),
+            scale=self._weights[scale] if scale else np.ones(1, np.float32),
+            target=self._pack(residual),
+        )
+        self.cuts.append(Cut(len(self._calls)))
+        return residual
 
     def route(self, x: Floats, mlp: Mlp, names: LayerNames) -> Dispatched:
         chosen, gates, choices = self._run_router(x, mlp, names, "gates")
@@ -192,12 +224,25 @@ class Recorder(ProductRecorder):
         self.cuts.append(Cut(len(self._calls), router=names.index))
         return self._gather("experts", choices, mlp.active, np.ones(mlp.experts, bool))
 
-    def add_experts(self, x: Floats, routing: Dispatched | None, mlp: Mlp, names: LayerNames) -> Floats:
-        if not (routing and self._pool):
-            matrices = self._expert_matrices(mlp, names, self._weights.__getitem__)
-            return self._accumulate(x, self._gate_up(x, routing or self._to_all(1), mlp, matrices))
-        pool, layer, first_call = self._pool, names.index, len(self._calls)
-        guess = None
+    def add_experts(
+        self, residual: Floats | None, x: Floats, routing: Dispatched | None, mlp: Mlp, names: LayerNames
+    ) -> Floats:
+        with self._adding_to(residual, "sparse branch" if routing else "dense branch") as target:
+            if routing and self._pool:
+                self._compute_held_parts(x, routing, self._pool, names.index)
+                self.call(
+                    Combine,
+                    dispatch=routing.dispatch,
+                    parts=self._pack(self.parts),
+                    target=self._pack(target),
+                )
+            else:
+                matrices = self._expert_matrices(mlp, names, self._weights.__getitem__)
+                self._accumulate(target, self._gate_up(x, routing or self._to_all(1), mlp, matrices))
+        return target
+
+    def _compute_held_parts(self, x: Floats, routing: Dispatched, pool: HostPool, layer: int) -> None:
+        first_call, guess = len(self._calls), None
         later = [number for number, held in enumerate(pool.held) if number > layer and held.any()]
         if pool.pages and later:  # The residual changes slowly, so the next router already guesses well.
             router = self._spec.layers[later[0]].mlp, LayerNames(later[0])
@@ -206,9 +251,6 @@ class Recorder(ProductRecorder):
         if not pool.held[layer].all():
             self.routed[layer].own_calls.extend(self._calls[first_call:])
             del self._calls[first_call:]
-        self.call(Combine, dispatch=routing.dispatch, parts=self._pack(self.parts), target=self._pack(x))
-        self.cuts.append(Cut(len(self._calls)))
-        return x
 
     def _run_router(
         self, x: Floats, mlp: Mlp, names: LayerNames, purpose: str
@@ -216,13 +258,14 @@ class Recorder(ProductRecorder):
         """Returns the chosen experts, their gates, and the record of the two."""
         router = mlp.router
         assert router
+        groups = router.groups or Groups(1, 1, 1)
         chosen = np.zeros((CHUNK, mlp.active), np.int64)
         gates = self._buffer(purpose, chosen.shape, np.float32)
         choices = self.choices(chosen, gates, mlp.experts)
         biases = {
             f"{kind}_biases": self._weights[bias_of(names.router)]
             if router.bias == kind
-            else self._buffer("no biases", mlp.routed, np.float32)
+            else self._zeros(mlp.routed)
             for kind in ("logit", "selection")
         }
         self.call(
@@ -238,6 +281,9 @@ class Recorder(ProductRecorder):
             sum_eps=float(router.eps),
             scale=float(router.scale),
             shared_gate=router.shared_gate,
+            groups=groups.count,
+            kept_groups=groups.kept,
+            summed=groups.summed,
             choices=choices,
             **biases,
         )
@@ -255,8 +301,10 @@ class Recorder(ProductRecorder):
         }
         self.call(Shortlist, count=rescored_rows(self._regions[COARSE_HEAD].bits), **shared)
         table = self._table(self._spec.head)
-        gains = self._weights[FINAL_NORM]
-        self.call(Rescore, source=self._pack(x), eps=self._eps(True), gains=gains, table=table, **shared)
+        gains, cap = self._weights[FINAL_NORM], float(self._spec.logit_cap or 0)
+        self.call(
+            Rescore, source=self._pack(x), eps=self._eps(True), cap=cap, gains=gains, table=table, **shared
+        )
         return logits
 
     def rows(self, purpose: str, width: int) -> Floats:
@@ -268,15 +316,30 @@ class Recorder(ProductRecorder):
         if layer == len(self._spec.layers) - 1 and not self._state.has_mtp:
             self._batch = self.inputs.wanted_rows  # Nothing reads the other tokens again.
 
-    def _prepare_for_all(self, x: Floats, matrices: Sequence[str], *, normalise: bool) -> Packed:
+    def _prepare_for_all(
+        self, x: Floats, matrices: Sequence[str], *, normalise: bool, head_dim: int = 0
+    ) -> Packed:
         records = self._matrices(matrices, self._weights.__getitem__)
-        return self._prepare(x, records, self._to_all(len(matrices)), normalise=normalise)
+        return self._prepare(x, records, self._to_all(len(matrices)), normalise=normalise, head_dim=head_dim)
 
-    def _accumulate(self, residual: Floats, product: Packed) -> Floats:
-        columns = min(MAX_ROWS, round_up(-(-residual.shape[1] // (_TASKS * self._threads)), GROUP))
-        self.call(Accumulate, product=product, target=self._pack(residual), columns=columns)
-        self.cuts.append(Cut(len(self._calls)))
-        return residual
+    @contextmanager
+    def _adding_to(self, residual: Floats | None, purpose: str) -> Iterator[Floats]:
+        """Gives the residual, which is complete after the block. With none, it gives rows of zeros."""
+        yield self.embed_apart(purpose, 0.0) if residual is None else residual
+        if residual is not None:
+            self.cuts.append(Cut(len(self._calls)))
+
+    def _accumulate(self, target: Floats, product: Packed) -> None:
+        columns = min(MAX_ROWS, round_up(-(-target.shape[1] // (_TASKS * self._threads)), GROUP))
+        self.call(Accumulate, product=product, target=self._pack(target), columns=columns)
+
+    def _join(self, purpose: str, first: Floats, second: Floats, heads: int) -> Floats:
+        target = self.rows(purpose, first.shape[1] + second.shape[1])
+        self.call(JoinHeads, parts=self._pack_each([first, second]), heads=heads, target=self._pack(target))
+        return target
+
+    def _zeros(self, count: int) -> Floats:
+        return self._buffer("zeros", count, np.float32)
 
     def _to_all(self, matrices: int) -> Dispatched:
         """Returns the dispatch that sends every token to every matrix. It is made once in a pass."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from moeedge.backends.cpu.records import aligned_zeros
 from moeedge.backends.experts.files import LayerFiles
-from moeedge.model.spec import layer_of
+from moeedge.model.names import layer_of
 from moeedge.store.folder import Folder
 from moeedge.store.layout import PAGE_BYTES
 

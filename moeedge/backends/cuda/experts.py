@@ -11,7 +11,8 @@ from moeedge.backends.cuda.products import Bank, add_product, is_large, tokens_a
 from moeedge.backends.cuda.state import CHUNK, TILE
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape
 from moeedge.backends.experts.mailbox import row_stride
-from moeedge.model.spec import LayerNames, Mlp, bias_of
+from moeedge.model.names import LayerNames, bias_of
+from moeedge.model.spec import Groups, Mlp
 from moeedge.store.planes import PANEL
 from moeedge.store.weights import GROUP
 
@@ -28,7 +29,7 @@ class Routing(NamedTuple):
 def route(tape: Tape, x: Rows, mlp: Mlp, names: LayerNames) -> Routing:
     router, space = mlp.router, tape.space
     assert router
-    region = space.regions[names.router]
+    region, groups = space.regions[names.router], router.groups or Groups(1, 1, 1)
     shape = RouterShape(
         width=x.width,
         groups=region.columns // GROUP,
@@ -44,6 +45,9 @@ def route(tape: Tape, x: Rows, mlp: Mlp, names: LayerNames) -> Routing:
         norm_eps=tape.eps,
         sum_eps=float(router.eps),
         scale=float(router.scale),
+        expert_groups=groups.count,
+        kept_groups=groups.kept,
+        summed=groups.summed,
     )
     choices, gates = space.choices(names, mlp), space.buffer("gates", (CHUNK, mlp.active))
     common: Arguments = {
@@ -56,7 +60,7 @@ def route(tape: Tape, x: Rows, mlp: Mlp, names: LayerNames) -> Routing:
         "choices": choices,
         "gates": gates,
     }
-    if tape.program == "decode" and (product := tape.last("add_product")):
+    if tape.program == "decode" and (product := tape.last_to_write(x, "add_product")):
         # Each of the token's experts has a tile of its own, so only the experts' numbers ever change.
         firsts = TILE * np.arange(mlp.active, dtype=np.int32)
         slots = space.constant(f"slots of {mlp.active}", firsts)
@@ -88,8 +92,11 @@ def route(tape: Tape, x: Rows, mlp: Mlp, names: LayerNames) -> Routing:
     return Routing(choices, gates, slots, work, items, most_work)
 
 
-def add_experts(tape: Tape, x: Rows, routing: Routing | None, mlp: Mlp, names: LayerNames) -> None:
-    space, routed = tape.space, mlp.active if routing else 0
+def add_experts(
+    tape: Tape, target: Rows, x: Rows, routing: Routing | None, mlp: Mlp, names: LayerNames
+) -> None:
+    """Their sum is added to `x` if that is the target, and otherwise overwrites the target."""
+    space, glu, routed = tape.space, mlp.activation, mlp.active if routing else 0
     gate_up = Bank(tape, "expert", list(map(names.gate_up, range(mlp.experts))), routed)
     down = Bank(tape, "hidden", list(map(names.down, range(mlp.experts))), routed)
     if routing and tape.split:
@@ -111,20 +118,19 @@ def add_experts(tape: Tape, x: Rows, routing: Routing | None, mlp: Mlp, names: L
         ROTATE=down.rotated,
         WIDTH=x.width,
         EPS=tape.eps,
-        ALPHA=float(mlp.activation.alpha),
-        LIMIT=float(mlp.activation.limit or 0),
-        SHIFT=float(mlp.activation.shift),
-        **gate_up.operands(gate_up.warps(blocks_at_once=2)),
+        GLU=tuple(map(float, (glu.alpha, glu.limit or 0, glu.shift, glu.cubic))) if glu else None,
+        **gate_up.operands(gate_up.warps(blocks_at_once=mlp.parts)),
     )
     if not routing:
-        add_product(tape, down, x)
+        add_product(tape, down, target, target == x)
         return
     parts = Rows(space.buffer("parts", (down.slots, x.stride)), x.stride, x.width)
     operands = down.operands(down.warps())
     operands |= {"work": routing.work, "parts": parts}
     summing: Arguments = {
         "gates": routing.gates,
-        "target": x,
+        "target": target,
+        "ADD": target == x,
         "EACH": mlp.active,
         "NEXT_GROUPS": gate_up.groups,
     }

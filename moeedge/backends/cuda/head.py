@@ -6,7 +6,7 @@ from moeedge.backends.cuda.plan import Launch, Per
 from moeedge.backends.cuda.products import Bank, project
 from moeedge.backends.cuda.state import BLOCK_ROWS, CLASS_BLOCK, MOST_SCORED, SHIFTS, Bound
 from moeedge.backends.cuda.tape import Arguments, Rows, Tape
-from moeedge.model.spec import FINAL_NORM
+from moeedge.model.names import FINAL_NORM
 from moeedge.store.head import CLASSES, COARSE_HEAD, rescored_rows
 from moeedge.store.weights import round_up
 
@@ -34,6 +34,7 @@ def logits(tape: Tape, x: Rows) -> Rows:
         WIDTH=x.width,
         EPS=tape.eps,
         BLOCK=_RESCORE_BLOCK,
+        CAP=space.spec.logit_cap and float(space.spec.logit_cap),
         **_over_logits(tape),
     )
     return logits

@@ -14,7 +14,7 @@ from moeedge.backends.experts.files import LayerFiles
 from moeedge.backends.experts.policy import ABSENT, smallest_pool
 from moeedge.backends.experts.pool import ExpertPool, on_threads
 from moeedge.device.memory import Memory
-from moeedge.model.spec import LayerNames
+from moeedge.model.names import LayerNames
 from moeedge.store.folder import Folder
 from moeedge.store.pieces import page_aligned
 

@@ -13,7 +13,10 @@ import numpy as np
 import xxhash
 
 from moeedge.backends.recorded import Cut
-from moeedge.model.spec import Attention, Frozen, Spec, StateSpec
+from moeedge.model.fields import Frozen
+from moeedge.model.mixers import Attention
+from moeedge.model.names import StateSpec
+from moeedge.model.spec import Spec
 from moeedge.model.state import States, model_states
 
 PLAN, CUBINS = "cuda/plan.json", "cuda/cubins.json"
@@ -40,9 +43,12 @@ class RouterShape(Frozen, frozen=True):
     norm_eps: float
     sum_eps: float
     scale: float
+    expert_groups: int = 1
+    kept_groups: int = 1
+    summed: int = 1
 
 
-Constant = int | float | bool | str | tuple[int, ...] | RouterShape
+Constant = int | float | bool | str | tuple[int | float, ...] | RouterShape
 
 
 class Buffer(Frozen, frozen=True, omit_defaults=True):

@@ -76,7 +76,7 @@ class Bank:
 
     def prepare_residual(self, x: Rows) -> None:
         """The launch that has just finished the residual has its values at hand, so it prepares them."""
-        last = self._tape.last("add_product", "combine", "down")
+        last = self._tape.last_to_write(x, "add_product", "combine", "down")
         if last:
             last |= self.as_next() | {"NEXT_MATRICES": self.each}
         else:
@@ -107,7 +107,9 @@ def tokens_at_once(tape: Tape) -> int:
     return {"decode": 1, "batch": TILE, "prefill": _MOST_TOKENS // (1 + is_large(tape))}[tape.program]
 
 
-def project(tape: Tape, bank: Bank, target: Place, stride: int, *, scored: bool = False) -> None:
+def project(
+    tape: Tape, bank: Bank, target: Place, stride: int, *, scored: bool = False, norm: bool = True
+) -> None:
     """A token has a row of `stride` values in the target for each matrix."""
     *starts, blocks = 0, *accumulate(bank.blocks)
     tape.launch(
@@ -118,13 +120,13 @@ def project(tape: Tape, bank: Bank, target: Place, stride: int, *, scored: bool 
         TARGET_STRIDE=stride,
         STARTS=tuple(starts),
         WIDTH=bank.width,
-        EPS=tape.eps,
+        EPS=tape.eps if norm else None,
         SCORED=scored,
         **bank.operands(bank.warps()),
     )
 
 
-def add_product(tape: Tape, bank: Bank, residual: Rows) -> None:
+def add_product(tape: Tape, bank: Bank, target: Rows, add: bool) -> None:
     operands = bank.operands(bank.warps(least=4))  # The router needs four warps.
     grid = Per(tokens_at_once(tape)), bank.blocks[0]
-    tape.launch("add_product", grid, step=tape.space.step, target=residual, **operands)
+    tape.launch("add_product", grid, step=tape.space.step, target=target, ADD=add, **operands)

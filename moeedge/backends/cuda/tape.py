@@ -56,6 +56,10 @@ class Tape:
         """Gives the last launch's arguments if it is one of these, so that it can be given more to do."""
         return self.calls[-1].given if self.calls and self.calls[-1].function in functions else None
 
+    def last_to_write(self, x: Rows, *functions: str) -> Arguments | None:
+        last = self.last(*functions)
+        return last if last and last.get("target") == x else None
+
     def take_launches(self) -> list[Launch]:
         calls, self.calls = self.calls, []
         return list(map(self._finish, calls))

@@ -19,7 +19,9 @@ from moeedge.backends.cuda.state import (
     STATE_UNIT,
     STEP,
 )
-from moeedge.model.spec import Attention, LayerNames, Mlp, layer_of
+from moeedge.model.mixers import Attention
+from moeedge.model.names import LayerNames, layer_of
+from moeedge.model.spec import Mlp
 from moeedge.model.state import model_states
 from moeedge.store.layout import file_layers, weights_file, weights_in
 from moeedge.store.manifest import Manifest
@@ -48,8 +50,8 @@ class Workspace:
         self.seen = self._add("seen", Buffer("int8", MOST_SCORED * spec.vocab))
         self.chosen = self._add("chosen", Buffer("int32", MOST_SCORED))
         self._add(ADDRESSES, Buffer("int64", MOST_SEGMENTS * len(self._states)))
-        # There is a counter for each scored row, each KV head of a decoded token, or each block of a row.
-        heads = max((mixer.kv_heads for mixer in spec.attentions), default=1)
+        # There is a counter for each scored row, each head of a decoded token, or each block of a row.
+        heads = max((mixer.heads for mixer in spec.attentions), default=1)
         self.counters = self.buffer(
             "counters", (max(MOST_SCORED, MOST_DECODED * heads, spec.hidden),), "int32"
         )
@@ -82,6 +84,8 @@ class Workspace:
         return self._addresses(RECURRENT), self._recurrent[name]
 
     def angles(self, mixer: Attention) -> Place:
+        if not mixer.rotary_dim:
+            return self.buffer("no angles", (1,))
         buffer = Buffer("float32", mixer.rotary_dim, per_position=True, angles=mixer)
         return self._add(f"angles {mixer.rotary_dim} {mixer.rope_theta} {mixer.rope_scaling}", buffer)
 

@@ -72,6 +72,7 @@ class Dispatcher(RecordedBackend):
         self._gates = [allocate(choices, _FLOAT) for _ in range(2)]
         self._chosen = [allocate(choices, _INT) for _ in range(2)]
         self._normalised = allocate((self.chunk, hidden), _FLOAT)
+        self._layer_output = allocate((self.chunk, hidden), _FLOAT)
         self._order = allocate(choices, _INT)
         self._grouped = allocate((index.axes["results"][-1], hidden), _FLOAT)
         self._results = allocate(self._grouped.shape, _FLOAT)
@@ -84,7 +85,8 @@ class Dispatcher(RecordedBackend):
         for number, layer in enumerate(spec.layers):
             after_trunk = 2 + 2 * number
             router = [Cut(after_trunk, number)] if layer.mlp.router else []
-            self._cuts += [Cut(after_trunk), *router, Cut(after_trunk + 1)]
+            self._cuts += [Cut(after_trunk)] * layer.has_mixer + router
+            self._cuts += [Cut(after_trunk + 1)] * bool(layer.mlp.experts)
 
     def new_state(self) -> SequenceState:
         return SequenceState(self.memory, self._states, capacity_for)
@@ -94,7 +96,7 @@ class Dispatcher(RecordedBackend):
         total = sum(graphs[trunk_name(number)].weight_bytes for number in range(len(spec.layers) + 1))
         for number, layer in enumerate(spec.layers):
             experts = sum(graphs[expert_name(number, each)].weight_bytes for each in range(layer.mlp.experts))
-            total += experts * layer.mlp.active // layer.mlp.experts
+            total += experts * layer.mlp.active // (layer.mlp.experts or 1)
         state = capacity_for(position + 1) * bytes_per_position(self._states) + recurrent_bytes(self._states)
         return total + state + self._tables.rescored_rows * spec.hidden
 
@@ -119,13 +121,16 @@ class Dispatcher(RecordedBackend):
     def _run_head(self) -> NDArray[np.float32]:
         parts = [np.empty((0, self.spec.vocab), np.float32)]
         for start in range(self._count - self._segment.wanted, self._count, HEAD_CHUNK):
-            rows = self.memory.upload(self._head_rows, np.arange(start, min(start + HEAD_CHUNK, self._count)))
-            logits, inputs = self._logits.rows(*rows.shape), self._head_inputs.rows(*rows.shape)
-            tensors = {"rows": rows, "logits": logits, "head_inputs": inputs}
-            self._run_trunk(len(self.spec.layers), tensors.copy)
+            logits, inputs = self._run_last_trunk(np.arange(start, min(start + HEAD_CHUNK, self._count)))
             parts.append(self.memory.download(logits))
             self._tables.rescore(parts[-1], self.memory.download(inputs))
         return np.concatenate(parts)
+
+    def _run_last_trunk(self, rows: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
+        logits, inputs = self._logits.rows(len(rows)), self._head_inputs.rows(len(rows))
+        tensors = {"rows": self.memory.upload(self._head_rows, rows), "logits": logits, "head_inputs": inputs}
+        self._run_trunk(len(self.spec.layers), tensors.copy)
+        return logits, inputs
 
     def _run_trunk(self, number: int, own_tensors: Callable[[], dict[str, Tensor]]) -> None:
         decoding = self._count == 1
@@ -139,6 +144,12 @@ class Dispatcher(RecordedBackend):
         number, after_trunk = divmod(cut.end - 1, 2)
         if after_trunk:
             return self.memory.download(self._residuals[(number + 1) % 2].rows(self._count))
+        if number and self.spec.layers[number - 1].post_norms:  # The next trunk ends this layer.
+            if number < len(self.spec.layers):
+                self._run_trunk(number, partial(self._layer_tensors, number))
+            else:
+                self._run_last_trunk(np.arange(1))
+            return self.memory.download(self._layer_output.rows(self._count))
         # The next trunk adds the experts' results and does not give their sum, so that is repeated here.
         arrays = {name: self.memory.download(tensor) for name, tensor in self._carried(number).items()}
         added = arrays.get("results", 0)
@@ -154,14 +165,16 @@ class Dispatcher(RecordedBackend):
         """There is nothing to do, as an expert is a graph, which is found by its name."""
 
     def _carried(self, number: int) -> dict[str, Tensor]:
-        """Returns what a trunk reads of the layer before it."""
+        """Returns what a trunk needs to end the layer before it."""
         count = self._count
         tensors = {"residual": self._residuals[number % 2].rows(count)}
         if not number:
             return tensors
         mlp = self.spec.layers[number - 1].mlp
+        if self.spec.layers[number - 1].post_norms:
+            tensors["layer_output"] = self._layer_output.rows(count)
         if not mlp.router:
-            return tensors | {"results": self._results.rows(count)}
+            return tensors | ({"results": self._results.rows(count)} if mlp.experts else {})
         tensors["slots"], tensors["gates"] = self._routing(number - 1)
         return tensors | {"results": self._results.rows(mlp.experts if count == 1 else count * mlp.active)}
 
@@ -170,13 +183,16 @@ class Dispatcher(RecordedBackend):
         offered = self._state_ports.tensors(number, self._segment)
         tensors = {name: offered[name] for name in offered if name in graph.inputs or name in graph.outputs}
         tensors["next_residual"] = self._residuals[(number + 1) % 2].rows(self._count)
-        tensors["normalised"] = self._normalised.rows(self._count)
+        if self.spec.layers[number].mlp.experts:
+            tensors["normalised"] = self._normalised.rows(self._count)
         if self.spec.layers[number].mlp.router:
             tensors["choices"], tensors["next_gates"] = self._routing(number)
         return tensors
 
     def _run_experts(self, layer: int) -> None:
         mlp = self.spec.layers[layer].mlp
+        if not mlp.experts:
+            return
         rows = self._normalised.rows(self._count)
         choices = self._choices(layer) if mlp.router else None
         if choices is not None:

@@ -10,7 +10,8 @@ from moeedge.backends.engines.index import GraphEntry, Index, Precision
 from moeedge.backends.engines.recorder import Recorder
 from moeedge.backends.engines.tables import write_tables
 from moeedge.model.decoder import run_body
-from moeedge.model.spec import DeltaNet, Spec
+from moeedge.model.mixers import Recurrence
+from moeedge.model.spec import Spec
 from moeedge.progress import progress_bar
 from moeedge.store.folder import Folder
 from moeedge.store.output import Output
@@ -40,14 +41,12 @@ def export_graphs(model: Folder, output: Output, precision: Precision) -> None:
 
 def _axes(spec: Spec) -> dict[str, tuple[int, int, int]]:
     """Returns each axis's least, usual and largest size. Engines are tuned for the usual one: decoding."""
-    # Every trunk shares one set of masks and angles.
-    [gqa_group] = {mixer.gqa_group for mixer in spec.attentions} or {1}
-    chunk = index.DELTA_CHUNK if any(isinstance(x.mixer, DeltaNet) for x in spec.layers) else index.CHUNK
+    chunk = index.DELTA_CHUNK if any(isinstance(x.mixer, Recurrence) for x in spec.layers) else index.CHUNK
     experts = max(layer.mlp.experts for layer in spec.layers)
     active = max(layer.mlp.active for layer in spec.layers)
     return {
         index.TOKENS: (1, 1, chunk),
-        "queries": (gqa_group, gqa_group, gqa_group * chunk),
+        **{index.queries_axis(x): (x.gqa_group, x.gqa_group, x.gqa_group * chunk) for x in spec.attentions},
         index.CAPACITY: (index.MIN_CAPACITY, 8 * index.MIN_CAPACITY, index.MAX_CAPACITY),
         "results": (1, experts, max(experts, active * chunk)),
         "wanted": (1, 1, index.HEAD_CHUNK),

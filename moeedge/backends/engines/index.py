@@ -7,7 +7,8 @@ from typing import Literal
 
 import msgspec
 
-from moeedge.model.spec import Frozen
+from moeedge.model.fields import Frozen
+from moeedge.model.mixers import Attention
 from moeedge.store.folder import Folder
 
 FOLDER = "onnx/"
@@ -21,7 +22,7 @@ STATES = (
 
 # The most tokens in one run of a trunk, and in one run of the head.
 CHUNK, HEAD_CHUNK = 256, 64
-DELTA_CHUNK = 64  # A model with DeltaNet uses this as its chunk, as its cost grows with the cube.
+DELTA_CHUNK = 64  # A model with a recurrence uses this as its chunk, as DeltaNet's cost grows with the cube.
 # The KV cache's capacity is a multiple of the minimum. An engine must be built for a maximum.
 MIN_CAPACITY, MAX_CAPACITY = 128, 16384
 
@@ -48,6 +49,11 @@ class Index(Frozen, frozen=True):
     @property
     def kv_dtype(self) -> str:
         return "float16" if self.precision == "fp16" else "float32"
+
+
+def queries_axis(mixer: Attention) -> str:
+    """It has a row for each token and each head of a GQA group."""
+    return f"queries_{mixer.gqa_group}"
 
 
 def trunk_name(layer: int) -> str:

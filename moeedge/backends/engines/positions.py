@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from moeedge.backends import Segment
 from moeedge.backends.engines.index import MIN_CAPACITY, STATES, Index, Port, trunk_name
 from moeedge.device.memory import Memory, Tensor
+from moeedge.model.mixers import Attention, Mixer
+from moeedge.model.names import LayerNames
 from moeedge.model.rope import rope_table
-from moeedge.model.spec import Attention, LayerNames, Mixer, Spec
+from moeedge.model.spec import Spec
 from moeedge.store.weights import pad_to, round_up
 
 _UPDATES = "new_keys", "new_values", *(f"next_{name}" for name in STATES)
@@ -78,7 +80,7 @@ def _positional_arrays(mixer: Attention, segment: Segment) -> dict[str, NDArray[
     start, count = segment.position, len(segment.tokens)
     cached = np.arange(segment.state.capacity)
     tokens = np.arange(start, start + count)
-    cos, sin = np.split(rope_table(mixer, start, start + count)[:, None], 2, axis=2)
+    cos, sin = np.array_split(rope_table(mixer, start, start + count)[:, None], 2, axis=2)
     queries = tokens.repeat(mixer.gqa_group)[:, None]
     arrays = (
         pad_to(np.concatenate([cos, cos], axis=2), count, 1, mixer.head_dim, value=1),

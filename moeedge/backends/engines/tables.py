@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeedge.backends.engines.index import TABLES
-from moeedge.model.spec import EMBEDDING, Spec
+from moeedge.model.names import EMBEDDING
+from moeedge.model.spec import Spec
 from moeedge.store.folder import Folder
 from moeedge.store.head import shortlist
 from moeedge.store.output import Output
@@ -47,3 +48,5 @@ class Tables:
             # `@` would start BLAS threads, which spin on the cores that the engine needs.
             products = np.einsum("rh,h->r", self._head.codes[best].astype(np.float32), x)
             row[best] = products * self._head.scales[best]
+        if cap := self._spec.logit_cap:
+            np.multiply(np.tanh(logits / cap), cap, out=logits)

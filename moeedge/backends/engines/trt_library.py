@@ -7,7 +7,7 @@ from typing import Any
 
 from moeedge.device.target import Library
 from moeedge.errors import MoeEdgeError, import_extra
-from moeedge.model.spec import Frozen
+from moeedge.model.fields import Frozen
 
 OLDEST = (10, 3)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from moeedge.backends.experts.budget import Allocation, MemoryNeeds
 from moeedge.backends.experts.mailbox import Held
-from moeedge.model.spec import LayerNames
+from moeedge.model.names import LayerNames
 from moeedge.model.state import States
 from moeedge.store.folder import Folder
 from moeedge.store.layout import WEIGHTS, WeightEntry, file_layers, weights_file, weights_in

@@ -11,22 +11,12 @@ from torch import Tensor
 from torch.nn.functional import pad, rms_norm, scaled_dot_product_attention, silu, softplus
 
 from moeedge import backends
-from moeedge.backends.reference.recurrence import delta_rule
-from moeedge.model.decoder import Activation
+from moeedge.backends.reference.recurrence import scan
+from moeedge.model.mixers import UNIT_EPS, Attention, Convolution, DeltaNet, Mamba2, Recurrence
+from moeedge.model.names import EMBEDDING, FINAL_NORM, LayerNames, bias_of
+from moeedge.model.operations import Activation
 from moeedge.model.rope import rope_table
-from moeedge.model.spec import (
-    EMBEDDING,
-    FINAL_NORM,
-    UNIT_EPS,
-    Attention,
-    Convolution,
-    DeltaNet,
-    LayerNames,
-    Mlp,
-    Spec,
-    SwiGlu,
-    bias_of,
-)
+from moeedge.model.spec import SILU, Glu, Mlp, Router, Spec
 from moeedge.store.head import COARSE_HEAD, shortlist
 
 Reader = Callable[[str], Tensor]
@@ -69,17 +59,29 @@ class Reference:
         x = self.normalise(x, norm)
         return [self._project(x, matrix) for matrix in matrices]
 
+    def per_head(self, x: Tensor, matrices: Sequence[str]) -> Tensor:
+        return torch.cat(list(map(self._project, x.chunk(len(matrices), 1), matrices)), 1)
+
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mixer: Attention, names: LayerNames
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mixer: Attention,
+        names: LayerNames,
+        latent: Tensor | None,
     ) -> Tensor:
-        query, key, value = (x.unflatten(1, (-1, mixer.head_dim)) for x in (query, key, value))
+        query = query.unflatten(1, (mixer.heads, -1))
+        key, value = (x.unflatten(1, (mixer.kv_heads, -1)) for x in (key, value))
         if mixer.qk_norm:
             query, key = self.normalise(query, names.query_norm), self.normalise(key, names.key_norm)
+        if latent is not None:
+            query = torch.cat([query, latent.unflatten(1, (mixer.heads, -1))], 2)
         sequences = self._by_sequence(query, key, value)
         return torch.cat([self._attend_one(q, k, v, mixer, names) for q, k, v in sequences]).flatten(1)
 
     def convolve(
-        self, x: Tensor, mixer: Convolution | DeltaNet, names: LayerNames, activation: Activation
+        self, x: Tensor, mixer: Convolution | Recurrence, names: LayerNames, activation: Activation
     ) -> Tensor:
         taps = self.read(names.taps).view(mixer.taps, -1)
         results = []
@@ -89,40 +91,50 @@ class Reference:
             results.append(
                 torch.stack([run[at : at + len(rows)] * tap for at, tap in enumerate(taps)]).sum(0)
             )
-        return _ACTIVATIONS[activation](torch.cat(results))
+        bias = self.read(names.conv_bias) if isinstance(mixer, Mamba2) else 0
+        return _ACTIVATIONS[activation](torch.cat(results) + bias)
 
-    def delta_rule(self, qkv: Tensor, beta_decay: Tensor, mixer: DeltaNet, names: LayerNames) -> Tensor:
-        keys = mixer.key_heads * mixer.key_dim
+    def scan(self, qkv: Tensor, rates: Tensor, mixer: Recurrence, names: LayerNames) -> Tensor:
+        keys, is_delta_rule = mixer.key_heads * mixer.key_dim, isinstance(mixer, DeltaNet)
         both = qkv[:, : 2 * keys].unflatten(1, (-1, mixer.key_dim))
-        both = both * (both.square().sum(2, keepdim=True) + UNIT_EPS).rsqrt()
+        if is_delta_rule:
+            both = both * (both.square().sum(2, keepdim=True) + UNIT_EPS).rsqrt()
         query, key = both.repeat_interleave(mixer.heads // mixer.key_heads, 1).chunk(2, 1)
         value = qkv[:, 2 * keys :].unflatten(1, (mixer.heads, -1))
-        beta, decay = beta_decay.chunk(2, 1)
-        factor, bias = self.read(names.decay).chunk(2)
-        decay = factor * softplus(decay + bias)
+        factor, bias, *skip = self.read(names.decay).split(mixer.heads)
+        beta = time_step = softplus(rates[:, -mixer.heads :] + bias)
+        if is_delta_rule:
+            query, beta = query * mixer.key_dim**-0.5, rates[:, : mixer.heads].sigmoid()
         results = []
-        for parts in self._by_sequence(query * mixer.key_dim**-0.5, key, value, beta.sigmoid(), decay):
+        for parts in self._by_sequence(query, key, value, beta, factor * time_step):
             q, k, v, b, d = (part.transpose(0, 1) for part in parts)
             state = self._load(
                 names.recurrent_state, qkv.new_zeros(mixer.heads, mixer.key_dim, mixer.value_dim)
             )
-            mixed, state = delta_rule(q, k, v, b[..., None], d[..., None], state)
+            mixed, state = scan(q, k, v, b[..., None], d[..., None], state, is_delta_rule)
             self._store(names.recurrent_state, state)
-            results.append(mixed.transpose(0, 1).flatten(1))
-        return torch.cat(results)
+            results.append(mixed.transpose(0, 1))
+        return (torch.cat(results) + (skip[0][:, None] * value if skip else 0)).flatten(1)
 
     def gate(self, x: Tensor, by: Tensor, activation: Activation) -> Tensor:
         return x * _ACTIVATIONS[activation](by)
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: str) -> Tensor:
-        return self._observed(residual + self._project(x, matrix))
+    def add_linear(self, residual: Tensor | None, x: Tensor, matrix: str) -> Tensor:
+        product = self._project(x, matrix)
+        return product if residual is None else self._observed(residual + product)
+
+    def add_normalised(
+        self, residual: Tensor, branches: Sequence[Tensor], gain: str, scale: str | None
+    ) -> Tensor:
+        total = residual + self.normalise(sum(branches[1:], branches[0]), gain)
+        return self._observed(total * self.read(scale) if scale else total)
 
     def route(self, x: Tensor, mlp: Mlp, names: LayerNames) -> Routing:
         router = mlp.router
         assert router
         scores, shared_gate = self.router_scores(x, mlp, names)
         keys = scores + self.read(bias_of(names.router)) if router.bias == "selection" else scores
-        experts = self.choose(keys, router.top_k)
+        experts = self.choose(keys, router)
         gates = scores.gather(1, experts)
         if router.renormalise:
             gates = gates / (gates.sum(1, keepdim=True) + router.eps)
@@ -135,37 +147,48 @@ class Reference:
         given = self.observer.route(backends.Routing(experts.numpy(), gates.numpy()))
         return Routing(torch.tensor(given.experts).long(), torch.tensor(given.gates))
 
-    def choose(self, keys: Tensor, top_k: int) -> Tensor:
-        return keys.topk(top_k).indices
+    def choose(self, keys: Tensor, router: Router) -> Tensor:
+        if groups := router.groups:
+            grouped = keys.unflatten(1, (groups.count, -1))
+            kept = grouped.topk(groups.summed).values.sum(2).topk(groups.kept).indices
+            mask = torch.full_like(grouped[..., 0], -torch.inf).scatter(1, kept, 0)
+            keys = (grouped + mask[..., None]).flatten(1)
+        return keys.topk(router.top_k).indices
 
-    def add_experts(self, x: Tensor, routing: Routing | None, mlp: Mlp, names: LayerNames) -> Tensor:
+    def add_experts(
+        self, residual: Tensor | None, x: Tensor, routing: Routing | None, mlp: Mlp, names: LayerNames
+    ) -> Tensor:
         tokens, gates = sort_by_expert(x, routing, mlp)
         # One gather for all experts, as its gradient is then one scatter.
         inputs = self.normalise(x, names.mlp_norm).index_select(0, torch.cat(tokens))
-        total = x.clone()
+        total = torch.zeros_like(x) if residual is None else residual.clone()
         for expert, rows in enumerate(inputs.split([len(own) for own in tokens])):
             if len(rows):
                 total.index_add_(
                     0, tokens[expert], self.expert(rows, gates[expert], names, expert) * gates[expert]
                 )
-        return self._observed(total)
+        return total if residual is None else self._observed(total)
 
     def logits(self, x: Tensor) -> Tensor:
         x = self.normalise(x, FINAL_NORM) * self.spec.logit_scale
-        exact = x @ self.read(self.spec.head).T
-        if not self._rescored_rows:
-            return exact
-        coarse = x @ self.read(COARSE_HEAD).T
-        return torch.where(torch.from_numpy(shortlist(coarse.numpy(), self._rescored_rows)), exact, coarse)
+        logits = x @ self.read(self.spec.head).T
+        if self._rescored_rows:
+            coarse = x @ self.read(COARSE_HEAD).T
+            logits = logits.where(torch.from_numpy(shortlist(coarse.numpy(), self._rescored_rows)), coarse)
+        return self.soft_cap(logits)
 
-    def normalise(self, x: Tensor, gain: str) -> Tensor:
-        gains = self.read(gain)
-        return rms_norm(x.unflatten(-1, (-1, len(gains))), gains.shape, gains, self.spec.norm_eps).flatten(-2)
+    def soft_cap(self, logits: Tensor) -> Tensor:
+        return (logits / cap).tanh() * cap if (cap := self.spec.logit_cap) else logits
+
+    def normalise(self, x: Tensor, gain: str, groups: int = 1) -> Tensor:
+        gains = self.read(gain).view(groups, -1)
+        runs = x.unflatten(-1, (-1, *gains.shape))
+        return (rms_norm(runs, gains.shape[1:], None, self.spec.norm_eps) * gains).flatten(-3)
 
     def router_scores(self, x: Tensor, mlp: Mlp, names: LayerNames) -> tuple[Tensor, Tensor]:
         """Returns the scores of the routed experts, and the gate of the shared ones."""
         assert mlp.router
-        logits = self.normalise(x, names.mlp_norm) @ self.read(names.router).T
+        logits = self.normalise(x, mlp.router.norm(names)) @ self.read(names.router).T
         shared_gate = logits[:, -1:].sigmoid() if mlp.router.shared_gate else x.new_ones(1)
         logits = logits[:, : mlp.routed]
         if mlp.router.bias == "logit":
@@ -173,13 +196,9 @@ class Reference:
         return logits.softmax(1) if mlp.router.score == "softmax" else logits.sigmoid(), shared_gate
 
     def expert(self, x: Tensor, gate: Tensor, names: LayerNames, expert: int) -> Tensor:
-        gated, up = self._project(x, names.gate_up(expert), gate).chunk(2, dim=1)
-        activation = self.spec.layers[names.index].mlp.activation
-        if activation == SwiGlu():
-            return self._project(silu(gated) * up, names.down(expert), gate)
-        limit = activation.limit or torch.inf
-        gated, up = gated.clamp(max=limit), up.clamp(-limit, limit) + activation.shift
-        return self._project(gated * (activation.alpha * gated).sigmoid() * up, names.down(expert), gate)
+        hidden = self._project(x, names.gate_up(expert), gate)
+        hidden = _activate_expert(hidden, self.spec.layers[names.index].mlp.activation)
+        return self._project(hidden, names.down(expert), gate)
 
     def multiply(self, x: Tensor, matrix: str, gate: Tensor | None = None) -> Tensor:
         """Every quantised product passes here, where calibration watches it. `gate` is for the watcher."""
@@ -215,6 +234,8 @@ class Reference:
             keys, values = (self.state[name].transpose(0, 1) for name in (names.key_cache, names.value_cache))
             keys[start:stop], values[start:stop] = key, value
             key, value = keys[:stop], values[:stop]
+        if mixer.latent:  # With values as wide as the keys, torch has a faster kernel.
+            key = value = torch.cat([key, value], 2)
         mask = None
         if start or mixer.window or mixer.sinks:
             seen = (
@@ -229,7 +250,7 @@ class Reference:
         mixed = scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=mixer.scale, enable_gqa=True
         )
-        return mixed[0].transpose(0, 1)
+        return mixed[0, ..., -mixer.value_dim :].transpose(0, 1)
 
 
 @cache
@@ -245,7 +266,18 @@ def sort_by_expert(x: Tensor, routing: Routing | None, mlp: Mlp) -> tuple[tuple[
     return (order // mlp.active).split(counts), gates.flatten()[order, None].split(counts)
 
 
+def _activate_expert(x: Tensor, glu: Glu | None) -> Tensor:
+    if not glu:
+        return x.relu().square()
+    gate, up = x.chunk(2, dim=1)
+    if glu == SILU:
+        return silu(gate) * up
+    limit = glu.limit or torch.inf
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + glu.shift
+    return gate * (glu.alpha * (gate + glu.cubic * gate**3)).sigmoid() * up
+
+
 def _apply_rope(heads: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles[:, None].chunk(2, dim=-1)
+    cos, sin = angles[:, None].tensor_split(2, dim=-1)
     first, second, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

@@ -10,7 +10,9 @@ from torch.nn.functional import pad
 
 from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference
-from moeedge.model.spec import Attention, LayerNames, Spec
+from moeedge.model.mixers import Attention
+from moeedge.model.names import LayerNames
+from moeedge.model.spec import Spec
 from moeedge.store.head import COARSE_HEAD, rescored_rows
 from moeedge.store.weights import GROUP, Matrix, Stored
 
@@ -34,9 +36,16 @@ class RoundedReference(Reference):
         return rounded @ torch.from_numpy(stored.dequantise()).T
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mixer: Attention, names: LayerNames
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mixer: Attention,
+        names: LayerNames,
+        latent: Tensor | None,
     ) -> Tensor:
-        return super().attend(_to_half(query), _to_half(key), _to_half(value), mixer, names)
+        latent = None if latent is None else _to_half(latent)
+        return super().attend(_to_half(query), _to_half(key), _to_half(value), mixer, names, latent)
 
 
 def _to_half(x: Tensor) -> Tensor:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from moeedge.chat.argument_grammar import ArgumentGrammar
 from moeedge.chat.calls import Call, CallSyntax
-from moeedge.chat.calls.literals import read_literal
-from moeedge.chat.calls.xml_grammar import KEY, function_grammar
+from moeedge.chat.calls.plain_values import parameter_schemas, plain_grammar, read_plain, write_plain
 from moeedge.chat.lark import Lark, quote
-from moeedge.chat.schema import JSON_TYPES, Schema, alternatives, properties_of
 from moeedge.chat.tools import TOOL_NAME, Tool
 
+_KEY = r"[^>\n]+"
 _FUNCTION = re.compile(rf"\s*<function=({TOOL_NAME})>")
-_PARAMETER = re.compile(rf"\s*<parameter=({KEY})>")
+_PARAMETER = re.compile(rf"\s*<parameter=({_KEY})>")
 # A value may hold the closing tag itself, so that counts only where the next tag follows it.
 _END_PARAMETER = r"</parameter>(?=\s*(?:<parameter=|</function>))"
 _END_FUNCTION = re.compile(r"\s*</function>")
@@ -54,23 +53,17 @@ class Xml(CallSyntax):
         for name, arguments in calls:
             text += f"<function={name}>\n"
             for key, value in arguments.items():
-                text += (
-                    f"<parameter={key}>\n{value if isinstance(value, str) else quote(value)}\n</parameter>\n"
-                )
+                text += f"<parameter={key}>\n{write_plain(value)}\n</parameter>\n"
             text += "</function>\n"
         return text
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        function = lark.either(function_grammar(lark, tool) for tool in tools)
+        function = lark.either(_function_grammar(lark, tool) for tool in tools)
         return f"{function} {lark.literal(self.end)}"
 
 
 def _read_arguments(text: str, at: int, tool: Tool) -> tuple[dict[str, Any], int]:
-    root = tool.parameters
-    schemas: dict[str, list[Any]] = {}
-    for each in alternatives(root, root):
-        for name, schema in properties_of(each).items():
-            schemas.setdefault(name, []).append(schema)
+    schemas = parameter_schemas(tool)
     arguments: dict[str, Any] = {}
     while parameter := _PARAMETER.match(text, at):
         name = parameter[1]
@@ -78,8 +71,7 @@ def _read_arguments(text: str, at: int, tool: Tool) -> tuple[dict[str, Any], int
         if not (end := _end_of_value(tool, to_come).search(text, parameter.end())):
             raise ValueError("a parameter is not closed")
         value = text[parameter.end() : end.start()].removeprefix("\n").removesuffix("\n")
-        schema = {"anyOf": schemas[name]} if name in schemas else root.get("additionalProperties")
-        arguments[name] = _read_value(value, alternatives(schema, root))
+        arguments[name] = read_plain(value, schemas.get(name), tool)
         at = end.end()
     return arguments, at
 
@@ -96,22 +88,12 @@ def _end_of_value(tool: Tool, to_come: Sequence[str]) -> re.Pattern[str]:
     return re.compile(rf"{_END_PARAMETER}|(?<=\n)(?={'|'.join(next_tags)})", re.S)
 
 
-def _read_value(text: str, schemas: list[Schema]) -> Any:
-    if any(text in schema.get("enum", ()) for schema in schemas):
-        return text
-    types = {schema.get("type") for schema in schemas}
-    if types == {"string"}:
-        return text
-    try:
-        value = read_literal(text)
-        json.dumps(value, allow_nan=False)  # Text such as "NaN" or "{1}" is a literal, but not JSON.
-    except (ValueError, TypeError):
-        return text
-    kind = JSON_TYPES.get(type(value))
-    may_be_text = any(x.get("type") in ("string", None) and "enum" not in x for x in schemas)
-    if not may_be_text:
-        return value
-    # So another type must be allowed and lose nothing, as the number 3.1 would of "3.10".
-    allowed = None in types or kind in types or (kind == "integer" and "number" in types)
-    exact = kind in ("array", "object") or text in (quote(value), repr(value))
-    return value if kind and allowed and exact else text
+def _function_grammar(lark: Lark, tool: Tool) -> str:
+    values, newline = ArgumentGrammar(lark, tool, python=True), quote("\n")
+
+    def parameter(key: str, schema: Any) -> str:
+        value = plain_grammar(lark, values, tool, schema, "\n</parameter>\n")
+        return f'"<parameter=" {key} ">" {newline} {value}'
+
+    opening, closing = quote(f"\n<function={tool.name}>\n"), quote("</function>\n")
+    return f"{opening} {values.as_members(parameter, key_pattern=_KEY, separator='')} {closing}"

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Container
 from typing import Protocol, cast
 
 from moeedge.errors import MoeEdgeError
 from moeedge.model.config import Config
-from moeedge.model.families._tensors import Sources
+from moeedge.model.families._tensors import Shapes, Sources
 from moeedge.model.spec import Spec
 
 
@@ -17,14 +16,14 @@ class Family(Protocol):
     """A family's module. Besides these two functions, it may define:
 
     - OUTER_SOURCES: its own sources for the embedding, the final norm or the head.
-    - SKIPPED: the prefixes of tensors that are not read.
+    - skipped: a function of the config that gives the prefixes of tensors that are not read.
     - read_mtp: a function that finds an MTP head among the tensors whose names start with "mtp.".
     - EXPERTS_HAVE_INPUTS_FIRST: true if stacked experts are stored as [experts, inputs, outputs].
     """
 
     def read_spec(self, config: Config) -> Spec: ...
 
-    def layer_sources(self, config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources: ...
+    def layer_sources(self, config: Config, spec: Spec, index: int, stored: Shapes) -> Sources: ...
 
 
 def known_families() -> list[str]:
@@ -33,6 +32,11 @@ def known_families() -> list[str]:
 
 def find_family(config: Config) -> Family:
     name, known = config.get("model_type", str), known_families()
+    if name.startswith("qwen4"):
+        raise MoeEdgeError(
+            f"The model family '{name}' is not supported. It needs four residual streams, sparse attention "
+            "and an n-gram table, which moeedge lacks. The newest Qwen that runs is qwen3_5_moe."
+        )
     if name not in known:
         raise MoeEdgeError(f"The model family '{name}' is not supported. Use one of: {', '.join(known)}.")
     return cast(Family, importlib.import_module(f"{__name__}.{name}"))

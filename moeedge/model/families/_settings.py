@@ -3,69 +3,61 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 from msgspec.structs import replace
 
 from moeedge.model.config import Config
-from moeedge.model.spec import (
-    MAX_LAYERS,
-    Attention,
-    Count,
-    Layer,
-    Mixer,
-    Mlp,
-    Positions,
-    Positive,
-    RopeScaling,
-    Router,
-    Spec,
-    Vocab,
-    Width,
-)
+from moeedge.model.fields import Count, Positions, Positive, Vocab, Width
+from moeedge.model.mixers import Attention, Mixer, RopeScaling
+from moeedge.model.spec import MAX_LAYERS, Groups, Layer, Mlp, Router, Spec
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-_Share = Annotated[float, Meta(gt=0, le=1)]
+Share = Annotated[float, Meta(gt=0, le=1)]
 
 
 def read_layer_count(config: Config) -> int:
     return int(config.get("num_hidden_layers", Annotated[int, Meta(ge=1, le=MAX_LAYERS)]))
 
 
-def read_attention(
-    config: Config, *, theta: float = 10_000.0, partial_rotary_factor: float | None = None, **traits: Any
-) -> Attention:
-    """`theta` and `partial_rotary_factor` are the family's defaults, and `traits` are fields of `Attention`.
-
-    A family that gives no `partial_rotary_factor` always applies RoPE to the whole head.
-    """
+def read_heads(config: Config, **traits: Any) -> Attention:
+    """Returns attention with no positions. `traits` are fields of `Attention`."""
     config.expect("attention_bias", traits.get("bias", False))
     heads = config.get("num_attention_heads", Count)
     head_dim = config.get("head_dim", Count, max(1, config.get("hidden_size", Width) // heads))
-    # transformers 5 renamed this section.
-    old, new = config.section("rope_scaling"), config.section("rope_parameters")
-    rope = old or new
-    for section in (config, new, rope):
+    kv_heads = config.get("num_key_value_heads", Count, heads)
+    usual = {"scale": head_dim**-0.5, "rope_theta": 1.0, "pass_through_dim": head_dim}
+    return Attention(heads, kv_heads, head_dim, **usual | traits)
+
+
+def read_attention(
+    config: Config, *, theta: float = 10_000.0, partial_rotary_factor: float | None = None, **traits: Any
+) -> Attention:
+    return with_rope(config, read_heads(config, **traits), theta, partial_rotary_factor)
+
+
+def rope_section(config: Config) -> Config:
+    return config.section("rope_scaling") or config.section("rope_parameters")  # transformers 5 renamed it.
+
+
+def with_rope(
+    config: Config, mixer: Attention, theta: float = 10_000.0, partial_rotary_factor: float | None = None
+) -> Attention:
+    """The last two are the family's defaults. With no factor, it always applies RoPE to the whole head."""
+    rope = rope_section(config)
+    for section in (config, config.section("rope_parameters"), rope):
         theta = section.get("rope_theta", Positive, theta)
         if partial_rotary_factor:
-            partial_rotary_factor = section.get("partial_rotary_factor", _Share, partial_rotary_factor)
+            partial_rotary_factor = section.get("partial_rotary_factor", Share, partial_rotary_factor)
             section.ignore("mrope_section", "mrope_interleaved")  # These matter only for images.
         else:
             section.expect("partial_rotary_factor", 1.0)
     scaling = _read_scaling(rope, config)
     rope.refuse_unread()
-    rotary_dim = int(head_dim * (partial_rotary_factor or 1))
-    return Attention(
-        heads,
-        config.get("num_key_value_heads", Count, heads),
-        head_dim,
-        rope_theta=theta,
-        rope_scaling=scaling,
-        pass_through_dim=head_dim - rotary_dim,
-        **{"scale": head_dim**-0.5} | traits,
-    )
+    unturned = mixer.head_dim - max(1, int(mixer.head_dim * (partial_rotary_factor or 1)))
+    return replace(mixer, rope_theta=theta, rope_scaling=scaling, pass_through_dim=unturned)
 
 
 def _read_scaling(rope: Config, config: Config) -> RopeScaling | None:
@@ -115,14 +107,44 @@ def read_dense_mlp(config: Config) -> Mlp:
     return Mlp(1, config.get("intermediate_size", Width))
 
 
-def read_sparse_mlp(config: Config, width_key: str, shared_width: int = 0, **routing: Any) -> Mlp:
+def read_sparse_mlp(
+    config: Config,
+    width_key: str,
+    shared_width: int = 0,
+    *,
+    experts_key: str = "num_experts",
+    top_k_key: str = "num_experts_per_tok",
+    **routing: Any,
+) -> Mlp:
     """A shared expert is cut into experts as wide as the rest, so that one kernel serves them all."""
-    experts = config.get("num_local_experts", Count, None) or config.get("num_experts", Count)
-    config.expect("num_experts", experts)
-    width = config.get(width_key, Width)
+    experts = config.get("num_local_experts", Count, None) or config.get(experts_key, Count)
+    width, top_k = config.get(width_key, Width), config.get(top_k_key, Count)
+    for key, value in ((experts_key, experts), ("num_experts", experts), ("num_experts_per_tok", top_k)):
+        config.expect(key, value)
     shared = -(-shared_width // width)
-    return Mlp(
-        experts + shared, width, Router(config.get("num_experts_per_tok", Count), shared=shared, **routing)
+    return Mlp(experts + shared, width, Router(top_k, shared=shared, **routing))
+
+
+def read_groups(config: Config, summed: Literal[1, 2]) -> Groups | None:
+    count, kept = config.get("n_group", Count, 1), config.get("topk_group", Count, 1)
+    return None if count == kept else Groups(count, kept, summed)
+
+
+def read_sigmoid_mlp(config: Config, shared_width: int, scale: float) -> Mlp:
+    """DeepSeek-V3's routing. `scale` is the family's default."""
+    config.expect("topk_method", "noaux_tc")
+    config.expect("scoring_func", "sigmoid")
+    return read_sparse_mlp(
+        config,
+        "moe_intermediate_size",
+        shared_width,
+        experts_key="n_routed_experts",
+        renormalise=config.get("norm_topk_prob", bool, not config.is_null("norm_topk_prob")),
+        score="sigmoid",
+        bias="selection",
+        scale=config.get("routed_scaling_factor", Positive, scale),
+        eps=1e-20,
+        groups=read_groups(config, summed=2),
     )
 
 
@@ -149,13 +171,17 @@ def assemble(
     layer_count = read_layer_count(config)
     mixers = mixers if isinstance(mixers, list) else [mixers] * layer_count
     mlps = mlps if isinstance(mlps, list) else [mlps] * layer_count
+    eps = config.get("rms_norm_eps", Positive, eps)
+    return with_layers(config, map(Layer, mixers, mlps), eps, tied=tied, **scales)
+
+
+def with_layers(config: Config, layers: Iterable[Layer], eps: float, *, tied: bool, **more: Any) -> Spec:
     return Spec(
         vocab=config.get("vocab_size", Vocab),
         hidden=config.get("hidden_size", Width),
         max_positions=config.get("max_position_embeddings", Positions),
-        norm_eps=config.get("rms_norm_eps", Positive, eps),
+        norm_eps=eps,
         tied_head=config.get("tie_word_embeddings", bool, tied),
-        layers=tuple(map(Layer, mixers, mlps)),
-        mtp=None,
-        **scales,
+        layers=tuple(layers),
+        **more,
     )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from moeedge.model.config import Config
-from moeedge.model.spec import EMBEDDING, FINAL_NORM, HEAD, LayerNames, Mlp, Spec, bias_of
+from moeedge.model.names import EMBEDDING, FINAL_NORM, HEAD, LayerNames, bias_of
+from moeedge.model.spec import Mlp, Spec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,9 +31,11 @@ class Source(NamedTuple):
 
     parts: tuple[TensorPart, ...]
     multiplier: float = 1.0
+    factor: TensorPart | None = None  # One more multiplier, which the checkpoint stores.
 
 
 Sources = dict[str, Source]
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 def whole(*tensors: str) -> Source:
@@ -41,6 +44,21 @@ def whole(*tensors: str) -> Source:
 
 def converted(tensor: str, convert: Callable[[Tensor], Tensor], *shape: int) -> Source:
     return Source((TensorPart(tensor, shape=shape or None, convert=convert),))
+
+
+def reordered(source: Source, order: Sequence[int]) -> Source:
+    """Puts the channels of each head of one tensor in this order."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        heads: Tensor = tensor.unflatten(0, (-1, len(order)))
+        return heads[:, list(order)].flatten(0, 1)
+
+    return converted(source.parts[0].tensor, convert)
+
+
+def pairs_apart(channels: int) -> list[int]:
+    """RoPE pairs channel i with i + channels / 2. This order suits a model that pairs neighbours."""
+    return [*range(0, channels, 2), *range(1, channels, 2)]
 
 
 def conv1d_source(tensor: str, channels: int, taps: int) -> Source:
@@ -70,12 +88,12 @@ def trunk_sources(index: int) -> Sources:
     return sources
 
 
-def expert_sources(names: LayerNames, expert: int, module: str, stored: Container[str]) -> Sources:
-    gate, up, down = (
+def expert_sources(names: LayerNames, mlp: Mlp, expert: int, module: str, stored: Container[str]) -> Sources:
+    *first, down = (
         ("w1", "w3", "w2") if f"{module}.w1.weight" in stored else ("gate_proj", "up_proj", "down_proj")
     )
     return {
-        names.gate_up(expert): whole(f"{module}.{gate}.weight", f"{module}.{up}.weight"),
+        names.gate_up(expert): whole(*(f"{module}.{part}.weight" for part in first[-mlp.parts :])),
         names.down(expert): whole(f"{module}.{down}.weight"),
     }
 
@@ -94,14 +112,12 @@ def mlp_sources(spec: Spec, index: int, module: str, stored: Container[str]) -> 
     names = LayerNames(index)
     mlp = spec.layers[index].mlp
     if mlp.router is None:
-        return expert_sources(names, 0, module, stored)
+        return expert_sources(names, mlp, 0, module, stored)
     sources = {names.router: whole(f"{module}.gate.weight")}
-    if f"{module}.experts.gate_up_proj" in stored:
-        return sources | fused_sources(
-            names, mlp, f"{module}.experts.gate_up_proj", f"{module}.experts.down_proj"
-        )
+    if (fused := f"{module}.experts.{'gate_' * (mlp.parts - 1)}up_proj") in stored:
+        return sources | fused_sources(names, mlp, fused, f"{module}.experts.down_proj")
     for expert in range(mlp.routed):
-        sources |= expert_sources(names, expert, f"{module}.experts.{expert}", stored)
+        sources |= expert_sources(names, mlp, expert, f"{module}.experts.{expert}", stored)
     return sources
 
 
@@ -124,13 +140,23 @@ def shared_sources(spec: Spec, index: int, width: int, gate: str, up: str, down:
     for expert, start in enumerate(range(0, width, mlp.width), mlp.routed):
         halves = (
             TensorPart(tensor, shape=(rows, spec.hidden), convert=partial(piece, first=first, start=start))
-            for tensor, first in ((gate, 0), (up, up_at))
+            for tensor, first in ((gate, 0), (up, up_at))[-mlp.parts :]
         )
         sources[names.gate_up(expert)] = Source(tuple(halves))
         sources[names.down(expert)] = converted(
             down, partial(piece, first=0, start=start, axis=1), spec.hidden, width
         )
     return sources
+
+
+def sources_with_shared(spec: Spec, index: int, module: str, width: int, stored: Container[str]) -> Sources:
+    """Also returns those of a router's selection bias, and of a shared expert, under DeepSeek's names."""
+    sources = mlp_sources(spec, index, module, stored)
+    if not spec.layers[index].mlp.router:
+        return sources
+    tensors = (f"{module}.shared_experts.{part}_proj.weight" for part in ("gate", "up", "down"))
+    sources[bias_of(LayerNames(index).router)] = whole(f"{module}.gate.e_score_correction_bias")
+    return sources | shared_sources(spec, index, width, *tensors)
 
 
 def usual_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:

@@ -17,7 +17,9 @@ from moeedge.model.families._settings import (
     read_sparse_mlp,
 )
 from moeedge.model.families._tensors import Source, Sources, TensorPart, trunk_sources, whole
-from moeedge.model.spec import LayerNames, Positions, Positive, Spec, SwiGlu, bias_of
+from moeedge.model.fields import Positions, Positive
+from moeedge.model.names import LayerNames, bias_of
+from moeedge.model.spec import Glu, Spec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +37,7 @@ def read_spec(config: Config) -> Spec:
     mixers = read_mixers(config, kinds, lambda index: FULL if index % 2 else SLIDING)
     mlp = read_sparse_mlp(config, "intermediate_size", renormalise=True, bias="logit")
     config.expect("experts_per_token", mlp.active)
-    activation = SwiGlu(
+    activation = Glu(
         config.get("swiglu_alpha", Positive, 1.702), config.get("swiglu_limit", Positive, 7.0), 1.0
     )
     return assemble(config, mixers, replace(mlp, bias=True, activation=activation), eps=1e-5)

@@ -6,14 +6,17 @@ from moeedge.model.config import Config
 from moeedge.model.families import granite
 from moeedge.model.families._settings import read_sparse_mlp
 from moeedge.model.families._tensors import Sources, fused_sources, trunk_sources, whole
-from moeedge.model.spec import LayerNames, Spec
+from moeedge.model.names import LayerNames
+from moeedge.model.spec import Mlp, Spec
 
 
-def read_spec(config: Config, shared_width: int = 0) -> Spec:
+def read_spec(config: Config) -> Spec:
+    return granite.with_mlp(config, read_mlp(config))
+
+
+def read_mlp(config: Config, shared_width: int = 0) -> Mlp:
     # Granite takes the softmax after the top-k, which equals renormalising.
-    return granite.with_mlp(
-        config, read_sparse_mlp(config, "intermediate_size", shared_width, renormalise=True)
-    )
+    return read_sparse_mlp(config, "intermediate_size", shared_width, renormalise=True)
 
 
 def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]) -> Sources:

@@ -22,17 +22,10 @@ from moeedge.model.families._tensors import (
     trunk_sources,
     whole,
 )
-from moeedge.model.spec import (
-    FINAL_NORM,
-    Convolution,
-    LayerNames,
-    Mixer,
-    Positive,
-    Spec,
-    Taps,
-    Width,
-    bias_of,
-)
+from moeedge.model.fields import Positive, Taps, Width
+from moeedge.model.mixers import Convolution, Mixer
+from moeedge.model.names import FINAL_NORM, LayerNames, bias_of
+from moeedge.model.spec import Spec
 
 OUTER_SOURCES = {FINAL_NORM: whole("model.embedding_norm.weight")}
 

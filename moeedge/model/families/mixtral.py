@@ -5,7 +5,8 @@ from collections.abc import Container
 from moeedge.model.config import Config
 from moeedge.model.families._settings import assemble, read_attention, read_sparse_mlp
 from moeedge.model.families._tensors import Sources, mlp_sources, trunk_sources
-from moeedge.model.spec import Positions, Spec
+from moeedge.model.fields import Positions
+from moeedge.model.spec import Spec
 
 
 def read_spec(config: Config) -> Spec:

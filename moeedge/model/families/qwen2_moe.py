@@ -11,7 +11,9 @@ from moeedge.model.families._settings import (
     read_sparse_mlp,
 )
 from moeedge.model.families._tensors import Source, Sources, TensorPart, shared_sources, usual_sources
-from moeedge.model.spec import LayerNames, Mlp, Spec, Width
+from moeedge.model.fields import Width
+from moeedge.model.names import LayerNames
+from moeedge.model.spec import Mlp, Spec
 
 _SHARED_WIDTH = "shared_expert_intermediate_size"
 

@@ -7,7 +7,7 @@ from moeedge.model.families import qwen3_5_moe_text as text
 from moeedge.model.families._tensors import Sources
 from moeedge.model.spec import Layer, Spec
 
-OUTER_SOURCES, SKIPPED = text.OUTER_SOURCES, text.SKIPPED
+OUTER_SOURCES, skipped = text.OUTER_SOURCES, text.skipped
 
 
 def read_spec(config: Config) -> Spec:

@@ -11,7 +11,10 @@ from moeedge.model.config import Config
 from moeedge.model.families import qwen2_moe
 from moeedge.model.families._settings import FULL, assemble, read_attention, read_mixers
 from moeedge.model.families._tensors import Source, Sources, TensorPart, conv1d_source, converted, whole
-from moeedge.model.spec import FINAL_NORM, Attention, Count, DeltaNet, Layer, LayerNames, Mixer, Spec, Taps
+from moeedge.model.fields import Count, Taps
+from moeedge.model.mixers import Attention, DeltaNet, Mixer
+from moeedge.model.names import FINAL_NORM, LayerNames
+from moeedge.model.spec import Layer, Spec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,7 +27,10 @@ def _plus_one(gain: Tensor) -> Tensor:
 
 
 OUTER_SOURCES = {FINAL_NORM: converted("model.norm.weight", _plus_one)}
-SKIPPED = ("model.visual.",)
+
+
+def skipped(config: Config) -> tuple[str, ...]:
+    return ("model.visual.",)
 
 
 def read_spec(config: Config, tied: bool = False, renormalise: bool = True) -> Spec:
@@ -52,11 +58,12 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
         q_proj = f"{layer}.self_attn.q_proj.weight"
         query, gate = split_by_head(q_proj, mixer.heads, [mixer.head_dim] * 2, spec.hidden)
         return sources | {names.query: Source((query,)), names.gate: Source((gate,))}
+    assert isinstance(mixer, DeltaNet)
     module = f"{layer}.linear_attn"
     return sources | {
         names.qkv: whole(f"{module}.in_proj_qkv.weight"),
         names.gate: whole(f"{module}.in_proj_z.weight"),
-        names.beta_decay: whole(f"{module}.in_proj_b.weight", f"{module}.in_proj_a.weight"),
+        names.rates: whole(f"{module}.in_proj_b.weight", f"{module}.in_proj_a.weight"),
         names.taps: conv1d_source(f"{module}.conv1d.weight", mixer.channels, mixer.taps),
         names.decay: Source(
             (TensorPart(f"{module}.A_log", convert=lambda log: log.exp()), TensorPart(f"{module}.dt_bias"))

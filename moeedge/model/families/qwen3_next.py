@@ -5,7 +5,9 @@ from collections.abc import Container
 from moeedge.model.config import Config
 from moeedge.model.families import qwen3_5_moe_text as successor
 from moeedge.model.families._tensors import Source, Sources
-from moeedge.model.spec import DeltaNet, LayerNames, Spec
+from moeedge.model.mixers import DeltaNet
+from moeedge.model.names import LayerNames
+from moeedge.model.spec import Spec
 
 OUTER_SOURCES, read_mtp = successor.OUTER_SOURCES, successor.read_mtp
 
@@ -24,11 +26,11 @@ def layer_sources(config: Config, spec: Spec, index: int, stored: Container[str]
     values_per_key = mixer.heads // mixer.key_heads
     sizes = [mixer.key_dim] * 2 + [values_per_key * mixer.value_dim] * 2
     *qkv, gate = successor.split_by_head(f"{module}.in_proj_qkvz.weight", mixer.key_heads, sizes, spec.hidden)
-    beta_decay = successor.split_by_head(
+    rates = successor.split_by_head(
         f"{module}.in_proj_ba.weight", mixer.key_heads, [values_per_key] * 2, spec.hidden
     )
     return sources | {
         names.qkv: Source(tuple(qkv)),
         names.gate: Source((gate,)),
-        names.beta_decay: Source(tuple(beta_decay)),
+        names.rates: Source(tuple(rates)),
     }

@@ -39,7 +39,7 @@ _MOST_ROUTER_ROWS = 1024 + PANEL
 def scratch_floats(isa: Isa) -> int:
     attention = 2 * isa.tile * HEAD_STRIDE + HalfAttention.scratch_floats(isa)
     products = isa.tile * MAX_ROWS + UNPACKED_BYTES // 4 * isa.unpacks_once
-    return max(attention, products, (isa.tile + 1) * _MOST_ROUTER_ROWS)
+    return max(attention, products, (isa.tile + 2) * _MOST_ROUTER_ROWS)
 
 
 class Attending(Record):
@@ -88,8 +88,8 @@ class _Tile:
         self.first_page, self.pages = self.start // PAGE, emit.ceil_div(self.stop, PAGE) - self.start // PAGE
         self.stride = HEADER + self._heads.value_dim
 
-    def vector_in(self, rows: Rows, row: Value) -> Pointer:
-        return rows.row(self._token(row)) + self._query_head(row) * self._heads.head_dim
+    def vector_in(self, rows: Rows, row: Value, channels: Value) -> Pointer:
+        return rows.row(self._token(row)) + self._query_head(row) * channels
 
     def visible(self, row: Value) -> tuple[Value, Value]:
         """Returns the first position that the row attends to, and the one after its last."""
@@ -125,11 +125,12 @@ class _Tile:
                 own[at] = fma(part.load(at, PANEL), added, own.load(at, PANEL) * kept)
 
     def finish(self, sums: Pointer, kind: type[HalfAttention]) -> None:
+        channels = self._heads.value_head_dim
         for row in loop(self.count):
-            own, target = sums + row * self.stride, self.vector_in(self._layer.target, row)
+            own, target = sums + row * self.stride, self.vector_in(self._layer.target, row, channels)
             kind.restore(self._heads, own + HEADER)
             scale = 1.0 / own[TOTAL]
-            for at, lanes in emit.vector_loop(self._heads.head_dim, self._isa.lanes):
+            for at, lanes in emit.vector_loop(channels, self._isa.lanes):
                 target[at] = own.load(HEADER + at, lanes) * scale
 
     def _token(self, row: Value) -> Value:
@@ -163,7 +164,7 @@ class Attend(Kernel):
         for kind in _for_each_kind(layer, tile):
             attention = kind(isa, layer.heads, tile.count, own_parts + isa.tile * HEAD_STRIDE)
             for row in loop(tile.count):
-                query = tile.vector_in(layer.queries, row)
+                query = tile.vector_in(layer.queries, row, layer.heads.head_dim)
                 attention.set_query(row, query, layer.scale * _LOG2_E, *tile.visible(row))
             tile.begin(sums)
             for index in loop(tile.pages * (split + 1) // splits, tile.pages * split // splits):

@@ -7,7 +7,7 @@ from moeedge.backends.cpu.emit import F32, I8, I32, Index, Pointer, Value, Varia
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Dispatch, Kernel, Matrix, Rows
 from moeedge.backends.cpu.kernels.maths import ROUNDER, magnitudes
-from moeedge.backends.cpu.records import pointer, real, record
+from moeedge.backends.cpu.records import integer, pointer, real, record
 from moeedge.store.weights import GROUP
 
 
@@ -55,6 +55,7 @@ class Prepare(Kernel):
     """Fills every slot of a dispatch. Each matrix has its own AWQ scales, and so its own inputs."""
 
     source = record(Rows)
+    head_dim = integer()  # Each matrix reads this many channels after the one before it.
     eps = real()  # The epsilon of the RMS norm before the product, or 0 if there is no norm.
     dispatch = record(Dispatch)
     matrices = record(Matrix)
@@ -69,7 +70,7 @@ class Prepare(Kernel):
         inputs = self.inputs
         for slot in loop(self.dispatch.tile_counts[task]):
             token = self.dispatch.slot_tokens[task * isa.tile + slot]
-            row = self.source.row(token)
+            row = self.source.row(token) + self.dispatch.tile_matrices[task] * self.head_dim
             scale = Variable(emit.constant(1, F32))
             with when(self.eps > 0):
                 scale.value = self.source.inverse_rms(isa, token, self.eps)

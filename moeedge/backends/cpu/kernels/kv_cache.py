@@ -32,6 +32,7 @@ class KvLayout(Record):
     kv_heads = integer()
     gqa_group = integer()  # Query heads for each key/value head.
     head_dim = integer()
+    value_head_dim = integer()
     key_dim = integer()  # These two include padding.
     value_dim = integer()
 
@@ -67,14 +68,14 @@ def value_scales(page: Pointer) -> Pointer:
     return page.view(I16) + PAGE
 
 
-def rotate(heads: KvLayout, source: Pointer, target: Pointer) -> Value:
+def rotate(source: Pointer, channels: Value, target: Pointer) -> Value:
     """Pads a head with zeros, and rotates each group. Returns the largest size of a result."""
-    for at in loop(heads.key_dim, start=heads.head_dim // GROUP * GROUP, step=GROUP):
+    for at in loop(channels, start=channels // GROUP * GROUP, step=GROUP):
         target[at] = zeros(GROUP)
-    for at, lanes in emit.vector_loop(heads.head_dim, GROUP):
+    for at, lanes in emit.vector_loop(channels, GROUP):
         target[at] = source.load(at, lanes)
     peaks = Variable(emit.constant(0, I32, GROUP))
-    for at in loop(heads.key_dim, step=GROUP):
+    for at in loop(channels, step=GROUP):
         target[at] = rotated = hadamard(target.load(at, GROUP))
         peaks.value = emit.maximum(peaks.value, magnitudes(rotated))
     return peaks.value.fold(emit.maximum).view(F32)
@@ -83,23 +84,23 @@ def rotate(heads: KvLayout, source: Pointer, target: Pointer) -> Value:
 def _write_int8(
     isa: Isa, heads: KvLayout, page: Pointer, at: Value, key: Pointer, value: Pointer, scratch: Pointer
 ) -> None:
-    def prepare(source: Pointer, scales: Pointer) -> Value:
+    def prepare(source: Pointer, channels: Value, scales: Pointer) -> Value:
         """The scale is rounded up, so no code passes 127."""
-        bits = emit.minimum((rotate(heads, source, scratch) * (1 / 127) + 1e-30).view(I32), 0x7FC00000)
+        bits = emit.minimum((rotate(source, channels, scratch) * (1 / 127) + 1e-30).view(I32), 0x7FC00000)
         scales[at] = (bits + 0xFFFF >> 16).to(I16)
         return 1.0 / (bits + 0xFFFF & -0x10000).view(F32)
 
     def codes(channel: Value, inverse: Value) -> Value:
         return fma(scratch.load(channel, PANEL), inverse, ROUNDER).view(I32)
 
-    inverse = prepare(key, key_scales(page))
+    inverse = prepare(key, heads.head_dim, key_scales(page))
     column = heads.keys(page, at // PANEL * PANEL).view(I32) + at % PANEL
     for channel in loop(heads.key_dim, step=PANEL):
         words = (codes(channel, inverse) + key_offset(isa)).to(I8).view(I32)
         for word in range(PANEL // 4):
             column[(channel // 4 + word) * PANEL] = words.pick([word])
 
-    inverse = prepare(value, value_scales(page))
+    inverse = prepare(value, heads.value_head_dim, value_scales(page))
     for channel in loop(heads.value_dim, step=PANEL):
         line, own = heads.values(page, channel, at & -2).view(I16), codes(channel, inverse).to(I16)
         line[0] = emit.select((at & 1) > 0, line.load(0, PANEL) & 0xFF | own << 8, own & 0xFF)
@@ -107,9 +108,10 @@ def _write_int8(
 
 def _write_halves(isa: Isa, heads: KvLayout, page: Pointer, at: Value, key: Pointer, value: Pointer) -> None:
     column = heads.keys(page, at // PANEL * PANEL).view(I16) + at % PANEL
-    for channel, lanes in emit.vector_loop(heads.head_dim, isa.lanes):
+    for channel, lanes in emit.vector_loop(heads.value_head_dim, isa.lanes):
         line = heads.values(page, channel // PANEL * PANEL, at).view(I16)
         line[channel % PANEL] = isa.to_half(value.load(channel, lanes))
+    for channel, lanes in emit.vector_loop(heads.head_dim, isa.lanes):
         halves = isa.to_half(key.load(channel, lanes))
         for lane in range(lanes):
             column[(channel + lane) * PANEL] = halves.pick([lane])
@@ -140,7 +142,8 @@ class RopeAndCache(Kernel):
             angles = self.angles + position * self.rotary_dim
             for head in loop((kv_head + 1) * heads.gqa_group, start=kv_head * heads.gqa_group):
                 self._apply_rope(isa, self.queries.row(token) + head * size, self.query_gains, angles)
-            key, value = self.keys.row(token) + kv_head * size, self.values.row(token) + kv_head * size
+            key = self.keys.row(token) + kv_head * size
+            value = self.values.row(token) + kv_head * heads.value_head_dim
             self._apply_rope(isa, key, self.key_gains, angles)
             page = heads.page(segment, kv_head, position)
             with when(heads.is_int8):

@@ -19,6 +19,11 @@ def zeros(lanes: int) -> Value:
     return emit.constant(0, F32, lanes)
 
 
+def copy(isa: Isa, target: Pointer, source: Pointer, count: Value) -> None:
+    for at, lanes in emit.vector_loop(count, isa.lanes):
+        target[at] = source.load(at, lanes)
+
+
 def capped(x: Value, limit: Operand) -> Value:
     """NaN stays NaN."""
     return emit.select(x > limit, limit, x)

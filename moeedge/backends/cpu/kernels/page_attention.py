@@ -17,7 +17,7 @@ from moeedge.backends.cpu.kernels.inputs import hadamard
 from moeedge.backends.cpu.kernels.int8_product import int8_product, key_offset
 from moeedge.backends.cpu.kernels.kv_cache import KvLayout, key_scales, rotate, value_scales
 from moeedge.backends.cpu.kernels.maths import ROUNDER, exp2, zeros
-from moeedge.model.spec import MAX_HEAD_DIM
+from moeedge.model.mixers import MAX_HEAD_DIM, MAX_LATENT_ROTARY_DIM
 from moeedge.model.state import PAGE
 from moeedge.store.planes import PANEL
 from moeedge.store.weights import GROUP
@@ -25,7 +25,8 @@ from moeedge.store.weights import GROUP
 # A part's values follow this many floats. It also keeps a tile's rows in different sets of the cache.
 HEADER = 16
 PEAK, TOTAL, _FACTOR = range(3)
-HEAD_STRIDE, _SCORE_STRIDE = MAX_HEAD_DIM + HEADER, PAGE + HEADER
+_MAX_KEY_DIM = MAX_HEAD_DIM + MAX_LATENT_ROTARY_DIM
+HEAD_STRIDE, _SCORE_STRIDE = _MAX_KEY_DIM + HEADER, PAGE + HEADER
 NO_SCORE = -1e30  # It is finite, so that a page with nothing to see gives no NaN.
 _LARGEST_WEIGHT = 32767
 
@@ -50,7 +51,7 @@ class HalfAttention:
 
     @staticmethod
     def scratch_floats(isa: Isa) -> int:
-        return isa.tile * (HEAD_STRIDE + 2 * _SCORE_STRIDE) + 2 * HEADER + MAX_HEAD_DIM + 2 * PAGE
+        return isa.tile * (HEAD_STRIDE + 2 * _SCORE_STRIDE) + 2 * HEADER + _MAX_KEY_DIM + 2 * PAGE
 
     def set_query(self, row: Value, query: Pointer, scale: Value, start: Value, stop: Value) -> None:
         self._ranges[2 * row], self._ranges[2 * row + 1] = start.to(I32), stop.to(I32)
@@ -118,7 +119,7 @@ class Int8Attention(HalfAttention):
     def attend(self, page: Page, parts: Pointer, stride: Value) -> None:
         isa, heads, count = self._isa, self._heads, self._count
         queries, scores = self._queries.view(I32), self._scores.view(I32)
-        scales, weights = self._more + MAX_HEAD_DIM, (self._more + (MAX_HEAD_DIM + 2 * PAGE)).view(I32)
+        scales, weights = self._more + _MAX_KEY_DIM, (self._more + (_MAX_KEY_DIM + 2 * PAGE)).view(I32)
         steps, ldc = heads.key_dim // 4, emit.constant(_SCORE_STRIDE)
         for at in loop(page.stop, page.start, PANEL):
             for number, stored in enumerate((key_scales(page.data), value_scales(page.data))):
@@ -150,16 +151,16 @@ class Int8Attention(HalfAttention):
     def _store_query(self, target: Pointer, query: Pointer, scale: Value) -> None:
         """After the room for its codes come its scale, and what undoes the keys' offset."""
         largest, total = self._isa.largest_byte, Variable(emit.constant(0, I32, GROUP))
-        peak = rotate(self._heads, query, self._more) + 1e-30
+        peak = rotate(query, self._heads.head_dim, self._more) + 1e-30
         for at in loop(self._heads.key_dim, step=GROUP):
             codes = fma(self._more.load(at, GROUP), largest / peak, ROUNDER).view(I32).to(I8)
             target.view(I8)[at] = codes
             total.value += codes.to(I32)
-        target[MAX_HEAD_DIM] = peak * scale * (1 / (largest * GROUP))
-        target.view(I32)[MAX_HEAD_DIM + 1] = total.value.fold() * -key_offset(self._isa)
+        target[_MAX_KEY_DIM] = peak * scale * (1 / (largest * GROUP))
+        target.view(I32)[_MAX_KEY_DIM + 1] = total.value.fold() * -key_offset(self._isa)
 
     def _find_peaks(self, page: Page, row: Value, visible: Visible, scales: Pointer, part: Pointer) -> None:
-        scores, about = self._scores + row * _SCORE_STRIDE, self._queries + (row * HEAD_STRIDE + MAX_HEAD_DIM)
+        scores, about = self._scores + row * _SCORE_STRIDE, self._queries + (row * HEAD_STRIDE + _MAX_KEY_DIM)
         scale, correction = about[0], about.view(I32)[1]
         peaks, largest = Variable(zeros(PANEL) + NO_SCORE), Variable(emit.constant(1 << 23, I32, PANEL))
         for at in loop(page.stop, page.start, PANEL):

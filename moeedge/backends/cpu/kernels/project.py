@@ -15,8 +15,7 @@ from moeedge.backends.cpu.kernels.unpack import UNPACKED_BYTES, UNPACKED_WIDTHS,
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
 from moeedge.store.weights import GROUP
 
-# A task has this many rows. For GateUp, they are a group of gate rows and a group of up rows.
-_STRIP = 2 * GROUP
+_STRIP = 2 * GROUP  # The rows in a task of `Project`.
 _TILES_WORTH_UNPACKING = 5
 
 
@@ -89,9 +88,11 @@ class GateUp(Kernel):
     product = record(Product)
     downs = record(Matrix)
     hidden = pointer(I8)
+    parts = integer()  # A task has a group of gate rows and a group of up rows, or only the up rows.
     alpha = real()
     limit = real()
     shift = real()
+    cubic = real()
 
     def tasks(self, isa: Isa) -> Index:
         return self.product.dispatch.spans * self.downs.groups
@@ -104,12 +105,18 @@ class GateUp(Kernel):
         down = self.downs.at(product.dispatch.matrix_of(span))
         factors = down.factors + group * GROUP
         factors.prefetch(GROUP)
-        for tile, slot, products in product.strip(isa, span, group * _STRIP, emit.constant(_STRIP), scratch):
-            for at in loop(GROUP, step=lanes):
-                gate, up = products.load(at, lanes), products.load(at + GROUP, lanes)
-                gate = capped(gate, self.limit)
-                up = self.shift - capped(0.0 - capped(up, self.limit), self.limit)
-                products[at] = gate * up * factors.load(at, lanes) / (1.0 + exp(0.0 - gate * self.alpha))
+        rows = self.parts * GROUP
+        for tile, slot, products in product.strip(isa, span, group * rows, rows, scratch):
+            with when(self.parts > 1):
+                for at in loop(GROUP, step=lanes):
+                    gate, up = products.load(at, lanes), products.load(at + GROUP, lanes)
+                    gate = capped(gate, self.limit)
+                    up = self.shift - capped(0.0 - capped(up, self.limit), self.limit)
+                    exponent = fma(gate * self.cubic, gate * gate, gate) * self.alpha
+                    products[at] = gate * up * factors.load(at, lanes) / (1.0 + exp(0.0 - exponent))
+            with when(self.parts.equals(1)):
+                negated = capped(0.0 - products.load(0, GROUP), 0.0)
+                products[0] = negated * negated * factors.load(0, GROUP)
             hidden = InputGroup(isa, self.hidden, tile * groups + group)
             store_group(products.load(0, GROUP), down, hidden, slot)
 

@@ -1,29 +1,30 @@
-"""The gated delta rule, token by token."""
+"""The gated delta rule and Mamba-2's scan, token by token."""
 
 from __future__ import annotations
 
 from moeedge.backends.cpu import emit
-from moeedge.backends.cpu.emit import F32, Index, Pointer, Value, Variable, fma, loop
+from moeedge.backends.cpu.emit import F32, Index, Pointer, Value, Variable, fma, loop, when
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows
-from moeedge.backends.cpu.kernels.maths import exp, sigmoid, softplus, sum_of_squares, zeros
+from moeedge.backends.cpu.kernels.maths import copy, exp, sigmoid, softplus, sum_of_squares, zeros
 from moeedge.backends.cpu.records import integer, pointer, record
-from moeedge.model.spec import UNIT_EPS
+from moeedge.model.mixers import UNIT_EPS
 
 
 def strip_width(isa: Isa) -> int:
     return 4 * isa.lanes
 
 
-class DeltaRule(Kernel):
+class Scan(Kernel):
     """A task is a strip of one head's value channels, whose state stays in the core's cache."""
 
     batch = record(Batch)
     qkv = record(Rows)
-    beta_decay = record(Rows)
+    rates = record(Rows)
     target = record(Rows)
     decay = pointer(F32)
     memory = integer()  # Where the matrices lie in the recurrent state, as [heads, strips, key_dim, strip].
+    is_delta_rule = integer()
     key_heads = integer()
     heads = integer()
     key_dim = integer()
@@ -42,31 +43,35 @@ class DeltaRule(Kernel):
         state = segment.recurrent_state + (self.memory + task * key_dim * lanes)
         column = head * self.value_dim + start
         width = emit.minimum(self.value_dim - start, lanes)
+        time_step_at = self.heads * self.is_delta_rule + head
         scratch[0] = zeros(lanes)
         for token in loop(segment.stop, start=segment.first):
-            row, beta_decay = self.qkv.row(token), self.beta_decay.row(token)
+            row, rates = self.qkv.row(token), self.rates.row(token)
             query = row + head // (self.heads // self.key_heads) * key_dim
             key, value = query + key_width, row + (2 * key_width + column)
             for vector in (query, key, value):
                 (vector + self.qkv.stride).prefetch(key_dim)
-            query_scale = 1.0 / emit.sqrt(sum_of_squares(isa, query, key_dim) + UNIT_EPS)
-            key_scale = 1.0 / emit.sqrt(sum_of_squares(isa, key, key_dim) + UNIT_EPS)
-            rate = self.decay[head] * softplus(beta_decay[self.heads + head] + self.decay[self.heads + head])
-            decay = exp(0.0 - rate)
-            predicted, output = Variable(zeros(lanes)), Variable(zeros(lanes))
+            time_step = softplus(rates[time_step_at] + self.decay[self.heads + head])
+            decay = exp(0.0 - self.decay[head] * time_step)
+            copy(isa, scratch, value, width)
+            delta, output = Variable(scratch.load(0, lanes) * time_step), Variable(zeros(lanes))
+            query_scale = Variable(emit.constant(1, F32))
+            with when(self.is_delta_rule.equals(0)):
+                output.value = scratch.load(0, lanes) * self.decay[2 * self.heads + head]
+            with when(self.is_delta_rule > 0):
+                query_scale.value = _inverse_length(isa, query, key_dim) / emit.sqrt(key_dim.to(F32))
+                key_scale, predicted = _inverse_length(isa, key, key_dim), Variable(zeros(lanes))
+                for channel in loop(key_dim):
+                    predicted.value = fma(state.load(channel * lanes, lanes), key[channel], predicted.value)
+                error = scratch.load(0, lanes) - predicted.value * (decay * key_scale)
+                delta.value = error * (sigmoid(rates[head]) * key_scale)
             for channel in loop(key_dim):
-                predicted.value = fma(state.load(channel * lanes, lanes), key[channel], predicted.value)
-            _copy(isa, scratch, value, width)
-            error = scratch.load(0, lanes) - predicted.value * (decay * key_scale)
-            delta = error * (sigmoid(beta_decay[head]) * key_scale)
-            for channel in loop(key_dim):
-                updated = fma(delta, key[channel], state.load(channel * lanes, lanes) * decay)
+                updated = fma(delta.value, key[channel], state.load(channel * lanes, lanes) * decay)
                 state[channel * lanes] = updated
                 output.value = fma(updated, query[channel], output.value)
-            scratch[0] = output.value * (query_scale / emit.sqrt(key_dim.to(F32)))
-            _copy(isa, self.target.row(token) + column, scratch, width)
+            scratch[0] = output.value * query_scale.value
+            copy(isa, self.target.row(token) + column, scratch, width)
 
 
-def _copy(isa: Isa, target: Pointer, source: Pointer, count: Value) -> None:
-    for at, lanes in emit.vector_loop(count, isa.lanes):
-        target[at] = source.load(at, lanes)
+def _inverse_length(isa: Isa, vector: Pointer, width: Value) -> Value:
+    return 1.0 / emit.sqrt(sum_of_squares(isa, vector, width) + UNIT_EPS)

@@ -58,6 +58,9 @@ class Route(Kernel):
     sum_eps = real()
     scale = real()
     shared_gate = integer()
+    groups = integer()
+    kept_groups = integer()
+    summed = integer()  # A group's score is the sum of this many of its best keys.
     choices = record(Choices)
 
     def tasks(self, isa: Isa) -> Index:
@@ -105,6 +108,8 @@ class Route(Kernel):
             keys[at] = emit.maximum(key, -1e30)
         for at in loop(padded, start=routed):
             keys[at] = -math.inf
+        with when(self.kept_groups < self.groups):
+            self._drop_groups(keys, keys + padded)
         chosen_sum = Variable(emit.constant(0, F32))
         lane_ids = emit.constant(range(isa.lanes), I32)
         for rank in loop(self.top_k):
@@ -123,6 +128,26 @@ class Route(Kernel):
         divisor = select(self.renormalise > 0, fma(self.sum_eps, total, chosen_sum.value), total)
         for rank in loop(self.top_k):
             gates[rank] = gates[rank] / divisor * self.scale
+
+    def _drop_groups(self, keys: Pointer, scores: Pointer) -> None:
+        """Gives the lowest key to the experts outside the best groups. The first group wins a tie."""
+        size = self.routed // self.groups
+        for group in loop(self.groups):
+            best, second = (Variable(emit.constant(-math.inf, F32)) for _ in range(2))
+            for expert in loop((group + 1) * size, start=group * size):
+                second.value = emit.maximum(second.value, emit.minimum(best.value, keys[expert]))
+                best.value = emit.maximum(best.value, keys[expert])
+            scores[group] = best.value + select(self.summed > 1, second.value, 0.0)
+        for group in loop(self.groups):
+            ahead = Variable(0)
+            for other in loop(self.groups):
+                with when(
+                    select(other < group, scores[other] >= scores[group], scores[other] > scores[group])
+                ):
+                    ahead.value += 1
+            with when(ahead.value >= self.kept_groups):
+                for expert in loop((group + 1) * size, start=group * size):
+                    keys[expert] = -math.inf
 
 
 class Gather(Kernel):

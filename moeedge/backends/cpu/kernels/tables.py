@@ -8,7 +8,7 @@ from moeedge.backends.cpu import emit
 from moeedge.backends.cpu.emit import F32, I8, I32, I64, Index, Pointer, Value, Variable, fma, loop, when
 from moeedge.backends.cpu.isa import Isa
 from moeedge.backends.cpu.kernels.base import Batch, Kernel, Rows
-from moeedge.backends.cpu.kernels.maths import zeros
+from moeedge.backends.cpu.kernels.maths import sigmoid, zeros
 from moeedge.backends.cpu.records import Record, integer, pointer, real, record
 from moeedge.store.head import CLASSES
 from moeedge.store.weights import GROUP
@@ -37,8 +37,8 @@ class Embed(Kernel):
         return self.batch.count
 
     def run(self, isa: Isa, task: Value, scratch: Pointer) -> None:
-        token = self.tokens[task]
-        target = self.target.row(task)
+        token = self.tokens[self.batch.first + task]
+        target = self.target.row(self.batch.first + task)
         codes, scale = self.table.row(token), self.table.scale(token) * self.scale
         for at in loop(self.table.columns, step=GROUP):
             target[at] = codes.load(at, GROUP).to(F32) * scale
@@ -89,6 +89,7 @@ class Rescore(Kernel):
     batch = record(Batch)
     source = record(Rows)
     eps = real()
+    cap = real()  # The logits' soft cap, or 0.
     gains = pointer(F32)
     table = record(Table)
     logits = record(Rows)
@@ -123,3 +124,7 @@ class Rescore(Kernel):
                 weights = codes.load(at, lanes).to(F32)
                 total.value = fma(weights, x.load(at, lanes) * gains.load(at, lanes), total.value)
             logits[index] = total.value.fold() * scale * table.scale(index)
+        with when(self.cap > 0):
+            cap = self.cap
+            for at in loop(first + CLASSES, start=first, step=lanes):
+                logits[at] = fma(sigmoid(logits.load(at, lanes) * (2.0 / cap)), 2.0 * cap, 0.0 - cap)

@@ -10,13 +10,39 @@ from moeedge.backends.cuda.kernels.shared import activate, load_row, rms_scale, 
 
 @triton.jit
 def normalise(
-    rows: tl.tensor, gains: tl.tensor, ROWS_STRIDE: tl.constexpr, WIDTH: tl.constexpr, EPS: tl.constexpr
+    rows: tl.tensor,
+    gains: tl.tensor,
+    ROWS_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    EPS: tl.constexpr,
 ) -> None:
-    """A program applies RMSNorm to WIDTH channels of one token, in place."""
+    """A program applies RMSNorm to WIDTH channels of one token, in place. Each group has its own gains."""
+    own_gains = load_row(gains + tl.program_id(1) % GROUPS * WIDTH, WIDTH)
     wait_for_previous_kernel()
     rows += tl.program_id(0) * ROWS_STRIDE + tl.program_id(1) * WIDTH
     x = load_row(rows, WIDTH)
-    store_row(rows, x * rms_scale(x, WIDTH, EPS) * load_row(gains, WIDTH), WIDTH)
+    store_row(rows, x * rms_scale(x, WIDTH, EPS) * own_gains, WIDTH)
+
+
+@triton.jit
+def add_normalised(
+    target: tl.tensor,
+    branch: tl.tensor,
+    gains: tl.tensor,
+    TARGET_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EPS: tl.constexpr,
+    other_branch: tl.tensor = None,
+    scale: tl.tensor = None,
+) -> None:
+    own_gains, first = load_row(gains, WIDTH), tl.program_id(0) * TARGET_STRIDE
+    wait_for_previous_kernel()
+    y = load_row(branch + first, WIDTH)
+    if other_branch is not None:
+        y += load_row(other_branch + first, WIDTH)
+    x = load_row(target + first, WIDTH) + y * rms_scale(y, WIDTH, EPS) * own_gains
+    store_row(target + first, x if scale is None else x * tl.load(scale), WIDTH)
 
 
 @triton.jit
@@ -52,6 +78,7 @@ def convolve(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    biases: tl.tensor = None,
 ) -> None:
     """A program takes a BLOCK of channels through one segment, so it alone uses their history."""
     segment = tl.program_id(1)
@@ -68,6 +95,8 @@ def convolve(
         token = start + tl.arange(0, TILE)[:, None]
         inside = (token < count) & (at < WIDTH)
         total = tl.zeros([TILE, BLOCK], tl.float32)
+        if biases is not None:
+            total += tl.load(biases + at, at < WIDTH, 0.0)
         for tap in tl.static_range(TAPS):
             past = token + tap - (TAPS - 1)
             x = tl.where(past < 0, history + past * WIDTH, source + past * SOURCE_STRIDE + at)

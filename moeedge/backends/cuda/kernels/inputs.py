@@ -198,10 +198,12 @@ def prepare(
     BY_STRIDE: tl.constexpr = 0,
     ACTIVATION: tl.constexpr = "",
     SCORED: tl.constexpr = False,
+    PER_HEAD: tl.constexpr = False,
 ) -> None:
     """A program prepares 32 groups of one token, for the EACH matrices that it uses.
 
     With `by`, the row is first multiplied by that row's activation. SCORED takes the rows for the head.
+    PER_HEAD gives each matrix its own part of the row.
     """
     GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     token = tl.program_id(0)
@@ -216,7 +218,7 @@ def prepare(
     else:
         matrix, slot = tl.load(choices + token * EACH + use), tl.load(slots + token * EACH + use)
     factors = load_group(find_factors(weights, bank, matrix), group, 16, False)
-    x = load_group(source + row * SOURCE_STRIDE, group, 16, False)
+    x = load_group(source + row * SOURCE_STRIDE, use * GROUPS + group if PER_HEAD else group, 16, False)
     if by is not None:
         x = gated(x, load_group(by + row * BY_STRIDE, group, 16, False), ACTIVATION)
     store_input(

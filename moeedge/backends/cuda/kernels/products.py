@@ -1,6 +1,7 @@
 """The kernels around the quantised product. Each finishes its rows, and prepares them for the next product.
 
 After `multiply`, a team of sixteen threads takes each token, and a thread has four of the block's rows.
+A kernel that adds to its target overwrites it instead if ADD is false.
 """
 
 import triton
@@ -80,16 +81,16 @@ def project(
     TARGET_STRIDE: tl.constexpr,
     STARTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    EPS: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTHS: tl.constexpr,
     SCALE_BITS: tl.constexpr,
     BIAS: tl.constexpr,
     WARPS: tl.constexpr,
     TOKENS: tl.constexpr,
+    EPS: tl.constexpr = None,
     SCORED: tl.constexpr = False,
 ) -> None:
-    """Multiplies normalised rows by a few matrices. The grid has their blocks in turn, from STARTS on."""
+    """Multiplies rows by a few matrices, whose blocks begin at STARTS in the grid. EPS asks for RMSNorm."""
     index, first, count = _dense_work(step, fields.SCORED if SCORED else fields.TOKENS, TOKENS)
     if count <= 0:
         return
@@ -104,7 +105,9 @@ def project(
     _exit_idle_warps(count, WARPS)
     for done in range(0, count, 2 * WARPS):
         token = done + tl.arange(0, 32 * WARPS) // 16
-        scale = inverse_rms(inputs, slot + tl.minimum(token, count - 1), GROUPS, WIDTH, EPS)
+        scale = None
+        if EPS is not None:
+            scale = inverse_rms(inputs, slot + tl.minimum(token, count - 1), GROUPS, WIDTH, EPS)
         y = _finish(load_result(shared, 0, token, WARPS, TOKENS), scale, biases, block, BIAS)
         row = target + ((first + token) * len(STARTS) + matrix) * TARGET_STRIDE
         ptx.store_four(_rows(row, block, token), y, token < count)
@@ -122,9 +125,6 @@ def gate_up(
     ROTATE: tl.constexpr,
     WIDTH: tl.constexpr,
     EPS: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-    SHIFT: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTHS: tl.constexpr,
     SCALE_BITS: tl.constexpr,
@@ -132,8 +132,13 @@ def gate_up(
     WARPS: tl.constexpr,
     TOKENS: tl.constexpr,
     work: tl.tensor = None,
+    GLU: tl.constexpr = None,
 ) -> None:
-    """A program computes one group of an expert's hidden units, and prepares it for the down matrix."""
+    """A program computes one group of an expert's hidden units, and prepares it for the down matrix.
+
+    With no GLU, the expert has no gate rows, and a unit is a squared ReLU.
+    """
+    PARTS: tl.constexpr = 1 if GLU is None else 2
     if work is None:
         group, slot, count = _dense_work(step, fields.TOKENS, TOKENS)
         expert = 0
@@ -145,12 +150,12 @@ def gate_up(
     team = tl.arange(0, 32 * WARPS) // 16
     factors = find_factors(weights, next_bank, expert)
     ptx.prefetch_line(_rows(factors, group, team))
-    SPLIT: tl.constexpr = WARPS // 2
+    SPLIT: tl.constexpr = WARPS // PARTS
     shared, biases = multiply(
         weights,
         bank,
         expert,
-        2 * group,
+        PARTS * group,
         inputs,
         slot,
         count,
@@ -165,11 +170,12 @@ def gate_up(
     for done in range(0, count, 2 * WARPS):
         token = done + team
         scale = inverse_rms(inputs, slot + tl.minimum(token, count - 1), GROUPS, WIDTH, EPS)
-        gate = _finish(load_result(shared, 0, token, SPLIT, TOKENS), scale, biases, 2 * group, BIAS)
-        up = _finish(load_result(shared, 1, token, SPLIT, TOKENS), scale, biases, 2 * group + 1, BIAS)
+        x = _finish(load_result(shared, 0, token, SPLIT, TOKENS), scale, biases, PARTS * group, BIAS)
+        if GLU is not None:
+            up = _finish(load_result(shared, 1, token, SPLIT, TOKENS), scale, biases, 2 * group + 1, BIAS)
         hidden: tl.tuple = ()
         for at in tl.static_range(4):
-            hidden += (_swiglu(gate[at], up[at], ALPHA, LIMIT, SHIFT),)
+            hidden += (x[at] * tl.maximum(x[at], 0.0) if GLU is None else _glu(x[at], up[at], GLU),)
         groups = tl.broadcast_to(group, team.shape)
         store_input(
             hidden,
@@ -185,13 +191,16 @@ def gate_up(
 
 
 @triton.jit
-def _swiglu(
-    gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr
-) -> tl.tensor:
+def _glu(gate: tl.tensor, up: tl.tensor, GLU: tl.constexpr) -> tl.tensor:
+    ALPHA: tl.constexpr = GLU[0]
+    LIMIT: tl.constexpr = GLU[1]
+    SHIFT: tl.constexpr = GLU[2]
+    CUBIC: tl.constexpr = GLU[3]
     if LIMIT > 0:
         gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
         up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
-    return gate * sigmoid(gate * ALPHA) * (up + SHIFT if SHIFT != 0 else up)
+    exponent = tl.fma(gate * CUBIC, gate * gate, gate) if CUBIC != 0 else gate
+    return gate * sigmoid(exponent * ALPHA) * (up + SHIFT if SHIFT != 0 else up)
 
 
 @triton.jit
@@ -219,6 +228,7 @@ def down(
     NEXT_GROUPS: tl.constexpr = 0,
     NEXT_MATRICES: tl.constexpr = 0,
     ROTATE: tl.constexpr = True,
+    ADD: tl.constexpr = True,
 ) -> None:
     """Stores each slot's result. A step of one token has `counters`, and does the work of `combine` too."""
     block, expert, slot, count = _expert_work(work, TOKENS)
@@ -235,7 +245,7 @@ def down(
     if counters is not None:  # noqa: SIM102 (Triton cannot join a constant test with one that runs.)
         if arrives_last(counters + block, EACH):
             blocks = tl.broadcast_to(block, team.shape)
-            x = _add_experts(parts, None, gates, target, blocks, team == 0, PARTS_STRIDE, EACH)
+            x = _add_experts(parts, None, gates, target, blocks, team == 0, PARTS_STRIDE, EACH, ADD)
             store_for_each(
                 x,
                 0,
@@ -267,6 +277,7 @@ def combine(
     next_inputs: tl.tensor = None,
     NEXT_MATRICES: tl.constexpr = 0,
     ROTATE: tl.constexpr = True,
+    ADD: tl.constexpr = True,
 ) -> None:
     """A program adds its experts' gated results to eight blocks of a token's row."""
     token = tl.program_id(0)
@@ -276,7 +287,7 @@ def combine(
     block = tl.program_id(1) * 8 + tl.arange(0, 128) // 16
     mask, block = block < NEXT_GROUPS, tl.minimum(block, NEXT_GROUPS - 1)
     slots, gates, target = slots + token * EACH, gates + token * EACH, target + token * TARGET_STRIDE
-    x = _add_experts(parts, slots, gates, target, block, mask, PARTS_STRIDE, EACH)
+    x = _add_experts(parts, slots, gates, target, block, mask, PARTS_STRIDE, EACH, ADD)
     store_for_each(
         x, token, block, mask, next_weights, next_bank, next_inputs, NEXT_GROUPS, NEXT_MATRICES, True, ROTATE
     )
@@ -292,9 +303,10 @@ def _add_experts(
     mask: tl.tensor,
     PARTS_STRIDE: tl.constexpr,
     EACH: tl.constexpr,
+    ADD: tl.constexpr,
 ) -> tl.tuple:
     """Gives the row's new values too. With no `slots`, there is one token, and a tile for each expert."""
-    x = ptx.load_four(_rows(row, block, block))
+    x = ptx.load_four(_rows(row, block, block)) if ADD else (tl.zeros(block.shape, tl.float32),) * 4
     for use in tl.static_range(EACH):
         slot = use * TILE if slots is None else tl.load(slots + use)
         y, gate = ptx.load_four_parts(_rows(parts + slot * PARTS_STRIDE, block, block)), tl.load(gates + use)
@@ -328,6 +340,7 @@ def add_product(
     NEXT_GROUPS: tl.constexpr = 0,
     NEXT_MATRICES: tl.constexpr = 0,
     ROTATE: tl.constexpr = True,
+    ADD: tl.constexpr = True,
     router: tl.tensor = None,
     router_biases: tl.tensor = None,
     scores: tl.tensor = None,
@@ -352,7 +365,7 @@ def add_product(
         token, mask = first + tl.minimum(done + team, count - 1), done + team < count
         rows = _rows(target + token * TARGET_STRIDE, block, team)
         y = _finish(load_result(shared, 0, done + team, WARPS, TOKENS), None, biases, block, BIAS)
-        x = _add(ptx.load_four(rows), y)
+        x = _add(ptx.load_four(rows), y) if ADD else y
         ptx.store_four(rows, x, mask)
         store_for_each(
             x,

@@ -1,8 +1,8 @@
-"""The gated delta rule: token by token for decoding, and in chunks on the tensor cores for prompts.
+"""DeltaNet and Mamba-2: token by token for decoding, and in chunks on the tensor cores for prompts.
 
-A head's state is [value channels, key channels]. Within a chunk, each token's correction to the state depends
-on the earlier ones, which makes a triangular system of equations. `solve_chunks` solves all of them at once,
-and leaves `scan_chunks` four small products for each chunk.
+A head's state is [value channels, key channels]. Under the delta rule, each token's correction depends on
+the earlier ones, which makes a triangular system for each chunk. `solve_chunks` solves all of them at once,
+and leaves `scan_chunks` four small products for each chunk. Mamba-2 has no system, and one product fewer.
 """
 
 import triton
@@ -17,16 +17,16 @@ _CHUNK = tl.constexpr(state.DELTA_CHUNK)
 
 
 @triton.jit
-def delta_rule(
+def scan(
     step: tl.tensor,
     qkv: tl.tensor,
-    beta_decay: tl.tensor,
+    rates: tl.tensor,
     target: tl.tensor,
     decay: tl.tensor,
     recurrent: tl.tensor,
     offset: tl.tensor,
     QKV_STRIDE: tl.constexpr,
-    BETA_DECAY_STRIDE: tl.constexpr,
+    RATES_STRIDE: tl.constexpr,
     TARGET_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -34,6 +34,7 @@ def delta_rule(
     VALUE_DIM: tl.constexpr,
     STRIP: tl.constexpr,
     EPS: tl.constexpr,
+    DELTA_RULE: tl.constexpr,
 ) -> None:
     """A program takes a STRIP of one head's value channels through a token and its draft.
 
@@ -54,14 +55,19 @@ def delta_rule(
         query = _load_runs(queries + row * QKV_STRIDE, at, True, KEY_DIM)
         key = _load_runs(queries + row * QKV_STRIDE + KEY_HEADS * KEY_DIM, at, True, KEY_DIM)
         value = tl.load(qkv + row * QKV_STRIDE + 2 * KEY_HEADS * KEY_DIM + column, channel < VALUE_DIM, 0.0)
-        beta, log_decay = _gates(beta_decay + row * BETA_DECAY_STRIDE + head, decay + head, HEADS)
-        kept, key_scale = tl.exp(log_decay), tl.rsqrt(_inner(key, key) + EPS)
-        correction = beta * (value - _inner(memory, key) * (kept * key_scale)) * key_scale
+        beta, log_decay = _gates(rates + row * RATES_STRIDE + head, decay + head, HEADS, DELTA_RULE)
+        kept, correction = tl.exp(log_decay), beta * value
+        if DELTA_RULE:
+            key_scale = tl.rsqrt(_inner(key, key) + EPS)
+            correction = beta * (value - _inner(memory, key) * (kept * key_scale)) * key_scale
         updated: tl.tuple = ()
         for run in tl.static_range(RUNS):
             updated += (tl.fma(key[run], correction, memory[run] * kept),)
             tl.store(states + 16 * run, updated[run], (channel < VALUE_DIM) & (at < KEY_DIM - 16 * run))
-        mixed = _inner(updated, query) * tl.rsqrt((_inner(query, query) + EPS) * KEY_DIM)
+        if DELTA_RULE:
+            mixed = _inner(updated, query) * tl.rsqrt((_inner(query, query) + EPS) * KEY_DIM)
+        else:
+            mixed = _inner(updated, query) + value * tl.load(decay + 2 * HEADS + head)
         tl.store(target + row * TARGET_STRIDE + column, mixed, channel < VALUE_DIM)
         tl.debug_barrier()
 
@@ -86,18 +92,19 @@ def _inner(x: tl.tuple, y: tl.tuple) -> tl.tensor:
 def solve_chunks(
     step: tl.tensor,
     qkv: tl.tensor,
-    beta_decay: tl.tensor,
+    rates: tl.tensor,
     target: tl.tensor,
     decay: tl.tensor,
     solved: tl.tensor,
     QKV_STRIDE: tl.constexpr,
-    BETA_DECAY_STRIDE: tl.constexpr,
+    RATES_STRIDE: tl.constexpr,
     TARGET_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     EPS: tl.constexpr,
+    DELTA_RULE: tl.constexpr,
 ) -> None:
     """A program takes one chunk of one head. In the target, it leaves the corrections for a state of zero."""
     SPAN: tl.constexpr = max(16, span(KEY_DIM))
@@ -112,29 +119,40 @@ def solve_chunks(
     later, earlier = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
     token = chunk * _CHUNK + tl.arange(0, _CHUNK)
     real, row = token < count, first_row + tl.minimum(token, count - 1)
-    beta, log_decay = _gates(beta_decay + row * BETA_DECAY_STRIDE + head, decay + head, HEADS)
+    beta, log_decay = _gates(rates + row * RATES_STRIDE + head, decay + head, HEADS, DELTA_RULE)
     # A decay this strong leaves nothing. A stronger one would cost the differences below their digits.
     log_decay = tl.where(real, tl.maximum(log_decay, -30.0, tl.PropagateNan.ALL), 0.0)
     so_far, in_all = tl.sum(tl.where(earlier <= later, log_decay[None, :], 0.0), 1), tl.sum(log_decay)
     between = tl.where(earlier <= later, tl.exp(so_far[:, None] - so_far[None, :]), 0.0)
     from_start, to_end = tl.exp(so_far)[:, None], tl.exp(in_all - so_far)[:, None]
-    real, row, beta = real[:, None], row[:, None], tl.where(real, beta, 0.0)[:, None]
+    real, row, beta = real[:, None], row[:, None], tl.where(real, beta, 0.0)
 
     at = tl.arange(0, SPAN)[None, :]
     queries = qkv + row * QKV_STRIDE + head // (HEADS // KEY_HEADS) * KEY_DIM + at
-    query = _l2_norm(tl.load(queries, at < KEY_DIM, 0.0), EPS)
-    key = _l2_norm(tl.load(queries + KEY_HEADS * KEY_DIM, at < KEY_DIM, 0.0), EPS)
-    reads, writes, erases, scores, kept = _find_solved(solved, first_row, segment, chunk, head, HEADS, SPAN)
-    tl.store(reads, query * from_start)
-    tl.store(writes, key * to_end)
-    tl.store(kept, tl.exp(in_all))
-    tl.store(scores, _dot(query, tl.trans(key)) * between)
-    inverse = _inverse(tl.where(later > earlier, _dot(key, tl.trans(key)) * between * beta, 0.0))
-    tl.store(erases, _dot(inverse, key * (beta * from_start)))
+    query, key = (
+        tl.load(queries, at < KEY_DIM, 0.0),
+        tl.load(queries + KEY_HEADS * KEY_DIM, at < KEY_DIM, 0.0),
+    )
+    if DELTA_RULE:
+        query, key = _l2_norm(query, EPS), _l2_norm(key, EPS)
     channel = tl.arange(0, max(16, span(VALUE_DIM)))[None, :]
     column = head * VALUE_DIM + channel
     value = tl.load(qkv + row * QKV_STRIDE + 2 * KEY_HEADS * KEY_DIM + column, channel < VALUE_DIM, 0.0)
-    tl.store(target + row * TARGET_STRIDE + column, _dot(inverse, value * beta), real & (channel < VALUE_DIM))
+    reads, writes, erases, scores, kept = _find_solved(solved, first_row, segment, chunk, head, HEADS, SPAN)
+    tl.store(reads, query * from_start)
+    tl.store(kept, tl.exp(in_all))
+    overlaps = _dot(query, tl.trans(key)) * between
+    if DELTA_RULE:
+        tl.store(writes, key * to_end)
+        tl.store(scores, overlaps)
+        inverse = _inverse(tl.where(later > earlier, _dot(key, tl.trans(key)) * between * beta[:, None], 0.0))
+        tl.store(erases, _dot(inverse, key * (beta[:, None] * from_start)))
+        value = _dot(inverse, value * beta[:, None])
+    else:  # The values stay as they are, so the skip connection is one more score.
+        tl.store(writes, key * (to_end * beta[:, None]))
+        skip = tl.where(later == earlier, tl.load(decay + 2 * HEADS + head), 0.0)
+        tl.store(scores, overlaps * beta[None, :] + skip)
+    tl.store(target + row * TARGET_STRIDE + column, value, real & (channel < VALUE_DIM))
 
 
 @triton.jit
@@ -149,6 +167,7 @@ def scan_chunks(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     STRIP: tl.constexpr,
+    DELTA_RULE: tl.constexpr,
 ) -> None:
     """A program takes a STRIP of one head's value channels through a prompt."""
     SPAN: tl.constexpr = max(16, span(KEY_DIM))
@@ -170,9 +189,11 @@ def scan_chunks(
             target + (first_row + token) * TARGET_STRIDE + column,
             (token < count) & (channel < VALUE_DIM),
         )
-        corrections = tl.load(rows, real, 0.0) - _dot(memory, tl.trans(tl.load(erases)))
+        corrections = tl.load(rows, real, 0.0)
+        if DELTA_RULE:
+            corrections -= _dot(memory, tl.trans(tl.load(erases)))
         mixed = _dot(memory, tl.trans(tl.load(reads))) + _dot(corrections, tl.trans(tl.load(scores)))
-        tl.store(rows, mixed * KEY_DIM**-0.5, real)
+        tl.store(rows, mixed * KEY_DIM**-0.5 if DELTA_RULE else mixed, real)
         memory = memory * tl.load(kept) + _dot(corrections, tl.load(writes))
     tl.store(states, memory, inside)
 
@@ -203,10 +224,12 @@ def _find_states(recurrent: tl.tensor, segment: tl.tensor, offset: tl.tensor) ->
 
 
 @triton.jit
-def _gates(gates: tl.tensor, decay: tl.tensor, HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Gives beta, and the logarithm of the decay."""
-    rate = _softplus(tl.load(gates + HEADS) + tl.load(decay + HEADS))
-    return tl.sigmoid(tl.load(gates)), -tl.load(decay) * rate
+def _gates(
+    rates: tl.tensor, decay: tl.tensor, HEADS: tl.constexpr, DELTA_RULE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Gives how strongly a token writes, and the logarithm of the decay."""
+    time_step = _softplus(tl.load(rates + (HEADS if DELTA_RULE else 0)) + tl.load(decay + HEADS))
+    return tl.sigmoid(tl.load(rates)) if DELTA_RULE else time_step, -tl.load(decay) * time_step
 
 
 @triton.jit

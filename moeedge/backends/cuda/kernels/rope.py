@@ -19,19 +19,20 @@ def _rope(
     ROTARY_DIM: tl.constexpr,
 ) -> tl.tensor:
     """Loads one head or a column of heads, and applies RoPE. With `gains`, it applies RMSNorm first."""
-    HALF: tl.constexpr = ROTARY_DIM // 2
-    partner = (channel + HALF) % ROTARY_DIM
     x = tl.load(heads + channel, channel < HEAD_DIM, 0.0)
-    other = tl.load(heads + partner)
-    cos = tl.load(angles + channel % HALF)
-    sin = tl.load(angles + HALF + channel % HALF)
     if gains is not None:
-        gain = tl.load(gains + channel, channel < HEAD_DIM, 0.0)
-        other_gain = tl.load(gains + partner)
         scale = rms_scale(x, HEAD_DIM, EPS)
-        x *= gain * scale
-        other *= other_gain * scale
-    return tl.where(channel < ROTARY_DIM, x * cos + tl.where(channel < HALF, -other, other) * sin, x)
+        x *= tl.load(gains + channel, channel < HEAD_DIM, 0.0) * scale
+    if ROTARY_DIM > 0:
+        HALF: tl.constexpr = ROTARY_DIM // 2
+        partner = (channel + HALF) % ROTARY_DIM
+        other = tl.load(heads + partner)
+        cos = tl.load(angles + channel % HALF)
+        sin = tl.load(angles + HALF + channel % HALF)
+        if gains is not None:
+            other *= tl.load(gains + partner) * scale
+        x = tl.where(channel < ROTARY_DIM, x * cos + tl.where(channel < HALF, -other, other) * sin, x)
+    return x
 
 
 @triton.jit
@@ -63,13 +64,14 @@ def write_cache(
     key_at: tl.tensor,
     value_at: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     EPS: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
 ) -> None:
     channel = tl.arange(0, span(HEAD_DIM))
-    values = load_row(value, HEAD_DIM)
+    values = load_row(value, VALUE_DIM)
     store_row(key_at, _rope(key, gains, angles, channel, HEAD_DIM, EPS, ROTARY_DIM), HEAD_DIM)
-    store_row(value_at, values, HEAD_DIM)
+    store_row(value_at, values, VALUE_DIM)
 
 
 @triton.jit
@@ -88,9 +90,12 @@ def rope_and_cache(
     angles: tl.tensor,
     key_caches: tl.tensor,
     value_caches: tl.tensor,
-    STRIDE: tl.constexpr,
+    QUERIES_STRIDE: tl.constexpr,
+    KEYS_STRIDE: tl.constexpr,
+    VALUES_STRIDE: tl.constexpr,
     GQA_GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     EPS: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
     query_gains: tl.tensor = None,
@@ -106,10 +111,9 @@ def rope_and_cache(
     angles += position * ROTARY_DIM
     wait_for_previous_kernel()
     key_at = find_cache(key_caches, segment, head, capacity, HEAD_DIM) + position * HEAD_DIM
-    value_at = find_cache(value_caches, segment, head, capacity, HEAD_DIM) + position * HEAD_DIM
-    source = token * STRIDE + head * HEAD_DIM
-    write_cache(
-        keys + source, values + source, key_gains, angles, key_at, value_at, HEAD_DIM, EPS, ROTARY_DIM
-    )
-    queries += token * STRIDE + head * (GQA_GROUP * HEAD_DIM)
+    value_at = find_cache(value_caches, segment, head, capacity, VALUE_DIM) + position * VALUE_DIM
+    keys += token * KEYS_STRIDE + head * HEAD_DIM
+    values += token * VALUES_STRIDE + head * VALUE_DIM
+    write_cache(keys, values, key_gains, angles, key_at, value_at, HEAD_DIM, VALUE_DIM, EPS, ROTARY_DIM)
+    queries += token * QUERIES_STRIDE + head * (GQA_GROUP * HEAD_DIM)
     rope_queries(queries, query_gains, angles, queries, HEAD_DIM, GQA_GROUP, HEAD_DIM, EPS, ROTARY_DIM)

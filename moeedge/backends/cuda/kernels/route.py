@@ -89,7 +89,10 @@ def choose_experts(
     else:
         odds = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
         odds /= _exact_sum(odds)
-    keys = sort_key(odds + load_row(biases, ROUTED) if ROUTER.bias == "selection" else logits)
+    biased = odds + load_row(biases, ROUTED) if ROUTER.bias == "selection" else odds
+    keys = sort_key(biased if ROUTER.bias == "selection" else logits)
+    if ROUTER.kept_groups < ROUTER.expert_groups:
+        keys = tl.where(_in_best_groups(biased, expert, ROUTER), keys, LOWEST)
     keys = tl.where(expert < ROUTED, tl.maximum(keys, LOWEST + 1), LOWEST)
     rank = tl.full(expert.shape, TOP_K, tl.int32)
     for place in range(TOP_K):
@@ -103,6 +106,24 @@ def choose_experts(
     for shared in range(ROUTER.shared):
         gate = tl.sigmoid(shared_logit * scale) if ROUTER.shared_gate else 1.0
         _store_choice(choices, gates, work, TOP_K + shared, ROUTED + shared, gate, None)
+
+
+@triton.jit
+def _in_best_groups(odds: tl.tensor, expert: tl.tensor, ROUTER: tl.constexpr) -> tl.tensor:
+    """The first group wins a tie."""
+    own_group, own_score = expert // (ROUTER.routed // ROUTER.expert_groups), tl.zeros(odds.shape, tl.float32)
+    for group in range(ROUTER.expert_groups):
+        members = tl.where(own_group == group, odds, float("-inf"))
+        best = tl.max(members, 1, keep_dims=True)
+        if ROUTER.summed == 2:
+            winner = tl.min(tl.where(members == best, expert, ROUTER.routed), 1, keep_dims=True)
+            best += tl.max(tl.where(expert == winner, float("-inf"), members), 1, keep_dims=True)
+        own_score = tl.where(own_group == group, best, own_score)
+    ahead = tl.zeros(expert.shape, tl.int32)
+    for group in range(ROUTER.expert_groups):
+        other = tl.max(tl.where(own_group == group, own_score, float("-inf")), 1, keep_dims=True)
+        ahead += tl.where(group < own_group, other >= own_score, other > own_score).to(tl.int32)
+    return ahead < ROUTER.kept_groups
 
 
 @triton.jit

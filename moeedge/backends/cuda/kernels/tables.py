@@ -7,7 +7,15 @@ from moeedge.backends.cuda.kernels import fields
 from moeedge.backends.cuda.kernels.fields import LOWEST, load_float, sort_key
 from moeedge.backends.cuda.kernels.hardware import wait_for_previous_kernel
 from moeedge.backends.cuda.kernels.sampling import own_row
-from moeedge.backends.cuda.kernels.shared import arrives_last, load_part, load_row, rms_scale, span, store_row
+from moeedge.backends.cuda.kernels.shared import (
+    arrives_last,
+    load_part,
+    load_row,
+    rms_scale,
+    sigmoid,
+    span,
+    store_row,
+)
 from moeedge.backends.cuda.kernels.weights import GROUP
 from moeedge.backends.cuda.state import CLASS_BLOCK
 from moeedge.store.head import CLASSES
@@ -91,8 +99,9 @@ def rescore(
     SOURCE_STRIDE: tl.constexpr,
     EPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    CAP: tl.constexpr = None,
 ) -> None:
-    """Scores the shortlist again. It then applies the repetition penalty, and finds the largest logit."""
+    """Scores the shortlist again. It then applies any soft cap and penalty, and finds the largest logit."""
     PROGRAMS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
     if tl.program_id(1) >= tl.load(step + fields.SCORED):
         return
@@ -113,6 +122,8 @@ def rescore(
         row = tl.min(tl.where(waiting, token, VOCAB))
         values = tl.where(token == row, tl.sum(_look_up(table, row, VOCAB, WIDTH) * x), values)
         waiting &= token != row
+    if CAP is not None:
+        values = tl.where(token < VOCAB, (2 * sigmoid(values * (2 / CAP)) - 1) * CAP, values)
     values = tl.where(values > 0, values / penalty, values * penalty)
     tl.store(logits + token, values, token < VOCAB)
 
