@@ -35,6 +35,7 @@ def hub(monkeypatch, tmp_path):
             "ENDPOINT": server.url,
             "HUGGINGFACE_CO_URL_TEMPLATE": template,
             "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_ETAG_TIMEOUT": constants.DEFAULT_ETAG_TIMEOUT,  # Not whatever the environment sets.
         }
         settings |= {"HF_HUB_CACHE": str(tmp_path / "downloads"), "HF_TOKEN_PATH": str(tmp_path / "no token")}
         for name, value in settings.items():

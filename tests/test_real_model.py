@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -18,6 +19,7 @@ from test_onnx import expert_errors
 
 import moeedge
 from moeedge import MoeEdgeError, stages
+from moeedge.backends import Segment
 from moeedge.backends.cpu.backend import CpuBackend
 from moeedge.backends.cpu.worker import worker_for_gpu
 from moeedge.backends.cuda import driver
@@ -27,6 +29,7 @@ from moeedge.backends.experts.budget import Allocation, MemoryLimits
 from moeedge.backends.experts.usage import MemoryUse
 from moeedge.backends.reference.backend import dequantising
 from moeedge.backends.reference.operations import Reference
+from moeedge.backends.reference.rounding import RoundedReference
 from moeedge.device import detect
 from moeedge.device.target import find_target
 from moeedge.language_model import Model
@@ -143,9 +146,22 @@ def test_granite_gives_the_resident_run_s_logits_with_half_its_experts_on_the_cp
     monkeypatch.setattr(driver, "fit_budget", lambda needs, *_: Allocation(64, needs.all_experts // 2))
     worker = partial(worker_for_gpu, granite, 1)
     split = tiny.on_backend(driver.open_plan(granite, plan, Interpreter(plan), MemoryLimits(64), worker))
-    ids = resident.encode("The sky is blue because")
-    ours, theirs = (parity.run(model, ids, decoded=2) for model in (split, resident))
-    kl, traffic = tiny.divergence(theirs.logits, ours.logits), split.scheduler.backend.traffic
-    print(f"Hits {traffic.hit_rate:.0%}. Each token's KL from the resident run: {kl.tolist()}")
-    assert traffic.misses and kl.mean() < 0.002
-    parity.assert_follows(granite, ours)
+    ids, routings = resident.encode("The sky is blue because"), []
+
+    def logits(model, route):
+        backend, observer = model.scheduler.backend, SimpleNamespace(residual=id, route=route)
+        return backend.forward([Segment(backend.new_state(), 0, ids, len(ids))], observer=observer)[0].logits
+
+    # One near tie in a router can cost a token KL 0.1, so every run takes the resident run's experts.
+    theirs = logits(resident, lambda own: routings.append(own) or own)
+    given, routes = iter(routings), [each.experts for each in routings]
+    ours = logits(split, lambda own: next(given))
+    spec, read = granite.manifest.spec, granite.weight_reader()
+    [exact], _ = parity.follow(Reference(spec, dequantising(read), [ids]), routes)
+    [rounded], _ = parity.follow(RoundedReference(spec, read, [ids]), routes)
+    kl, rounding = tiny.divergence(theirs, ours), tiny.divergence(exact, rounded)
+    traffic = split.scheduler.backend.traffic
+    print(f"Hits {traffic.hit_rate:.0%}. KL from the resident run {kl}, and of INT8 inputs {rounding}")
+    # Each run rounds its own inputs, so the two may be twice as far apart as one is from exact inputs.
+    assert traffic.misses and kl.mean() < 2 * rounding.mean()
+    parity.assert_follows(granite, parity.Run(ids, ours, routes))
