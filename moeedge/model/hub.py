@@ -52,10 +52,11 @@ def file_names(name: str, revision: str) -> list[str]:
 
 
 def file_size(name: str, file: str, revision: str) -> int:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
     with _downloading(f"{file} of '{name}'"):
-        return get_hf_file_metadata(hf_hub_url(name, file, revision=revision)).size or 0
+        url = hf_hub_url(name, file, revision=revision)
+        return get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).size or 0
 
 
 def read_range(name: str, file: str, revision: str, start: int, stop: int) -> bytes:
