@@ -41,7 +41,7 @@ class Conversing(Scripted):
         return output
 
 
-def load(reserve, path, backend, threads, context, eager, memory, sequences, kv_cache):
+def load(reserve, path, backend, threads, context, eager, memory, sequences, kv_cache, *more):
     spec, tokenizer, text, answers = pickle.loads(Path(path).read_bytes())
     opened = Conversing(spec, tokenizer, answers, Path(path).with_name("prompts"))
     opened.context = context or opened.context

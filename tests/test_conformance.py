@@ -140,7 +140,7 @@ def check_linear(bench):
 def test_attention(bench):
     mixer = bench.mixer
     inputs = (bench.rows(heads * mixer.head_dim) for heads in (mixer.heads, mixer.kv_heads, mixer.kv_heads))
-    ours, _, expected = bench.compare(lambda ops, *rows: ops.attend(*rows, mixer, NAMES), *inputs)
+    ours, _, expected = bench.compare(lambda ops, *rows: ops.attend(*rows, mixer, NAMES, None), *inputs)
     assert worst_error(ours, expected) < 0.015
 
 
@@ -164,7 +164,9 @@ def test_attention_is_exact_on_inputs_that_int8_holds(isa, number, tmp_path):
 
     query, keys, values = held(mixer.heads, isa.largest_byte), held(kv_heads, 127), held(kv_heads, 127)
     query[1:], keys[1:] = _before_rope(query[1:], mixer.heads), _before_rope(keys[1:], kv_heads)
-    ours, _, expected = bench.compare(lambda ops, *rows: ops.attend(*rows, mixer, NAMES), query, keys, values)
+    ours, _, expected = bench.compare(
+        lambda ops, *rows: ops.attend(*rows, mixer, NAMES, None), query, keys, values
+    )
     assert worst_error(ours, expected) < 2e-3
 
 
@@ -176,7 +178,7 @@ def test_an_int8_kv_cache_hides_no_overflow(isa, value, spoiled, tmp_path):
     bench.count = 3
     inputs = [bench.rows(bench.mixer.head_dim) for _ in range(3)]
     inputs[spoiled][1, 0] = value
-    ours, _ = bench.run(lambda ops, *rows: ops.attend(*rows, bench.mixer, NAMES), *inputs)
+    ours, _ = bench.run(lambda ops, *rows: ops.attend(*rows, bench.mixer, NAMES, None), *inputs)
     assert np.isfinite(ours).all(1).tolist() == [True, False, spoiled == 0]
 
 
@@ -220,7 +222,7 @@ def test_ties_go_to_the_first_experts_and_leave_the_rest_unused(harness, tmp_pat
     ours, [choices] = bench.run(bench.experts, x)
     assert (choices == [0, 1]).all()
     routing = torch.tensor(choices).long(), torch.full(choices.shape, 0.5)
-    expected = bench.reference.add_experts(torch.tensor(x), routing, bench.mlp, NAMES).numpy()
+    expected = bench.reference.add_experts(*[torch.tensor(x)] * 2, routing, bench.mlp, NAMES).numpy()
     assert np.linalg.norm(ours - expected) < harness.tolerance * np.linalg.norm(expected - x)
 
 

@@ -225,4 +225,4 @@ def test_the_other_operations_compile(made, tmp_path, family):
         "-o",
         tmp_path,
     )
-    assert list(tmp_path.glob("cuda/sm87/delta_rule-*" if family == "qwen3_next" else "cuda/sm87/attend-*"))
+    assert list(tmp_path.glob("cuda/sm87/scan-*" if family == "qwen3_next" else "cuda/sm87/attend-*"))

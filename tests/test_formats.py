@@ -31,7 +31,9 @@ RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in Path(__file__).p
 def test_a_matrix_survives_storage(bits, seed):
     random = np.random.default_rng([bits, seed])
     rows, inputs = (int(each) for each in random.integers(1, 200, 2))
-    weight = Weight("gate_up" if seed % 2 else "down", (2 * rows, inputs), biased=seed % 3 == 0)
+    weight = Weight("down", (2 * rows, inputs), biased=seed % 3 == 0)
+    if seed % 2:
+        weight = weight._replace(role="gate_up", norm="layers.0.bank_norm", parts=2)
     name, matrix, bias = (
         "layers.0.m",
         random_weight(weight, bits, random),

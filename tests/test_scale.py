@@ -127,7 +127,7 @@ def test_two_ranks_share_the_experts_and_make_the_same_model(words, expected, tm
         "import os, sys; from moeedge.cli.main import main\n"
         "from moeedge.quant.layer import LayerQuantiser as L\n"
         "run, log = L._run_expert, open(f'{sys.path[0]}/ran-{os.environ[\"RANK\"]}', 'w', 1)\n"
-        "L._run_expert = lambda self, expert, *rest: print(expert, file=log) or run(self, expert, *rest)\n"
+        "L._run_expert = lambda *given: print(given[2], file=log) or run(*given)\n"
         "sys.exit(main())"
     )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

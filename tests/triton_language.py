@@ -14,7 +14,22 @@ _unwrap = tl.core._unwrap_if_constexpr
 _OPERATORS = {
     **{
         f"__{name}__": getattr(operator, f"__{name}__")
-        for name in ["sub", "mul", "and", "or", "xor", "lshift", "rshift", "lt", "ge", "eq"]
+        for name in [
+            "sub",
+            "mul",
+            "truediv",
+            "and",
+            "or",
+            "xor",
+            "lshift",
+            "rshift",
+            "lt",
+            "le",
+            "gt",
+            "ge",
+            "eq",
+            "ne",
+        ]
     },
     "__rmul__": operator.mul,
     "__mod__": np.fmod,  # Triton divides as C does.
@@ -39,14 +54,18 @@ def interpret_programs(function, values, constants, grid, programs):
             function(**arguments)
 
 
+def _broadcast(*arrays):
+    """It is several times as fast as numpy's own."""
+    shape = np.broadcast(*arrays).shape if arrays else ()
+    return [x if x.shape == shape else np.full(shape, x) for x in arrays]
+
+
 def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
     inputs = [x.handle.data if type(x) is tl.tensor else np.int32(_unwrap(x)) for x in args]
-    if len({x.shape for x in inputs}) > 1:
-        inputs = np.broadcast_arrays(*inputs)
     kinds = dtype if isinstance(dtype, tuple) else (dtype,)
     outputs = [
         _like(_template(kind.name, len(data)), np.ascontiguousarray(data).view(_NUMPY[kind.name]))
-        for data, kind in zip(find_twin(_unwrap(asm))(*inputs), kinds, strict=True)
+        for data, kind in zip(find_twin(_unwrap(asm))(*_broadcast(*inputs)), kinds, strict=True)
     ]
     return tuple(outputs) if isinstance(dtype, tuple) else outputs[0]
 
@@ -69,29 +88,26 @@ def _signature(x):
     return (type(x), abs(x) < 1 << 31) if type(x) in (int, float) else str(x)
 
 
-def _short_cut(usual, plain):
+def _with_values(x):
+    return _signature(x) if type(x) is tl.tensor else x
+
+
+def _short_cut(usual, plain, signature=_signature):
     """Triton spends most of its time working out types. So it sees only the first call with each of them.
 
-    Later ones use numpy directly, if that gave Triton's bits the first time, and if no type is promoted.
+    Later ones use numpy directly, if that gave Triton's type, shape and bits the first time.
     """
     templates = {}
 
     def call(*arguments, **named):
         arguments = [x.value if type(x) is tl.constexpr else x for x in arguments]
-        key = *map(_signature, arguments), *named.values()
+        key = *map(signature, arguments), *named.values()
         if (template := templates.get(key, False)) and short_cuts:
             return _like(template[0], plain(*arguments, **named))
         result = usual(*arguments, **named)
         if template is False:
-            kinds = {x.dtype.name for x in arguments if type(x) is tl.tensor}
-            simple = kinds in ({"int32"}, {"fp32"}) or result.dtype.is_ptr()
-            ours, theirs = plain(*arguments, **named) if simple else None, result.handle.data
-            same = simple and (ours.dtype, ours.shape, ours.tobytes()) == (
-                theirs.dtype,
-                theirs.shape,
-                theirs.tobytes(),
-            )
-            templates[key] = [result] if same else None
+            both = plain(*arguments, **named), result.handle.data
+            templates[key] = [result] if len({(x.dtype, x.shape, x.tobytes()) for x in both}) == 1 else None
         return result
 
     return call
@@ -119,8 +135,28 @@ def _plain_cast(x, dtype, bitcast=False):
     return x.handle.data.view(kind) if bitcast else x.handle.data.astype(kind)
 
 
+def _plain_load(pointer, mask=None, other=None, **_):
+    at, kind = pointer.handle.data, interpreter._get_np_dtype(pointer.dtype.element_ty)
+    mask, other = (
+        True if mask is None else _data(mask),
+        np.asarray(0 if other is None else _data(other), kind),
+    )
+    return native.load(*_broadcast(at, np.asarray(mask), other), kind)
+
+
+def _plain_where(condition, x, y):
+    typed = ({float: np.float32, int: np.int32}.get(type(each), _data)(each) for each in (x, y))
+    return np.where(_data(condition), *typed)
+
+
+def _plain_reduction(reduce):
+    return lambda x, axis=None, keep_dims=False: np.atleast_1d(
+        reduce(x.handle.data, axis, keepdims=keep_dims)
+    )
+
+
 def _plain_fma(*terms):
-    return native.fma_fp32(*np.broadcast_arrays(*(np.asarray(_data(x), np.float32) for x in terms)))
+    return native.fma_fp32(*_broadcast(*(np.asarray(_data(x), np.float32) for x in terms)))
 
 
 def _dot(a, b, sums, *_):
@@ -132,6 +168,10 @@ def _dot(a, b, sums, *_):
 @functools.cache
 def _patch_language():
     """Triton does this at every nested call, which takes most of its time."""
+    usual_dtype, dtypes = interpreter._get_np_dtype, {}
+    interpreter._get_np_dtype = lambda x: (
+        dtypes.get(x.scalar.name) or dtypes.setdefault(x.scalar.name, usual_dtype(x))
+    )
     for function in (_inline_asm, tl.standard.cdiv.fn):
         interpreter._patch_lang(function)
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **named: self.rewrite()(*args, **named)
@@ -148,3 +188,12 @@ def _patch_language():
     tl.tensor.__add__ = _short_cut(tl.tensor.__add__, _plain_add)
     tl.tensor.to = _short_cut(tl.tensor.to, _plain_cast)
     tl.fma = _short_cut(tl.fma, _plain_fma)
+    tl.load, tl.where = _short_cut(tl.load, _plain_load), _short_cut(tl.where, _plain_where)
+    tl.arange = _short_cut(tl.arange, functools.partial(np.arange, dtype=np.int32), _with_values)
+    tl.minimum = _short_cut(tl.minimum, lambda x, y: np.fmin(_data(x), _data(y)))
+    tl.sum = _short_cut(
+        tl.sum,
+        _plain_reduction(lambda x, axis, keepdims: x.sum(axis, x.dtype, keepdims=keepdims)),
+        _with_values,
+    )
+    tl.min = _short_cut(tl.min, _plain_reduction(np.fmin.reduce), _with_values)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
@@ -179,9 +180,14 @@ class Spec(Frozen, frozen=True):
         return [name for name, weight in weights.items() if weight.role not in ("float", "gate_up", "down")]
 
     def layer_weights(self, index: int) -> dict[str, Weight]:
-        names, hidden = LayerNames(index), self.hidden
-        weights = self.all_layers[index].weights(names, hidden)
-        if index == len(self.layers):
-            weights = {name: each._replace(share=0.0) for name, each in (names.mtp(hidden) | weights).items()}
-        biased = {name: weight for name, weight in weights.items() if weight.biased}
-        return weights | {bias_of(name): Weight("float", w.shape[:1], w.share) for name, w in biased.items()}
+        return dict(_layer_weights(self.all_layers[index], index, self.hidden, index == len(self.layers)))
+
+
+@lru_cache(maxsize=MAX_LAYERS)  # Planning and loading ask for every layer's weights many times.
+def _layer_weights(layer: Layer, index: int, hidden: int, is_mtp: bool) -> dict[str, Weight]:
+    names = LayerNames(index)
+    weights = layer.weights(names, hidden)
+    if is_mtp:
+        weights = {name: each._replace(share=0.0) for name, each in (names.mtp(hidden) | weights).items()}
+    biased = {name: weight for name, weight in weights.items() if weight.biased}
+    return weights | {bias_of(name): Weight("float", w.shape[:1], w.share) for name, w in biased.items()}
