@@ -6,7 +6,7 @@ BIN := .venv/bin
 # TensorRT-RTX builds engines with no GPU, but only on x86-64.
 RTX := $(if $(filter x86_64,$(shell uname -m)),$(shell echo ,tensorrt-rtx))
 
-.PHONY: demo test test-real gpu-wheels test-gpu
+.PHONY: demo test test-all test-real gpu-wheels test-gpu
 
 demo: granite-cpu/moeedge.json | .venv/.convert
 	$(BIN)/moeedge run granite-cpu -p "Why is the sky blue?"
@@ -22,7 +22,10 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m 'not real and not gpu and not slow'
+
+test-all: test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m 'slow and not gpu'
 
 test-real: .venv/.dev
 	$(BIN)/pytest -q -s -m real

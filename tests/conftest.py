@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+from slow import is_slow
 
 import moeedge
 from moeedge import stages
@@ -28,6 +29,12 @@ def pytest_configure(config):
     show_log()
     # Triton reads this when it is imported, so one process can either interpret or compile kernels.
     os.environ["TRITON_INTERPRET"] = "0" if config.option.markexpr == "gpu" else "1"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in filter(is_slow, items):
+        item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)

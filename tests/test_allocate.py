@@ -106,8 +106,13 @@ def test_a_width_is_never_skipped():
 
 @pytest.fixture(scope="module")
 def unpadded(tmp_path_factory):
-    """Its shapes are whole groups, so that a bit costs the same everywhere."""
+    """Its shapes are whole groups, so that a bit costs the same everywhere.
+
+    Its experts cause most of the error. Attention has at least 3 bits, so it does not follow the average.
+    """
     model = tiny.make_model("granitemoe", hidden_size=256, intermediate_size=128, num_local_experts=8)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.mul_(0.1)
     return tiny.save(model, tmp_path_factory.mktemp("unpadded"))
 
 

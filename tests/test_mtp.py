@@ -46,13 +46,25 @@ def run_head(model, head, ids):
     return model.lm_head(hidden), model.lm_head(after)
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("mtp"), tiny.make_model("qwen3_5_moe_text")
+def with_head(**changes):
+    model = tiny.make_model("qwen3_5_moe_text", **changes)
     head = MtpLayer(model.config, type(model.model.layers[1]), type(model.model.norm), 1)
     head.mtp_block.load_state_dict(model.model.layers[1].state_dict())
     for norm in (head.enorm, head.hnorm, head.post_norm):
         norm.weight.data.uniform_(-0.5, 0.5)
+    return model, head.requires_grad_(False)
+
+
+def quantised_with_head(model, head, folder):
+    path = tiny.save(model, folder / "checkpoint") / "model.safetensors"
+    split = ((*name.split(".", 1), tensor) for name, tensor in head.state_dict().items())
+    save_file(load_file(path) | {f"mtp.{RENAMED[part]}.{rest}": x for part, rest, x in split}, path)
+    return tiny.quantize(path.parent, folder / "quantised", "rtn", 8).path
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    model, head = with_head()
     both = torch.nn.ModuleList([model, head]).requires_grad_()
     optimiser = torch.optim.Adam(both.parameters(), 5e-3)
     with torch.enable_grad():
@@ -66,16 +78,17 @@ def trained(tmp_path_factory):
             optimiser.step()
             optimiser.zero_grad()
     both.requires_grad_(False)
-    path = tiny.save(model, folder / "checkpoint") / "model.safetensors"
-    split = ((*name.split(".", 1), tensor) for name, tensor in head.state_dict().items())
-    save_file(load_file(path) | {f"mtp.{RENAMED[part]}.{rest}": x for part, rest, x in split}, path)
-    return model, head, tiny.quantize(path.parent, folder / "quantised", "rtn", 8).path
+    return model, head, quantised_with_head(model, head, tmp_path_factory.mktemp("mtp"))
 
 
 @pytest.mark.parametrize("name", ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_its_guesses_are_those_of_transformers(trained, name):
-    """Random words make the guesses depend on everything."""
-    model, head, quantised = trained
+def test_its_guesses_are_those_of_transformers(tmp_path, name):
+    """Random weights make the guesses depend on everything.
+
+    A random DeltaNet and a router's near ties would magnify the rounding of weights, so it has neither.
+    """
+    model, head = with_head(layer_types=["full_attention"] * 2, num_experts=3, num_experts_per_tok=3)
+    quantised = quantised_with_head(model, head, tmp_path)
     backend = (
         interpreted(quantised) if name == "interpreter" else moeedge.load(quantised, name)
     ).scheduler.backend
