@@ -82,11 +82,13 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_its_guesses_are_those_of_transformers(tmp_path, name):
+def test_its_guesses_are_those_of_transformers(tmp_path, monkeypatch, name):
     """Random weights make the guesses depend on everything.
 
     A random DeltaNet and a router's near ties would magnify the rounding of weights, so it has neither.
     """
+    # The head's usual 4 and 6 bits would move its logits by a tenth of their spread.
+    monkeypatch.setattr("moeedge.store.layout._mtp_bits", lambda weight: 0 if weight.share else 8)
     model, head = with_head(layer_types=["full_attention"] * 2, num_experts=3, num_experts_per_tok=3)
     quantised = quantised_with_head(model, head, tmp_path)
     backend = (
