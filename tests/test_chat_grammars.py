@@ -246,6 +246,18 @@ def test_a_required_call_is_in_the_model_s_own_syntax(voice):
     assert ("<function=clock>" in answer.text) == (voice.format.write_calls is xml)
 
 
+@each_syntax
+def test_drafting_forced_text_does_not_change_what_is_allowed(voice):
+    options = {"tools": TOOLS, "tool_choice": "required", "thinking": False}
+    drafted, plain = (voice.model.chat(QUESTION, 0, **options).sampler.constraint for _ in range(2))
+    for token in voice.rehearse("\n" + voice.format.write(calls=[CALL]), **options)[:-1]:
+        drafted.forced()
+        np.testing.assert_array_equal(drafted.allowed(), plain.allowed())
+        if token in plain.allowed():
+            drafted.accept(token)
+            plain.accept(token)
+
+
 def test_a_finished_grammar_survives_ignore_eos():
     answer = FORMATS["qwen3"].voice().say("1", max_tokens=5, json_schema={"const": 1}, ignore_eos=True)
     assert (answer.content, answer.stop_reason) == ("1", "max_tokens")

@@ -119,7 +119,9 @@ class GrammarConstraint:
         self._check()
 
     def forced(self) -> Sequence[int]:
-        text = b"" if self.finished else self._matcher.compute_ff_bytes()
+        # This call changes the matcher, which may then refuse a forced control token. So it gets a copy.
+        text = b"" if self.finished else self._matcher.deep_copy().compute_ff_bytes()
+        text = text.partition(b"\xff")[0]  # That byte starts the name of a control token.
         return list(self._vocabulary.tokens.tokenize_bytes(text)) if text else []
 
     def copy(self) -> GrammarConstraint:
