@@ -140,7 +140,7 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
 
 
 def test_granite_gives_the_resident_run_s_logits_with_half_its_experts_on_the_cpu(granite, monkeypatch):
-    """The GPU's half runs in Triton's interpreter, which takes about ten minutes."""
+    """The GPU's half runs in Triton's interpreter, which takes about twenty minutes."""
     resident, plan = interpreted(granite.path, 64), record_plan(granite.manifest, 1)
     monkeypatch.setattr(driver, "memory_use", lambda memory: MemoryUse(0, 0, discrete=True))
     monkeypatch.setattr(driver, "fit_budget", lambda needs, *_: Allocation(64, needs.all_experts // 2))
