@@ -149,6 +149,10 @@ def _plain_where(condition, x, y):
     return np.where(_data(condition), *typed)
 
 
+def _plain_minimum(x, y, propagate_nan=tl.PropagateNan.NONE):
+    return (np.fmin if propagate_nan == tl.PropagateNan.NONE else np.minimum)(_data(x), _data(y))
+
+
 def _plain_reduction(reduce):
     return lambda x, axis=None, keep_dims=False: np.atleast_1d(
         reduce(x.handle.data, axis, keepdims=keep_dims)
@@ -190,7 +194,7 @@ def _patch_language():
     tl.fma = _short_cut(tl.fma, _plain_fma)
     tl.load, tl.where = _short_cut(tl.load, _plain_load), _short_cut(tl.where, _plain_where)
     tl.arange = _short_cut(tl.arange, functools.partial(np.arange, dtype=np.int32), _with_values)
-    tl.minimum = _short_cut(tl.minimum, lambda x, y: np.fmin(_data(x), _data(y)))
+    tl.minimum = _short_cut(tl.minimum, _plain_minimum)
     tl.sum = _short_cut(
         tl.sum,
         _plain_reduction(lambda x, axis, keepdims: x.sum(axis, x.dtype, keepdims=keepdims)),
