@@ -36,7 +36,8 @@ from moeedge.store.weights import GROUP, WIDTHS, Matrix, Stored, code_range
 
 logger = logging.getLogger(__name__)
 
-_COARSE_HEAD_BITS = 4
+# With no calibration, a coarse head of 4 bits would cause most of the error.
+_COARSE_HEAD_BITS = 6
 _ROWS_AT_ONCE = 4096
 
 
