@@ -1,6 +1,6 @@
 """Writes quantised_checkpoints.tar.xz: tiny checkpoints from the real quantisers, with their own decoding.
 
-    pip install gptqmodel autoawq compressed-tensors
+    pip install gptqmodel autoawq compressed-tensors pytest
     GPTQMODEL_CPU_WORKERS=2 python tests/make_quantised_checkpoints.py
 
 Each folder's expected.json has a checksum of every matrix, as the library that wrote it decodes it.

@@ -9,6 +9,7 @@ import parity
 import pytest
 import tiny
 import torch
+import transformers
 
 from moeedge import MoeEdgeError
 from moeedge.backends.reference.operations import Reference
@@ -106,17 +107,24 @@ def test_a_width_is_never_skipped():
 
 @pytest.fixture(scope="module")
 def unpadded(tmp_path_factory):
-    """Its shapes are whole groups, so that a bit costs the same everywhere.
-
-    Its experts cause most of the error. Attention has at least 3 bits, so it does not follow the average.
-    """
+    """Its shapes are whole groups, so that a bit costs the same everywhere."""
     model = tiny.make_model("granitemoe", hidden_size=256, intermediate_size=128, num_local_experts=8)
-    for layer in model.model.layers:
-        layer.self_attn.o_proj.weight.mul_(0.1)
     return tiny.save(model, tmp_path_factory.mktemp("unpadded"))
 
 
+@tiny.misses_without_avx512("Keys stay at 3 bits, so from 3.25 to 4 bits the error falls only to 0.55.")
 def test_an_average_width_is_met_and_more_bits_give_less_error(unpadded, calibration, tmp_path):
+    check_widths(unpadded, calibration, tmp_path)
+
+
+def test_more_bits_give_less_error_when_experts_cause_most_of_it(unpadded, calibration, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(unpadded).requires_grad_(False)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.mul_(0.1)
+    check_widths(tiny.save(model, tmp_path / "checkpoint"), calibration, tmp_path)
+
+
+def check_widths(unpadded, calibration, tmp_path):
     errors = []
     for bits in (2.5, 3.25, 4, 5.5):
         folder = tiny.quantize(unpadded, tmp_path / str(bits), bits=bits, calibration=calibration)

@@ -81,8 +81,18 @@ def trained(tmp_path_factory):
     return model, head, quantised_with_head(model, head, tmp_path_factory.mktemp("mtp"))
 
 
-@pytest.mark.parametrize("name", ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_its_guesses_are_those_of_transformers(tmp_path, monkeypatch, name):
+ROUNDED = tiny.misses_without_avx512("Rounded weights put one guess 0.36 of the spread short.")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param("cpu", marks=ROUNDED), "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_its_guesses_are_those_of_transformers(trained, name):
+    """Random words make the guesses depend on everything."""
+    assert_guesses(*trained, name)
+
+
+def test_its_guesses_with_little_rounding(tmp_path, monkeypatch):
     """Random weights make the guesses depend on everything.
 
     A random DeltaNet and a router's near ties would magnify the rounding of weights, so it has neither.
@@ -90,7 +100,10 @@ def test_its_guesses_are_those_of_transformers(tmp_path, monkeypatch, name):
     # The head's usual 4 and 6 bits would move its logits by a tenth of their spread.
     monkeypatch.setattr("moeedge.store.layout._mtp_bits", lambda weight: 0 if weight.share else 8)
     model, head = with_head(layer_types=["full_attention"] * 2, num_experts=3, num_experts_per_tok=3)
-    quantised = quantised_with_head(model, head, tmp_path)
+    assert_guesses(model, head, quantised_with_head(model, head, tmp_path), "cpu")
+
+
+def assert_guesses(model, head, quantised, name):
     backend = (
         interpreted(quantised) if name == "interpreter" else moeedge.load(quantised, name)
     ).scheduler.backend

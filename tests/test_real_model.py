@@ -140,7 +140,7 @@ def test_granite_answers_through_the_cuda_kernels(granite, tmp_path):
 
 
 def test_granite_gives_the_resident_run_s_logits_with_half_its_experts_on_the_cpu(granite, monkeypatch):
-    """The GPU's half runs in Triton's interpreter, which takes about twenty minutes."""
+    """The GPU's half runs in Triton's interpreter, which takes about half an hour."""
     resident, plan = interpreted(granite.path, 64), record_plan(granite.manifest, 1)
     monkeypatch.setattr(driver, "memory_use", lambda memory: MemoryUse(0, 0, discrete=True))
     monkeypatch.setattr(driver, "fit_budget", lambda needs, *_: Allocation(64, needs.all_experts // 2))
@@ -163,5 +163,6 @@ def test_granite_gives_the_resident_run_s_logits_with_half_its_experts_on_the_cp
     traffic = split.scheduler.backend.traffic
     print(f"Hits {traffic.hit_rate:.0%}. KL from the resident run {kl}, and of INT8 inputs {rounding}")
     # Each run rounds its own inputs, so the two may be twice as far apart as one is from exact inputs.
-    assert traffic.misses and kl.mean() < 2 * rounding.mean()
+    assert traffic.misses and kl.mean() < min(0.002, 2 * rounding.mean())
     parity.assert_follows(granite, parity.Run(ids, ours, routes))
+    parity.assert_follows(granite, parity.run(split, ids, decoded=2))  # Its own routes, and decoding.

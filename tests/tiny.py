@@ -6,6 +6,7 @@ import tarfile
 from copy import deepcopy
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -208,6 +209,12 @@ SPARSE = [name for name in FAMILIES if name not in ("llama", "qwen2", "qwen3", "
 # Between them, these use every operation.
 COVERING = ["granitemoe", "qwen3_moe", "olmoe", "lfm2_moe", "qwen3_next", "gpt_oss"]
 COVERING += ["gemma4_text", "nemotron_h", "glm4_moe_lite"]
+
+
+def misses_without_avx512(reason):
+    """torch's sums differ with the instruction set, so a trained or calibrated model does too."""
+    is_other = torch.backends.cpu.get_cpu_capability() != "AVX512"
+    return pytest.mark.xfail(is_other, reason=reason, raises=AssertionError)
 
 
 def make_model(family, **changes):
